@@ -1,0 +1,65 @@
+"""Find the programs that brokers need, and install those that are missing."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.availability import BrokerUnavailable
+
+
+@contextmanager
+def locked_cache() -> Iterator[Path]:
+    """The download cache, held by one process at a time: parallel test workers race to fill it."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace"
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield cache
+
+
+def provide(program: str, *, debian: str, conda: str) -> str:
+    """The path of `program`. If it is missing, one of the named packages is installed first."""
+    if path := shutil.which(program):
+        return path
+    with locked_cache() as cache:
+        prefix = cache / program
+        search = os.pathsep.join([*os.get_exec_path(), str(prefix / "bin")])
+        installers = _installers(debian, conda, prefix)
+        failures = []
+        while not (path := shutil.which(program, path=search)):
+            if not (installer := next(installers, None)):
+                advice = f"{program} is missing: install {debian} (Debian) or {conda} (conda-forge)"
+                raise BrokerUnavailable("\n".join([advice, *failures]))
+            try:
+                fetch(*installer)
+            except BrokerUnavailable as failure:
+                failures.append(str(failure))
+        return path
+
+
+def fetch(*command: str | Path, **environment: str) -> None:
+    """Run a command that downloads something. If it fails, the broker is unavailable."""
+    result = subprocess.run(
+        command,
+        env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"} | environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    if result.returncode:
+        raise BrokerUnavailable(f"{command[0]} failed:\n{result.stdout[-2000:]}")
+
+
+def _installers(debian: str, conda: str, prefix: Path) -> Iterator[list[str]]:
+    """The commands to try, in order, until the program appears."""
+    if os.geteuid() == 0 and shutil.which("apt-get"):
+        yield ["apt-get", "update"]
+        yield ["apt-get", "install", "--yes", "--no-install-recommends", debian]
+    for tool in filter(shutil.which, ["micromamba", "conda"]):
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        yield [tool, "create", "--yes", "--prefix", str(prefix), *channel, conda]
