@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench brokers
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -25,3 +25,6 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+brokers: install
+	@$(BIN)/python -m tests.support.brokers

@@ -1,0 +1,25 @@
+"""`make brokers`: Redis and Kafka to try the examples on, until Ctrl-C."""
+
+import signal
+import sys
+from contextlib import suppress
+
+from tests.support import BrokerUnavailable, KafkaBroker, RedisServer
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), RedisServer() as redis:
+        print(f"export HEADRACE_REDIS_URL={redis.url}", flush=True)
+        print("# Starting Kafka. The first time, this downloads it.", flush=True)
+        with KafkaBroker() as kafka:
+            print(f"export HEADRACE_KAFKA_URL={kafka.url}")
+            print("# Ctrl-C stops both and deletes their data.", flush=True)
+            signal.pause()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BrokerUnavailable as reason:
+        sys.exit(str(reason))
