@@ -1,0 +1,1 @@
+"""headrace beside its peers, on real brokers. Run with `make bench`."""

@@ -1,0 +1,47 @@
+"""Results as Markdown that also reads well in a terminal."""
+
+import os
+import platform
+import re
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+from benchmarks.rounds import Comparison
+
+_HEADINGS = ["Scenario", "headrace", "Against", "Its figure", "Ratio (range)", "Target"]
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = cpuinfo.exists() and re.search(r"model name\s*: (.+)", cpuinfo.read_text())
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    return (
+        f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB; "
+        f"{platform.system()}; {platform.python_implementation()} {platform.python_version()}"
+    )
+
+
+def versions(packages: Iterable[str]) -> str:
+    return ", ".join(f"{package} {version(package)}" for package in packages)
+
+
+def table(comparisons: Iterable[Comparison]) -> str:
+    rows = [_HEADINGS, *map(_cells, comparisons)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def _cells(row: Comparison) -> list[str]:
+    bounds = {">=": row.at_least, "<=": row.at_most}
+    target = ", ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None)
+    return [
+        row.scenario,
+        f"{median(row.ours):,.0f} {row.unit}",
+        row.against,
+        f"{median(row.theirs):,.0f} {row.unit}",
+        f"{row.ratio:.2f} ({min(row.ratios):.2f} to {max(row.ratios):.2f})",
+        target and f"{target}: {'MISSED' if row.missed else 'met'}",
+    ]
