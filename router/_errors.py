@@ -1,0 +1,108 @@
+"""Everything that headrace raises, and the two verdicts that a function can raise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from headrace._message import Message
+
+
+class HeadraceError(Exception):
+    """The root of headrace's errors."""
+
+
+class ArgumentError(HeadraceError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class ArgumentTypeError(HeadraceError, TypeError):
+    """An argument is the wrong kind of thing."""
+
+
+class LifecycleError(HeadraceError, RuntimeError):
+    """A call came too early or too late."""
+
+
+class MissingExtraError(HeadraceError, ImportError):
+    """A feature's optional dependency is not installed."""
+
+
+class BrokerError(HeadraceError):
+    """A broker could not be reached, or refused a request.
+
+    A handler rides it out with back-off, unless it is `permanent`: then `Router.run` raises it.
+    """
+
+    def __init__(self, reason: str, *, permanent: bool = False) -> None:
+        super().__init__(reason)
+        self.permanent = permanent
+
+
+class PublishError(BrokerError):
+    """The messages in `unsent` were not confirmed, though they may have been stored.
+
+    It is `permanent` when sending the same messages again cannot succeed.
+    """
+
+    def __init__(
+        self, reason: str, *, unsent: Iterable[Message] = (), permanent: bool = False
+    ) -> None:
+        super().__init__(reason, permanent=permanent)
+        self.unsent = list(unsent)
+
+
+class CloseTimeoutError(HeadraceError):
+    """A close ran out of time. The messages that it names are unacked, and will come back."""
+
+
+class Reject(HeadraceError):
+    """Raise it from a function when no retry can help. A `PoisonQueue` acts on it at once."""
+
+    def __init__(self, reason: str = "rejected") -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Undeliverable(Reject):
+    """An output cannot be published, for a reason found after the middleware had returned."""
+
+
+class RetryLater(HeadraceError):
+    """Raise it from a function to get the message again after `seconds`. It spends no attempt."""
+
+    def __init__(self, seconds: float) -> None:
+        if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+            raise ArgumentError(f"RetryLater takes a number of seconds, 0 or more, not {seconds!r}")
+        super().__init__(seconds)
+        self.seconds = seconds
+
+    def __str__(self) -> str:
+        return f"retry in {self.seconds:g} s"
+
+
+def is_hopeless(error: BaseException | None) -> bool:
+    """Whether the same message is bound to fail the same way again."""
+    return isinstance(error, Reject) or (isinstance(error, PublishError) and error.permanent)
+
+
+def describe(error: BaseException) -> str:
+    """An error's type and text, on the pattern of a traceback's last line."""
+    text = str(error)
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import inside the block into an error that names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{error.name!r} is not installed: install headrace with its {extra!r} extra, "
+            f"headrace[{extra}]",
+            name=error.name,
+        ) from error

@@ -1,0 +1,88 @@
+"""Key lanes: which of the held messages may start."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+from heapq import heappop, heappush
+from typing import Generic, Self, TypeVar
+
+
+class Ticket:
+    """A place in the lane of each of its keys."""
+
+    __slots__ = ("keys", "number", "blockers", "followers")
+
+    keys: tuple[Hashable, ...]
+    number: int
+    blockers: int
+    followers: list[Self] | None
+
+
+T = TypeVar("T", bound=Ticket)
+
+
+class Lanes(Generic[T]):
+    """Hands out a ticket once every earlier one that shares a key with it has been released.
+
+    A lane is a chain in which each ticket knows its followers, so only its tail is stored, and a
+    key with no ticket leaves no trace. Of the tickets that may start, the oldest goes first.
+
+    Attributes:
+        runnable: How many tickets `pop` can give.
+    """
+
+    def __init__(self) -> None:
+        self.runnable = 0
+        self._issued = 0
+        self._tails: dict[Hashable, T] = {}
+        # Most tickets never wait and are already in order, which spares them the heap.
+        self._unhindered: deque[T] = deque()
+        self._resumed: list[tuple[int, T]] = []
+
+    def add(self, ticket: T, keys: tuple[Hashable, ...]) -> None:
+        """Put a ticket at the end of the lanes of `keys`, which must be distinct."""
+        self._issued = ticket.number = self._issued + 1
+        ticket.keys = keys
+        ticket.blockers = 0
+        ticket.followers = None
+        for key in keys:
+            if (ahead := self._tails.get(key)) is not None:
+                ticket.blockers += 1
+                if ahead.followers is None:
+                    ahead.followers = [ticket]
+                else:
+                    ahead.followers.append(ticket)
+            self._tails[key] = ticket
+        if not ticket.blockers:
+            self._unhindered.append(ticket)
+            self.runnable += 1
+
+    def pop(self) -> T:
+        """Take the oldest runnable ticket. It blocks its lanes until it is released."""
+        self.runnable -= 1
+        resumed, unhindered = self._resumed, self._unhindered
+        if resumed and not (unhindered and unhindered[0].number < resumed[0][0]):
+            return heappop(resumed)[1]
+        return unhindered.popleft()
+
+    def resume(self, ticket: T) -> None:
+        """Make a ticket that heads all its lanes runnable, as after a back-off."""
+        heappush(self._resumed, (ticket.number, ticket))
+        self.runnable += 1
+
+    def release(self, ticket: T) -> None:
+        """Take a popped ticket out of its lanes, so that those behind it can start."""
+        for key in ticket.keys:
+            if self._tails[key] is ticket:
+                del self._tails[key]
+        if ticket.followers is not None:
+            for follower in ticket.followers:
+                follower.blockers -= 1
+                if not follower.blockers:
+                    self.resume(follower)
+            ticket.followers = None
+
+    def longest_blocked_key(self) -> Hashable | None:
+        """The key whose lane has been occupied for longest."""
+        return next(iter(self._tails), None)

@@ -1,0 +1,238 @@
+"""The message: what is published, and one attempt at handling it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from headrace import _json
+from headrace._arguments import check_callable, check_name, check_seconds
+from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace._uuids import random_uuid
+
+if TYPE_CHECKING:
+    from headrace._delivery import Delivery
+
+T = TypeVar("T")
+
+_verdict_lock = threading.Lock()
+
+
+class Message:
+    """A payload, with a uuid, text metadata and an optional ordering key.
+
+    Attributes:
+        payload: The body. Text is stored as UTF-8.
+        metadata: Headers, as text.
+        key: Messages that share a key are handled one at a time, in order.
+        to: Sends a returned message to another topic than `publish_to`. It is not stored.
+        attempt: 1 plus the failures so far in this process.
+        last_error: Why the previous attempt failed, a failed publish included.
+        deliveries: The broker's count, if it keeps one. A crash raises it; a clean stop does not.
+        published_at: Epoch seconds, from the broker.
+        receipt: The backend's own note of where the message came from.
+    """
+
+    __slots__ = (
+        "payload",
+        "metadata",
+        "key",
+        "to",
+        "attempt",
+        "last_error",
+        "deliveries",
+        "published_at",
+        "receipt",
+        "_uuid",
+        "_acked",
+        "_delay",
+        "_callbacks",
+        "_delivery",
+        "_withdrawn",
+    )
+
+    def __init__(
+        self,
+        payload: bytes | str = b"",
+        *,
+        uuid: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        key: str | None = None,
+        to: str | None = None,
+    ) -> None:
+        self.payload: bytes = payload if type(payload) is bytes else _as_bytes(payload)
+        self.metadata: dict[str, str] = {} if metadata is None else dict(_checked(metadata))
+        self.key: str | None = None if key is None else _checked_key(key)
+        self.to: str | None = None if to is None else check_name("to", to)
+        self.attempt: int = 1
+        self.last_error: Exception | None = None
+        self.deliveries: int | None = None
+        self.published_at: float | None = None
+        self.receipt: Any = None
+        self._uuid = None if uuid is None else check_name("uuid", uuid)
+        self._acked: bool | None = None
+        self._delay: float | None = None
+        self._callbacks: list[Callable[[bool], Awaitable[object] | None]] | None = None
+        self._delivery: Delivery | None = None
+        self._withdrawn = False
+
+    @classmethod
+    def of(
+        cls,
+        value: object,
+        *,
+        uuid: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        key: str | None = None,
+        to: str | None = None,
+    ) -> Message:
+        """A message whose payload is `value` as JSON."""
+        return cls(_json.encode(value), uuid=uuid, metadata=metadata, key=key, to=to)
+
+    @staticmethod
+    def received(
+        payload: bytes,
+        *,
+        uuid: str | None = None,
+        metadata: dict[str, str] | None = None,
+        key: str | None = None,
+        receipt: Any = None,
+        published_at: float | None = None,
+        deliveries: int | None = None,
+    ) -> Message:
+        """For backends: a message as it was fetched. Nothing is checked or copied."""
+        message = Message(payload)
+        message._uuid = uuid
+        if metadata:
+            message.metadata = metadata
+        message.key = key
+        message.receipt = receipt
+        message.published_at = published_at
+        message.deliveries = deliveries
+        return message
+
+    @property
+    def uuid(self) -> str:
+        """The message's identity. If none was given, a random one is made on first use."""
+        if self._uuid is None:
+            self._uuid = random_uuid()
+        return self._uuid
+
+    @uuid.setter
+    def uuid(self, uuid: str) -> None:
+        self._uuid = check_name("uuid", uuid)
+
+    @overload
+    def json(self, type: type[T]) -> T: ...
+    @overload
+    def json(self, type: Any = ...) -> Any: ...
+    def json(self, type: Any = Any) -> Any:
+        """The payload, decoded as `type`. Raises `Reject` if it is not one."""
+        return _json.decoder_for(type)(self.payload)
+
+    def copy(self) -> Message:
+        """An unsettled message with the same uuid, payload, key and `to`, and its own metadata."""
+        return self._copy_as(self.uuid)
+
+    def ack(self) -> bool:
+        """Mark the message as handled. Returns False if it was nacked first. Thread-safe."""
+        return self._decide(True, None)
+
+    def nack(self, delay: float | None = None) -> bool:
+        """Ask for the message again, after `delay` seconds or else the usual back-off.
+
+        Returns False if it was acked first. Thread-safe.
+        """
+        if delay is not None:
+            check_seconds("delay", delay, allow_zero=True)
+        return self._decide(False, delay)
+
+    def on_settled(self, callback: Callable[[bool], Awaitable[object] | None]) -> None:
+        """Await `callback(acked)` after this attempt's outputs are published, before the commit."""
+        check_callable("callback", callback)
+        self._callbacks = [*(self._callbacks or ()), callback]
+
+    def withdraw(self, *, unless_started: bool = False) -> bool:
+        """For backends: the message is now someone else's, so do not start, retry or commit it.
+
+        With `unless_started`, a message whose call is running, or that is acked and about to be
+        committed, is left alone. Returns whether the message is withdrawn.
+        """
+        delivery = self._delivery
+        if delivery is None:
+            self._withdrawn = True
+        elif not (unless_started and delivery.started):
+            delivery.flow.withdraw(delivery)
+            return True
+        return self._withdrawn
+
+    def __repr__(self) -> str:
+        return f"<Message uuid={self._uuid!r} key={self.key!r}, {len(self.payload)} bytes>"
+
+    def _copy_as(self, uuid: str) -> Message:
+        twin = Message(self.payload)
+        twin._uuid = uuid
+        if self.metadata:
+            twin.metadata = self.metadata.copy()
+        twin.key = self.key
+        twin.to = self.to
+        return twin
+
+    def _decide(self, acked: bool, delay: float | None) -> bool:
+        with _verdict_lock:
+            if self._acked is not None:
+                return self._acked is acked
+            self._delay = delay
+            self._acked = acked
+        if self._delivery is not None:
+            self._delivery.flow.decided(self)
+        return True
+
+
+def check_outgoing(messages: Sequence[object]) -> None:
+    """Require messages that are fit to store: their fields may have been assigned anything."""
+    for message in messages:
+        if not isinstance(message, Message):
+            raise ArgumentTypeError(
+                f"only a Message can be published, not {type(message).__name__}: wrap a value "
+                "with Message.of(value), and pass a list as *messages"
+            )
+        if type(message.payload) is not bytes:
+            message.payload = _as_bytes(message.payload)
+        if message.metadata:
+            _checked(message.metadata)
+        if message.key is not None:
+            _checked_key(message.key)
+
+
+def _as_bytes(payload: object) -> bytes:
+    if isinstance(payload, str):
+        try:
+            return payload.encode("utf-8", "surrogateescape")
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"payload has half a surrogate pair at {error.start}") from None
+    if isinstance(payload, bytes | bytearray | memoryview):
+        return bytes(payload)
+    raise ArgumentTypeError(
+        f"payload must be bytes or str, not {type(payload).__name__}: "
+        "for JSON, use Message.of(value)"
+    )
+
+
+def _checked(metadata: Mapping[str, str]) -> Mapping[str, str]:
+    if not isinstance(metadata, dict | Mapping):
+        raise ArgumentTypeError(f"metadata must be a dict, not {type(metadata).__name__}")
+    for name, value in metadata.items():
+        if not (isinstance(name, str) and isinstance(value, str)):
+            raise ArgumentTypeError(
+                f"metadata must map str to str, but has {name!r}: {type(value).__name__}; "
+                "convert it with str()"
+            )
+    return metadata
+
+
+def _checked_key(key: object) -> str:
+    if not isinstance(key, str):
+        raise ArgumentTypeError(f"key must be a str, not {type(key).__name__}: use str(key)")
+    return key

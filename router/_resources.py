@@ -1,0 +1,80 @@
+"""Async context managers that several handlers share."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+
+import anyio
+from anyio.abc import TaskGroup
+
+from headrace._tasks import Bell
+
+
+@dataclass(slots=True)
+class _Use:
+    users: int = 0
+    entered: bool = False
+    ended: bool = False
+    error: Exception | None = None
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+
+class Resources:
+    """Keeps each context manager entered for as long as anyone uses it.
+
+    Each lives in a task of its own, since it may hold a task group or a cancel scope, and its
+    users come and go in any order. `on_error` gets what one raises after it has been entered.
+    """
+
+    def __init__(self, tasks: TaskGroup, on_error: Callable[[Exception], None]) -> None:
+        self._tasks = tasks
+        self._on_error = on_error
+        self._uses: dict[int, _Use] = {}
+        self._changed = Bell()
+
+    @asynccontextmanager
+    async def using(self, candidates: Iterable[object]) -> AsyncIterator[None]:
+        """Use those of `candidates` that are async context managers, entering them in order."""
+        async with AsyncExitStack() as stack:
+            for candidate in candidates:
+                if isinstance(candidate, AbstractAsyncContextManager):
+                    await stack.enter_async_context(self._use(candidate))
+            yield
+
+    @asynccontextmanager
+    async def _use(self, resource: AbstractAsyncContextManager[object]) -> AsyncIterator[None]:
+        key = id(resource)
+        # One that its last user is just leaving must be out before it is entered again.
+        await self._changed.until(lambda: key not in self._uses or self._uses[key].users)
+        if (use := self._uses.get(key)) is None:
+            use = self._uses[key] = _Use()
+            self._tasks.start_soon(self._hold, resource, use)
+        use.users += 1
+        try:
+            await self._changed.until(lambda: use.entered or use.ended)
+            if use.error is not None:
+                raise use.error
+            yield
+        finally:
+            use.users -= 1
+            if not use.users and not use.entered:
+                use.scope.cancel()
+            self._changed.ring()
+            await self._changed.until(lambda: use.users or use.ended)
+
+    async def _hold(self, resource: AbstractAsyncContextManager[object], use: _Use) -> None:
+        try:
+            with use.scope:
+                async with resource:
+                    use.entered = True
+                    self._changed.ring()
+                    await self._changed.until(lambda: not use.users)
+        except Exception as error:
+            if use.entered:
+                self._on_error(error)
+            else:
+                use.error = error
+        finally:
+            use.ended = True
+            del self._uses[id(resource)]
+            self._changed.ring()
