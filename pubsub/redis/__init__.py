@@ -1,0 +1,8 @@
+"""Redis Streams, in Go Watermill's wire format. Needs the `redis` extra, and asyncio."""
+
+from headrace._errors import needs_extra
+
+with needs_extra("redis"):
+    from headrace.pubsub.redis._pubsub import RedisPubSub
+
+__all__ = ["RedisPubSub"]

@@ -1,0 +1,268 @@
+"""A backend in this process's memory, for tests and for programs that need no broker."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from heapq import heappop, heappush
+from typing import Self
+
+import anyio
+import anyio.lowlevel
+
+from headrace import BrokerError, HeadraceError, Message, PublishError, Subscription
+from headrace._arguments import check_count, check_name, check_seconds, check_subscription
+from headrace._log import SparingLog, default_logger
+from headrace._message import check_outgoing
+from headrace._tasks import Bell
+from headrace.backend import Backlog, Start
+
+__all__ = ["MemoryPubSub"]
+
+
+class MemoryPubSub:
+    """Each topic is a log of its newest `capacity` messages.
+
+    `publish` waits, for up to `publish_timeout` seconds, rather than evict a message that a group
+    has yet to ack. Nothing outlives the process.
+    """
+
+    merges_publishes = True
+
+    def __init__(self, capacity: int = 10_000, *, publish_timeout: float = 30.0) -> None:
+        self._capacity = check_count("capacity", capacity)
+        self._publish_timeout = check_seconds("publish_timeout", publish_timeout)
+        self._topics: dict[str, _Topic] = {}
+        self._progress = Bell()
+        self._log = SparingLog(default_logger())
+        self._closed = False
+
+    async def publish(self, topic: str, *messages: Message) -> None:
+        """Append copies of the messages to the topic."""
+        log = self._topic(topic)
+        check_outgoing(messages)
+        await anyio.lowlevel.checkpoint()
+        stored = self._store(topic, messages, 0)
+        if stored < len(messages):
+            with anyio.move_on_after(self._publish_timeout):
+                while stored < len(messages):
+                    await self._progress.wait()
+                    stored = self._store(topic, messages, stored)
+        if stored < len(messages):
+            raise PublishError(
+                f"topic {topic!r} stayed full for {self._publish_timeout:g} s, because "
+                f"{', '.join(log.holding_back())} has not acked its oldest message: run or delete "
+                "that group, or raise capacity",
+                unsent=messages[stored:],
+            )
+
+    def subscribe(
+        self, topic: str, *, group: str | None = None, start: Start | None = None
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """Join a group, or with None read privately."""
+        check_subscription(topic, group, start)
+        return self._subscribed(topic, group, start or ("latest" if group is None else "earliest"))
+
+    async def backlog(self, topic: str, group: str) -> Backlog | None:
+        """The group's backlog, or None if there is no such group."""
+        log = self._topic(topic)
+        if (cursor := log.groups.get(group)) is None:
+            return None
+        oldest = log.entries.get(min(cursor.unacked, default=cursor.next))
+        return Backlog(
+            waiting=log.end - cursor.next + len(cursor.returned),
+            pending=len(cursor.unacked) - len(cursor.returned),
+            oldest_age=None if oldest is None else max(time.time() - oldest[1], 0.0),
+        )
+
+    async def delete_group(self, topic: str, group: str) -> None:
+        """Forget a group, and so stop keeping messages for it. Its subscriptions end."""
+        self._topic(topic).drop(group)
+        self._progress.ring()
+
+    async def join(self, *, max_failures: int = 5) -> None:
+        """Wait until every group has acked everything, knock-on messages included.
+
+        So as not to hang, it raises a handler's error once one message has failed `max_failures`
+        times or was rejected.
+        """
+        check_count("max_failures", max_failures)
+        await anyio.lowlevel.checkpoint()
+        while busy := list(self._busy_cursors()):
+            for cursor in busy:
+                for error, attempts, hopeless in cursor.failures.values():
+                    if hopeless or attempts >= max_failures:
+                        raise error
+            if self._closed:
+                raise BrokerError("the MemoryPubSub closed with messages unacked", permanent=True)
+            await self._progress.wait()
+
+    def messages(self, topic: str) -> list[Message]:
+        """Copies of the messages in the topic's log, oldest first. It works after a close too."""
+        log = self._topic(topic)
+        return [log.read(offset) for offset in log.entries]
+
+    async def aclose(self) -> None:
+        """Refuse further publishes, and end every subscription."""
+        self._closed = True
+        self._progress.ring()
+        for log in self._topics.values():
+            log.end_readers()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def _topic(self, name: str) -> _Topic:
+        if (log := self._topics.get(name)) is None:
+            log = self._topics[check_name("topic", name)] = _Topic()
+        return log
+
+    def _store(self, topic: str, messages: Sequence[Message], stored: int) -> int:
+        """Append as many more as fit, and return how many are stored in all."""
+        if self._closed:
+            raise PublishError("this MemoryPubSub is closed", unsent=messages[stored:])
+        log, now = self._topics[topic], time.time()
+        while stored < len(messages):
+            if len(log.entries) >= self._capacity:
+                if any(log.holding_back()):
+                    break
+                if not log.evict_oldest():
+                    self._log.warning("a full topic dropped a message nobody read", topic=topic)
+            log.append(messages[stored], now)
+            stored += 1
+        log.changed.ring()
+        return stored
+
+    def _busy_cursors(self) -> Iterator[_Cursor]:
+        for log in self._topics.values():
+            yield from (c for c in log.groups.values() if c.unacked or c.next < log.end)
+
+    @asynccontextmanager
+    async def _subscribed(
+        self, topic: str, group: str | None, start: Start
+    ) -> AsyncIterator[Subscription]:
+        if self._closed:
+            raise BrokerError("this MemoryPubSub is closed: make a new one", permanent=True)
+        log = self._topic(topic)
+        name = object() if group is None else group
+        if name not in log.groups:
+            log.groups[name] = _Cursor(log.first if start == "earliest" else log.end)
+            if group is not None and log.groups[name].next < log.end:
+                self._log.info("a new group reads its topic's history", topic=topic, group=group)
+        reader = _Reader(log, log.groups[name], self._progress)
+        try:
+            yield reader
+        finally:
+            reader.release()
+            if group is None:
+                log.drop(name)
+                self._progress.ring()
+
+
+class _Cursor:
+    """A group's place in a topic."""
+
+    def __init__(self, position: int) -> None:
+        self.next = position
+        self.unacked: set[int] = set()
+        self.returned: list[int] = []  # a heap of the unacked offsets that no member holds
+        self.failures: dict[int, tuple[Exception, int, bool]] = {}
+        self.ended = False
+
+
+class _Topic:
+    """A log, and the groups that read it. A private reader is a group under a unique name."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, tuple[Message, float]] = {}
+        self.first = self.end = self.read_up_to = 0
+        self.groups: dict[object, _Cursor] = {}
+        self.changed = Bell()
+
+    def append(self, message: Message, now: float) -> None:
+        self.entries[self.end] = (message.copy(), now)
+        self.end += 1
+
+    def read(self, offset: int) -> Message:
+        stored, published_at = self.entries[offset]
+        return Message.received(
+            stored.payload,
+            uuid=stored.uuid,
+            metadata=stored.metadata.copy(),
+            key=stored.key or None,
+            receipt=offset,
+            published_at=published_at,
+            deliveries=1,
+        )
+
+    def holding_back(self) -> Iterator[str]:
+        """Who still needs the oldest message."""
+        for name, cursor in self.groups.items():
+            if cursor.next <= self.first or self.first in cursor.unacked:
+                yield f"group {name!r}" if isinstance(name, str) else "a private reader"
+
+    def evict_oldest(self) -> bool:
+        """Drop the oldest message, and say whether anybody had read it."""
+        del self.entries[self.first]
+        self.first += 1
+        return self.first <= self.read_up_to
+
+    def drop(self, name: object) -> None:
+        if (cursor := self.groups.pop(name, None)) is not None:
+            cursor.ended = True
+            self.changed.ring()
+
+    def end_readers(self) -> None:
+        for cursor in self.groups.values():
+            cursor.ended = True
+        self.changed.ring()
+
+
+class _Reader:
+    """One member of a group."""
+
+    def __init__(self, log: _Topic, cursor: _Cursor, progress: Bell) -> None:
+        self._log = log
+        self._cursor = cursor
+        self._progress = progress
+        self._held: set[int] = set()
+
+    async def fetch(self, limit: int) -> Sequence[Message]:
+        log, cursor = self._log, self._cursor
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        await log.changed.until(lambda: cursor.ended or cursor.returned or cursor.next < log.end)
+        if cursor.ended:
+            raise anyio.EndOfStream
+        offsets = [heappop(cursor.returned) for _ in range(min(limit, len(cursor.returned)))]
+        fresh = range(cursor.next, min(cursor.next + limit - len(offsets), log.end))
+        offsets += fresh
+        cursor.next = fresh.stop
+        cursor.unacked.update(fresh)
+        log.read_up_to = max(log.read_up_to, cursor.next)
+        self._held.update(offsets)
+        return [log.read(offset) for offset in offsets]
+
+    async def commit(self, messages: Sequence[Message]) -> None:
+        for offset in self._held.intersection(message.receipt for message in messages):
+            self._held.remove(offset)
+            self._cursor.unacked.remove(offset)
+            self._cursor.failures.pop(offset, None)
+        self._progress.ring()
+
+    def failed(
+        self, message: Message, error: Exception | None, *, attempt: int, hopeless: bool
+    ) -> None:
+        error = error or HeadraceError(f"message {message.uuid} was nacked {attempt} times")
+        self._cursor.failures[message.receipt] = (error, attempt, hopeless)
+        self._progress.ring()
+
+    def release(self) -> None:
+        for offset in self._held:
+            heappush(self._cursor.returned, offset)
+            self._cursor.failures.pop(offset, None)
+        self._held.clear()
+        self._log.changed.ring()

@@ -1,0 +1,115 @@
+"""Keeping hold of fetched entries, and noticing when that has failed."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from time import monotonic
+
+import anyio
+
+from headrace import BrokerError, Message
+from headrace.pubsub.redis import _scripts
+from headrace.pubsub.redis._server import Argument, Script, Server
+
+_KEEP = -1
+_TRUSTED_SHARE = 0.9  # of a lease; the rest allows for clocks that tick at different rates
+
+
+class Lease:
+    """One consumer's pending entries. Others may claim any that go unrenewed for `seconds`.
+
+    Attributes:
+        held: What has been fetched and not committed, by entry id.
+        has_strays: Whether Redis may list entries for this consumer that are not in `held`.
+        spares_bystanders: Whether a crash is to count against the blamed entry alone.
+    """
+
+    def __init__(
+        self, server: Server, topic: str, group: str, consumer: str, seconds: float
+    ) -> None:
+        self.seconds = seconds
+        self.held: dict[bytes, Message] = {}
+        self.has_strays = False
+        self.spares_bystanders = False
+        self._server = server
+        self._topic = topic
+        self._names = (group, consumer)
+        self._trusted_until = 0.0
+        self._blamed: Message | None = None
+
+    async def run(self, script: Script, *arguments: Argument) -> list[bytes]:
+        """Run a script whose first arguments are the group and the consumer."""
+        result: list[bytes] = await self._server.run(
+            script, [self._topic], *self._names, *arguments
+        )
+        return result
+
+    def take(self, messages: list[Message], asked_at: float) -> list[Message]:
+        """Hold what a command sent at `asked_at` brought, and return what is new here."""
+        held = self.held
+        if held:
+            messages = [message for message in messages if message.receipt not in held]
+        else:
+            self._trust(asked_at)
+        held.update({message.receipt: message for message in messages})
+        return messages
+
+    def drop(self, ids: Iterable[bytes]) -> None:
+        """Stop renewing entries that have been acked."""
+        for entry_id in ids:
+            self.held.pop(entry_id, None)
+
+    async def keep_renewing(self) -> None:
+        """Renew three times a lease. An outage is the fetch's to report."""
+        while True:
+            await anyio.sleep(self.seconds / 3)
+            with suppress(BrokerError):
+                await self.renew()
+
+    async def renew(self) -> None:
+        """Renew what is still ours, and withdraw what is not."""
+        if not self.held:
+            return
+        asked_at, asked = monotonic(), dict(self.held)
+        for entry_id in await self.run(_scripts.RENEW, *asked):
+            if self.held.get(entry_id) is asked[entry_id]:
+                self.held.pop(entry_id).withdraw()
+        self._trust(asked_at)
+
+    def withdraw_expired(self) -> None:
+        """Past the lease, start nothing that is held. What is still ours is fetched again."""
+        if monotonic() > self._trusted_until:
+            for entry_id, message in list(self.held.items()):
+                if message.withdraw(unless_started=True):
+                    del self.held[entry_id]
+                    self.has_strays = True
+
+    async def release_strays(self) -> None:
+        """Make the entries that are listed for us, but not held, claimable at once."""
+        self.has_strays = False
+        try:
+            await self.renew()
+            await self._run_on_counts(_scripts.RELEASE, [(id_, _KEEP) for id_ in self.held])
+        except BaseException:
+            self.has_strays = True
+            raise
+
+    async def release_all(self) -> None:
+        """Make every entry claimable at once, as if it had never been delivered here."""
+        counts = [(entry_id, message.deliveries or 1) for entry_id, message in self.held.items()]
+        self.held.clear()
+        await self._run_on_counts(_scripts.RELEASE, counts)
+
+    async def blame(self, message: Message) -> None:
+        """Count the present delivery of `message`, and uncount that of the others."""
+        spared = list(self.held.values()) if self._blamed is None else [self._blamed]
+        counts = {m.receipt: (m.deliveries or 1) - 1 for m in spared}
+        counts[message.receipt] = message.deliveries or 1
+        self.spares_bystanders = True
+        await self._run_on_counts(_scripts.RECOUNT, counts.items())
+        self._blamed = message
+
+    async def _run_on_counts(self, script: Script, counts: Iterable[tuple[bytes, int]]) -> None:
+        await self.run(script, *(value for pair in counts for value in pair))
+
+    def _trust(self, renewed_at: float) -> None:
+        self._trusted_until = renewed_at + self.seconds * _TRUSTED_SHARE

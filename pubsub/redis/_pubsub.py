@@ -1,0 +1,104 @@
+"""The Redis backend's public face."""
+
+from contextlib import AbstractAsyncContextManager
+from typing import Self
+
+import redis.asyncio as redis
+
+from headrace import Message, Subscription
+from headrace._arguments import check_count, check_name, check_seconds, check_subscription
+from headrace._log import SparingLog, default_logger
+from headrace._message import check_outgoing
+from headrace.backend import Backlog, Start
+from headrace.pubsub.redis import _scripts, _wire
+from headrace.pubsub.redis._readers import GroupMember, PrivateReader
+from headrace.pubsub.redis._retention import Retention
+from headrace.pubsub.redis._server import Server
+from headrace.pubsub.redis._writer import Writer
+
+
+class RedisPubSub:
+    """A topic is a stream, and a group is a consumer group. Needs Redis 7 or later, or Valkey.
+
+    Args:
+        url_or_client: A `redis://`, `rediss://` or `unix://` URL, or a `redis.asyncio.Redis`. Only
+            a client's settings are used, so it stays yours to close.
+        lease: Seconds after which a silent consumer's messages pass to another. A live one renews
+            its lease, however long its calls take.
+        retention: Trim entries older than this many seconds, unless a group still needs them.
+            None keeps everything.
+        timeout: Seconds to wait for a connection or a reply.
+        max_size: The most bytes that a published message may have.
+    """
+
+    merges_publishes = True
+
+    def __init__(
+        self,
+        url_or_client: str | redis.Redis,
+        *,
+        lease: float = 30.0,
+        retention: float | None = None,
+        timeout: float = 5.0,
+        max_size: int = 16 * 1024 * 1024,
+    ) -> None:
+        self._lease = check_seconds("lease", lease)
+        if retention is not None:
+            check_seconds("retention", retention)
+        self._server = Server(url_or_client, check_seconds("timeout", timeout))
+        self._retention = Retention(self._server, retention, SparingLog(default_logger()))
+        self._writer = Writer(self._server, self._retention, check_count("max_size", max_size))
+
+    async def publish(self, topic: str, *messages: Message) -> None:
+        """Append the messages to the stream. Concurrent calls share round trips."""
+        check_name("topic", topic)
+        check_outgoing(messages)
+        await self._writer.publish(topic, messages)
+
+    def subscribe(
+        self, topic: str, *, group: str | None = None, start: Start | None = None
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """Join a consumer group, making it and the stream if need be; with None, read privately."""
+        check_subscription(topic, group, start)
+        if group is None:
+            return PrivateReader(self._server, topic, self._retention).opened(start)
+        log = SparingLog(default_logger(), topic=topic, group=group)
+        member = GroupMember(
+            self._server, topic, self._retention, group=group, lease=self._lease, log=log
+        )
+        return member.opened(start)
+
+    async def backlog(self, topic: str, group: str) -> Backlog | None:
+        """The group's backlog, or None if there is no such group."""
+        check_subscription(topic, check_name("group", group), None)
+        if not (reply := await self._server.run(_scripts.BACKLOG, [topic], group)):
+            return None
+        waiting, pending, oldest, now = reply
+        age = max(now / 1000 - _wire.time_of(oldest), 0.0) if oldest else None
+        return Backlog(waiting, pending, age)
+
+    async def delete_group(self, topic: str, group: str) -> None:
+        """Forget a group and its pending entries. A member that is running makes it again."""
+        check_subscription(topic, check_name("group", group), None)
+        if await self._server.call("EXISTS", topic):
+            await self._server.call("XGROUP", "DESTROY", topic, group)
+
+    async def check_connection(self) -> None:
+        """Raise `BrokerError` if Redis is out of reach or refuses the login."""
+        await self._server.call("PING")
+
+    async def aclose(self) -> None:
+        """Finish the publishes under way, and drop every connection."""
+        try:
+            await self._writer.aclose()
+        finally:
+            await self._server.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<RedisPubSub {self._server.address}>"

@@ -1,0 +1,186 @@
+"""The two kinds of subscription: a member of a consumer group, and a private reader."""
+
+import os
+import secrets
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from time import monotonic
+from typing import Any, Self
+
+import anyio
+
+from headrace import BrokerError, Message
+from headrace._log import SparingLog
+from headrace._tasks import background
+from headrace.backend import Start
+from headrace.pubsub.redis import _scripts, _wire
+from headrace.pubsub.redis._lease import Lease
+from headrace.pubsub.redis._retention import Retention
+from headrace.pubsub.redis._server import Argument, RefusedError, Server
+
+_LONGEST_BLOCK = 3.0
+_RELEASE_TIMEOUT = 1.5
+
+
+class Reader:
+    """The fetch loop that both kinds share."""
+
+    def __init__(self, server: Server, topic: str, retention: Retention) -> None:
+        self._server = server
+        self._topic = topic
+        self._retention = retention
+        self._position = b"0-0"
+        self._failed = False
+
+    async def fetch(self, limit: int) -> Sequence[Message]:
+        """Wait for messages. After a failure it returns at once, to show that Redis is back."""
+        while not self._server.closed:
+            try:
+                await self._retention.apply(self._topic)
+                messages = await self._read(limit, wait=not self._failed)
+            except BrokerError:
+                if self._server.closed:
+                    break
+                self._failed = True
+                raise
+            if messages or self._failed:
+                self._failed = False
+                return messages
+        raise anyio.EndOfStream
+
+    async def _read(self, limit: int, *, wait: bool) -> list[Message]:
+        raise NotImplementedError
+
+    async def _read_stream(
+        self, command: list[Argument], after: bytes, limit: int, block: float, count: int | None
+    ) -> list[Message]:
+        command += ("COUNT", limit, "BLOCK", max(int(block * 1000), 1))
+        reply = await self._server.call(*command, "STREAMS", self._topic, after, blocks_for=block)
+        if not reply:
+            return []
+        entries = reply.popitem()[1] if isinstance(reply, dict) else reply[0][1]  # RESP3 or RESP2
+        self._position = entries[-1][0]
+        topic, decode = self._topic, _wire.decode
+        return [decode(topic, entry_id, fields, count) for entry_id, fields in entries]
+
+
+class PrivateReader(Reader):
+    """Follows a stream with XREAD, and leaves no trace in Redis."""
+
+    @asynccontextmanager
+    async def opened(self, start: Start | None) -> AsyncIterator[Self]:
+        last_id = await self._server.run(_scripts.LAST_ID, [self._topic])
+        if start != "earliest":
+            self._position = last_id
+        yield self
+
+    async def commit(self, messages: Sequence[Message]) -> None:
+        """There is nothing to record."""
+
+    async def _read(self, limit: int, *, wait: bool) -> list[Message]:
+        block = _LONGEST_BLOCK if wait else 0.001
+        return await self._read_stream(["XREAD"], self._position, limit, block, None)
+
+
+class GroupMember(Reader):
+    """Reads for a group: first what others released or died holding, then what is new."""
+
+    def __init__(
+        self,
+        server: Server,
+        topic: str,
+        retention: Retention,
+        *,
+        group: str,
+        lease: float,
+        log: SparingLog,
+    ) -> None:
+        super().__init__(server, topic, retention)
+        self._group = group
+        self._consumer = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+        self._lease = Lease(server, topic, group, self._consumer, lease)
+        self._log = log
+        self._claim_interval = min(lease / 4, _LONGEST_BLOCK)
+        self._claim_due = 0.0
+        self.withdraw_expired = self._lease.withdraw_expired
+        self.blame = self._lease.blame
+
+    @asynccontextmanager
+    async def opened(self, start: Start | None) -> AsyncIterator[Self]:
+        is_new, length = await self._join(b"$" if start == "latest" else b"0-0")
+        if is_new and length and start != "latest":
+            self._log.info("a new group reads its topic's history", messages=length)
+        try:
+            async with background(self._lease.keep_renewing):
+                yield self
+        finally:
+            await self._release()
+
+    async def commit(self, messages: Sequence[Message]) -> None:
+        """Ack the entries."""
+        if ids := [message.receipt for message in messages]:
+            await self._server.call("XACK", self._topic, self._group, *ids)
+            self._lease.drop(ids)
+
+    async def _read(self, limit: int, *, wait: bool) -> list[Message]:
+        lease = self._lease
+        try:
+            if lease.has_strays:
+                await lease.release_strays()
+                self._claim_due = 0.0
+            asked_at = monotonic()
+            if asked_at >= self._claim_due:
+                return lease.take(await self._claim(limit), asked_at)
+            command: list[Argument] = ["XREADGROUP", "GROUP", self._group, self._consumer]
+            block = self._claim_due - asked_at if wait else 0.001
+            return lease.take(await self._read_stream(command, b">", limit, block, 1), asked_at)
+        except BaseException as error:
+            # Redis may have carried out a read whose reply we never saw.
+            lease.has_strays = True
+            if not _is_group_gone(error):
+                raise
+        await self._rejoin()
+        return []
+
+    async def _claim(self, limit: int) -> list[Message]:
+        lease = self._lease
+        reply: Any = await lease.run(
+            _scripts.CLAIM, int(lease.seconds * 1000), limit, int(lease.spares_bystanders)
+        )
+        more, entries = reply
+        if not more:
+            self._claim_due = monotonic() + self._claim_interval
+        return [_wire.decode(self._topic, *entry) for entry in entries]
+
+    async def _join(self, after: bytes) -> tuple[bool, int]:
+        is_new, self._position, length = await self._server.run(
+            _scripts.JOIN, [self._topic], self._group, after
+        )
+        return bool(is_new), length
+
+    async def _rejoin(self) -> None:
+        """Make the group again, at the oldest entry that this consumer has not finished."""
+        held = self._lease.held
+        after = _wire.id_before(min(held, key=_wire.position_of)) if held else self._position
+        is_new, _ = await self._join(after)
+        if is_new:
+            self._log.warning("the stream or the group was deleted, and has been made again")
+
+    async def _release(self) -> None:
+        problem = "it took too long"
+        with anyio.move_on_after(_RELEASE_TIMEOUT, shield=True):
+            try:
+                return await self._lease.release_all()
+            except BrokerError as error:
+                if _is_group_gone(error):
+                    return None
+                problem = str(error)
+        self._log.warning("could not hand messages back; their lease must run out", error=problem)
+        return None
+
+
+def _is_group_gone(error: BaseException) -> bool:
+    return isinstance(error, RefusedError) and (
+        "NOGROUP" in error.reply or "stream key no longer exists" in error.reply
+    )
