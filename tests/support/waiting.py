@@ -1,0 +1,30 @@
+"""Waiting for what has no event to wait on."""
+
+import inspect
+
+import anyio
+
+
+async def until(condition, timeout=20.0):
+    """Wait until `condition()`, plain or async, is true, and return its value."""
+    with anyio.fail_after(timeout):
+        while True:
+            value = condition()
+            if value := (await value if inspect.isawaitable(value) else value):
+                return value
+            await anyio.sleep(0.005)
+
+
+async def drained(bus, topic, group, timeout=20.0):
+    """Wait until the broker shows that the group has acked everything."""
+
+    async def empty():
+        backlog = await bus.backlog(topic, group)
+        return backlog is not None and backlog.waiting + backlog.pending == 0
+
+    await until(empty, timeout)
+
+
+def lines(logs, text):
+    """The captured log lines whose event mentions `text`."""
+    return [line for line in logs if text in line["event"]]
