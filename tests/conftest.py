@@ -5,6 +5,7 @@ import structlog
 from hypothesis import settings
 
 from tests.support.availability import or_skip
+from tests.support.kafka_broker import shared_kafka
 from tests.support.redis_server import RedisServer, shared_redis
 
 pytest.register_assert_rewrite("headrace.pubsub.conformance")
@@ -36,6 +37,12 @@ def topic():
 @pytest.fixture(scope="session")
 def redis_url():
     with or_skip(), shared_redis() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def kafka_url():
+    with or_skip(), shared_kafka() as url:
         yield url
 
 
