@@ -1,0 +1,18 @@
+"""A Telegram bot: updates in, Bot API calls out. Needs the `telegram` extra."""
+
+from headrace._errors import needs_extra
+
+with needs_extra("telegram"):
+    from headrace.pubsub.telegram._handlers import by_kind, chat_and_user, reply
+    from headrace.pubsub.telegram._publisher import TelegramPublisher
+    from headrace.pubsub.telegram._subscriber import TelegramSubscriber
+    from headrace.pubsub.telegram._webhook import TelegramWebhook
+
+__all__ = [
+    "TelegramPublisher",
+    "TelegramSubscriber",
+    "TelegramWebhook",
+    "by_kind",
+    "chat_and_user",
+    "reply",
+]

@@ -1,0 +1,134 @@
+"""The Bot API over HTTP. The token is part of every URL, and goes no further than this module."""
+
+import re
+from http import HTTPStatus
+
+import anyio
+import httpx
+import msgspec
+
+from headrace import BrokerError
+from headrace._arguments import check_name, check_seconds
+from headrace._errors import ArgumentError, describe
+from headrace.pubsub.telegram._updates import UNREADABLE, decode_leniently
+
+DEFAULT_API_URL = "https://api.telegram.org"
+
+_TOKEN = re.compile(r"([0-9]{1,19}):([A-Za-z0-9_-]+)")
+_HEADERS = {"content-type": "application/json", "user-agent": "headrace"}
+_CONNECTIONS = httpx.Limits(max_connections=100, max_keepalive_connections=32)
+
+
+class _Advice(msgspec.Struct, frozen=True):
+    retry_after: float | None = None
+    migrate_to_chat_id: int | None = None
+
+
+class _Answer(msgspec.Struct):
+    ok: bool
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    error_code: int = 0
+    description: str = ""
+    parameters: _Advice | None = None
+
+
+_decode_answer = msgspec.json.Decoder(_Answer).decode
+
+
+class Refusal(BrokerError):
+    """Telegram understood a call and turned it down. Any other `BrokerError` is an outage."""
+
+    def __init__(self, method: str, code: int, description: str, advice: _Advice) -> None:
+        reason = f"Telegram refused {method}: {code} {description}"
+        if code == HTTPStatus.UNAUTHORIZED:
+            reason += ". The token is wrong or was revoked: get the current one from @BotFather"
+        elif code == HTTPStatus.NOT_FOUND:
+            reason += ". Check the method's name, the token and api_url"
+        super().__init__(reason, permanent=code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND))
+        self.code = code
+        self.description = description
+        self.new_chat_id = advice.migrate_to_chat_id
+        limited = code == HTTPStatus.TOO_MANY_REQUESTS
+        self.retry_after = max(advice.retry_after or 1.0, 0.1) if limited else None
+
+
+class BotApi:
+    """One bot's connections. They are made when first needed."""
+
+    def __init__(self, token: str, api_url: str, timeout: float, proxy: str | None) -> None:
+        if (match := _TOKEN.fullmatch(check_name("token", token))) is None:
+            raise ArgumentError(
+                "token must be a bot's token as @BotFather gives it: digits, a colon and letters, "
+                "with no space or newline"
+            )
+        url = _checked_url("api_url", api_url, ("http", "https"))
+        if url.userinfo or url.query or url.fragment or token in api_url:
+            raise ArgumentError("api_url must be the server's address alone, with no credentials")
+        if proxy is not None:
+            _checked_url("proxy", proxy, ("http", "https", "socks5", "socks5h"))
+        self.bot_id = int(match[1])
+        self.address = url.netloc.decode()
+        self.closed = False
+        self._secret = match[2]
+        self._prefix = f"{api_url.rstrip('/')}/bot{token}/"
+        self._timeout = check_seconds("timeout", timeout)
+        self._proxy = proxy
+        self._transport: httpx.AsyncHTTPTransport | None = None
+
+    async def call(self, method: str, body: bytes = b"{}", *, wait: float = 0.0) -> msgspec.Raw:
+        """The method's result, as JSON. `wait` is how long the server may hold its answer back."""
+        status, content = await self._post(method, body, self._timeout + wait)
+        answer = _read_answer(content)
+        if answer is not None and answer.ok:
+            return answer.result
+        if answer is None or (code := answer.error_code or status) >= 500:
+            said = "not from a Bot API server" if answer is None else answer.description
+            raise BrokerError(
+                f"{self.address} answered {method} with HTTP {status} ({self._redact(said)})"
+            )
+        advice = answer.parameters or _Advice()
+        raise Refusal(method, code, self._redact(answer.description), advice)
+
+    async def aclose(self) -> None:
+        self.closed = True
+        transport, self._transport = self._transport, None
+        if transport is not None:
+            await transport.aclose()
+
+    async def _post(self, method: str, body: bytes, timeout: float) -> tuple[int, bytes]:
+        if self.closed:
+            raise BrokerError("this Telegram backend is closed: make a new one", permanent=True)
+        if self._transport is None:
+            # A bare transport, since httpx's client logs every URL.
+            self._transport = httpx.AsyncHTTPTransport(limits=_CONNECTIONS, proxy=self._proxy)
+        request = httpx.Request("POST", self._prefix + method, headers=_HEADERS, content=body)
+        reason = f"no answer in {timeout:g} s"
+        with anyio.move_on_after(timeout):
+            try:
+                response = await self._transport.handle_async_request(request)
+                return response.status_code, await response.aread()
+            except (httpx.HTTPError, OSError) as error:
+                reason = self._redact(describe(error))
+        # Outside the except block, so that no error that knows the URL becomes this one's context.
+        raise BrokerError(f"{method} did not get through to Telegram at {self.address}: {reason}")
+
+    def _redact(self, text: str) -> str:
+        return re.sub(rf"(:|%3[Aa]){self._secret}", ":<token>", text)
+
+
+def _read_answer(content: bytes) -> _Answer | None:
+    try:
+        return decode_leniently(_decode_answer, content)
+    except UNREADABLE:
+        return None
+
+
+def _checked_url(argument: str, value: str, schemes: tuple[str, ...]) -> httpx.URL:
+    try:
+        url = httpx.URL(check_name(argument, value))
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in schemes or not url.host:
+        # The URL is not quoted, since it may hold a secret.
+        raise ArgumentError(f"{argument} must be a URL whose scheme is {' or '.join(schemes)}")
+    return url

@@ -1,0 +1,79 @@
+"""What handlers use on updates, whether those come from Telegram or through a broker."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from headrace import Message, Reject
+from headrace._arguments import check_name
+from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace.pubsub.telegram._splitting import Params, split_message
+from headrace.pubsub.telegram._updates import Update, read_update
+
+
+def reply(message: Message, text: str, **params: object) -> list[Message]:
+    """The `sendMessage` calls that answer an update, for its handler to return.
+
+    They go to the update's chat and forum topic, else to its user. The text is sent as it is,
+    in several messages if it is too long for one; with a `parse_mode` it is never split.
+
+    Args:
+        message: The update.
+        text: What to say.
+        params: Further parameters of `sendMessage`, such as `reply_markup`.
+    """
+    event = _update_in(message).event
+    if not check_name("text", text).strip():
+        raise ArgumentError("text must not be blank: to say nothing, return None")
+    place = event.message or event
+    defaults = {
+        "chat_id": event.chat_id or event.user_id,
+        "message_thread_id": place.message_thread_id if place.is_topic_message else None,
+        "business_connection_id": place.business_connection_id,
+    }
+    if params.get("chat_id", defaults["chat_id"]) != defaults["chat_id"]:
+        defaults = {}
+    whole: Params = _without_nulls(Message.of(defaults | params | {"text": text}).json())
+    if "chat_id" not in whole:
+        raise Reject("the update has no chat or user to reply to: pass chat_id=")
+    return [Message.of(part, to="sendMessage") for part in split_message(whole)]
+
+
+def chat_and_user(message: Message) -> tuple[str, ...]:
+    """An `order_by` under which neither a chat nor a user has two updates handled at once."""
+    event = _update_in(message).event
+    return tuple(str(party) for party in dict.fromkeys((event.chat_id, event.user_id)) if party)
+
+
+def by_kind(prefix: str) -> Callable[[Message], Awaitable[Message]]:
+    """A handler function that passes each update on to the topic `"<prefix>.<kind>"`.
+
+    The update keeps its uuid and key, so the same handlers can read it there.
+    """
+    check_name("prefix", prefix)
+
+    async def relay(message: Message) -> Message:
+        output = message.copy()
+        output.to = f"{prefix}.{_update_in(message).kind}"
+        return output
+
+    return relay
+
+
+def _update_in(message: Message) -> Update:
+    if not isinstance(message, Message):
+        raise ArgumentTypeError(
+            f"pass the headrace Message that carries the update, not {type(message).__name__}: "
+            "a handler gets it through a second parameter annotated Message"
+        )
+    if isinstance(message.receipt, Update) and message.receipt.payload is message.payload:
+        return message.receipt
+    if (update := read_update(message.payload)) is None:
+        raise Reject("the payload is not a Telegram update")
+    return update
+
+
+def _without_nulls(value: Any) -> Any:
+    """Models write null for a field that is not set, where Telegram wants it left out."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

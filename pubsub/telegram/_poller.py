@@ -1,0 +1,184 @@
+"""Long polling that confirms an update only after it was handled."""
+
+import math
+from collections.abc import Callable
+from http import HTTPStatus
+from time import monotonic
+
+import anyio
+import anyio.lowlevel
+import msgspec
+
+from headrace import BrokerError
+from headrace._errors import describe
+from headrace.pubsub.telegram._api import BotApi, Refusal
+from headrace.pubsub.telegram._inboxes import Inbox, Inboxes
+from headrace.pubsub.telegram._offset import WINDOW, Unconfirmed
+from headrace.pubsub.telegram._updates import UNREADABLE, read_update
+
+WEBHOOK_IS_SET = (
+    "this bot has a webhook, so Telegram will not let it poll: remove that with "
+    "TelegramPublisher.call('deleteWebhook'), or read from a TelegramWebhook"
+)
+
+_SAME_OFFSET_GAP = 0.55  # Asked for one offset twice in 0.5 s, Telegram shows a single update.
+_SMALL_STEP_GAP = 0.03  # Each poll downloads the unconfirmed updates again.
+_HELD_UP_AFTER = 1.0
+_RIVAL_GONE_AFTER = 30.0
+_LAST_CONFIRMATION = 1.5
+_MOST_WAITING = 10 * WINDOW  # Only updates that expire while they wait can pile up like this.
+
+_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class Poller:
+    """Polls for all of a bot's subscriptions.
+
+    It has no task of its own. A subscription that wants updates polls for everybody, unless
+    another is doing so; if none wants any, they stay with Telegram.
+    """
+
+    def __init__(
+        self,
+        api: BotApi,
+        inboxes: Inboxes,
+        kinds: Callable[[], list[str]],
+        *,
+        poll_timeout: int,
+        rival_timeout: float,
+    ) -> None:
+        self._api = api
+        self._inboxes = inboxes
+        self._kinds = kinds
+        self._poll_timeout = poll_timeout
+        self._rival_timeout = rival_timeout
+        self._unconfirmed = Unconfirmed()
+        self._polling = self._failing = False
+        self._told_of_failure: set[Inbox] = set()
+        self._offset: int | None = None
+        self._asked_at = self._answered_at = self._moved_at = self._not_before = -math.inf
+        self._first_conflict = self._last_conflict = -math.inf
+        self._named: int | None = None
+
+    async def fill(self, inbox: Inbox) -> None:
+        """Return when `inbox` has updates, or when a failure that it was told of is over."""
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        while not inbox.waiting and (self._failing or inbox not in self._told_of_failure):
+            if self._api.closed:
+                raise anyio.EndOfStream
+            if self._polling:
+                await self._inboxes.changed.wait()
+                continue
+            self._polling = True
+            try:
+                await self._wait_until_due()
+                await self._poll()
+                self._failing = False
+            except BrokerError:
+                if not self._api.closed:
+                    self._failing = True
+                    self._told_of_failure.add(inbox)
+                    raise
+            finally:
+                self._polling = False
+                self._inboxes.changed.ring()
+        self._told_of_failure.discard(inbox)
+
+    async def finish(self) -> None:
+        """Confirm what is finished, and forget the rest: Telegram will show it again."""
+        unconfirmed, self._unconfirmed = self._unconfirmed, Unconfirmed()
+        self._told_of_failure.clear()
+        if not unconfirmed.confirmable:
+            return
+        body = msgspec.json.encode({"offset": unconfirmed.offset, "limit": 1, "timeout": 0})
+        reason = "no answer in time"
+        with anyio.move_on_after(_LAST_CONFIRMATION, shield=True):
+            try:
+                await self._api.call("getUpdates", body)
+                return
+            except BrokerError as error:
+                reason = describe(error)
+        self._inboxes.log.warning(
+            "could not confirm the last updates, so they may be handled again",
+            count=unconfirmed.confirmable,
+            error=reason,
+        )
+
+    async def _wait_until_due(self) -> None:
+        self._inboxes.drop_abandoned()
+        while (delay := self._due() - monotonic()) > 0 and not self._api.closed:
+            with anyio.move_on_after(min(delay, _SAME_OFFSET_GAP)):
+                await self._inboxes.changed.wait()
+            self._inboxes.drop_abandoned()
+
+    def _due(self) -> float:
+        unconfirmed = self._unconfirmed
+        if any(len(inbox.waiting) > _MOST_WAITING for inbox in self._inboxes.all):
+            return math.inf
+        if unconfirmed.offset == self._offset:
+            return max(self._not_before, self._asked_at + _SAME_OFFSET_GAP)
+        if 2 * unconfirmed.confirmable < len(unconfirmed):
+            return max(self._not_before, self._answered_at + _SMALL_STEP_GAP)
+        return self._not_before
+
+    async def _poll(self) -> None:
+        offset = self._unconfirmed.offset
+        # A call that confirms or probes does not linger, so that its success is known at once.
+        wait = 0 if offset or self._failing else self._poll_timeout
+        request = {"offset": offset, "timeout": wait, "allowed_updates": self._kinds()}
+        self._asked_at = monotonic()
+        if offset != self._offset:
+            self._offset, self._moved_at = offset, self._asked_at
+        try:
+            # Telegram may hold a repeated call for 3 s, whatever its timeout.
+            result = await self._api.call(
+                "getUpdates", msgspec.json.encode(request), wait=max(wait, 3)
+            )
+        except Refusal as refusal:
+            raise self._explained(refusal) from None
+        self._answered_at = monotonic()
+        self._take_in(result)
+        self._name_the_hold_up()
+
+    def _take_in(self, result: msgspec.Raw) -> None:
+        try:
+            items = _decode_list(result)
+        except UNREADABLE:
+            raise BrokerError(f"{self._api.address} answered getUpdates with no list") from None
+        shown = [update for item in items if (update := read_update(bytes(item))) is not None]
+        if len(shown) < len(items):
+            self._inboxes.log.error("skipping an update that has no id")
+        for update in self._unconfirmed.merge(shown):
+            self._inboxes.deliver(update)
+
+    def _name_the_hold_up(self) -> None:
+        unconfirmed, seconds = self._unconfirmed, monotonic() - self._moved_at
+        if seconds < _HELD_UP_AFTER or len(unconfirmed) < WINDOW or unconfirmed.confirmable:
+            return
+        if (update := unconfirmed.oldest_unfinished) is not None and update.id != self._named:
+            self._named = update.id
+            self._inboxes.log.warning(
+                f"one update holds up the bot: Telegram shows only {WINDOW} from it on",
+                update_id=update.id,
+                kind=update.kind,
+                key=update.key,
+                hint="add a Timeout, or relay updates to a broker with by_kind",
+            )
+
+    def _explained(self, refusal: Refusal) -> BrokerError:
+        now = monotonic()
+        if refusal.retry_after is not None:
+            self._not_before = now + refusal.retry_after
+        if refusal.code != HTTPStatus.CONFLICT:
+            return refusal
+        if "webhook" in refusal.description.lower():
+            return BrokerError(WEBHOOK_IS_SET, permanent=True)
+        # Rivals take turns to succeed, so only a quiet spell shows that one has gone.
+        if now - self._last_conflict > _RIVAL_GONE_AFTER:
+            self._first_conflict = now
+        self._last_conflict = now
+        return BrokerError(
+            f"another process is polling for bot {self._api.bot_id} (409 Conflict): stop it. To "
+            "use several processes, let one poll and relay to the others with by_kind",
+            permanent=now - self._first_conflict >= self._rival_timeout,
+        )

@@ -1,0 +1,217 @@
+"""Messages as Bot API calls."""
+
+import re
+from collections.abc import Iterator, Sequence
+from http import HTTPStatus
+from time import monotonic
+from typing import Any, Self
+
+import anyio
+import msgspec
+
+from headrace import Backoff, BrokerError, Message, PublishError, _json
+from headrace._arguments import check_name, check_seconds
+from headrace._log import SparingLog, default_logger
+from headrace._message import check_outgoing
+from headrace._tasks import task_group
+from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi, Refusal
+from headrace.pubsub.telegram._pacing import ChatLimited, Lane, Limit, Pacer
+from headrace.pubsub.telegram._splitting import Params, split_message
+from headrace.pubsub.telegram._updates import UNREADABLE
+
+_METHOD = re.compile(r"[A-Za-z][A-Za-z0-9]*")
+_TRIES = 3
+_BETWEEN_TRIES = Backoff(initial=0.25)
+_CHATS_AT_ONCE = 64
+# What a call meets when it is repeated after a redelivery, or comes too late to matter.
+_MOOT = ("message is not modified", "message to delete not found", "query is too old")
+
+_decode_params = msgspec.json.Decoder(Params).decode
+
+
+class _Moot(PublishError):
+    """There is nobody to receive the call, or nothing left for it to do."""
+
+
+class TelegramPublisher:
+    """Calls the Bot API: the topic is the method, and the payload its parameters as JSON.
+
+    Calls that write to a chat keep their order and Telegram's limits. A limit is a pair of calls
+    and seconds, or None for no limit; it counts this publisher's calls only.
+
+    Args:
+        token: The bot's token.
+        api_url: The Bot API server.
+        chat_limit: For each chat.
+        group_limit: For each group or channel, besides `chat_limit`.
+        overall_limit: For all chats together.
+        publish_timeout: Seconds that one call may take, its waits and retries included.
+        timeout: Seconds to wait for one answer.
+        proxy: The URL of a proxy to connect through.
+    """
+
+    def __init__(
+        self,
+        token: str,
+        *,
+        api_url: str = DEFAULT_API_URL,
+        chat_limit: Limit | None = (1, 1.0),
+        group_limit: Limit | None = (20, 60.0),
+        overall_limit: Limit | None = (30, 1.0),
+        publish_timeout: float = 90.0,
+        timeout: float = 10.0,
+        proxy: str | None = None,
+    ) -> None:
+        self._api = BotApi(token, api_url, timeout, proxy)
+        self._pacer = Pacer(chat_limit, group_limit, overall_limit)
+        self._publish_timeout = check_seconds("publish_timeout", publish_timeout)
+        self._log = SparingLog(default_logger(), bot=self._api.bot_id)
+
+    async def publish(self, topic: str, *messages: Message) -> None:
+        """Call the method `topic` for each message: in order for one chat, and chats side by side.
+
+        A call to a user who has blocked the bot is logged, and counts as made.
+        """
+        check_outgoing(messages)
+        _check_method(topic, messages)
+        chats: dict[str | None, list[tuple[Message, Params]]] = {}
+        for message in messages:
+            params = _read_params(topic, message, messages)
+            chats.setdefault(_chat_of(params), []).append((message, params))
+        queues = iter(chats.values())
+        sent: set[int] = set()
+        errors: list[PublishError] = []
+        async with task_group() as tasks:
+            for _ in range(min(len(chats), _CHATS_AT_ONCE)):
+                tasks.start_soon(self._serve_chats, topic, queues, sent, errors)
+        if errors:
+            error = min(errors, key=lambda error: (error.permanent, isinstance(error, ChatLimited)))
+            error.unsent = [message for message in messages if id(message) not in sent]
+            raise error
+
+    async def call(self, method: str, /, **params: object) -> Any:
+        """Call a method within the same limits, and return its result, decoded from JSON.
+
+        Raises:
+            PublishError: The call failed. It is `permanent` if Telegram will never accept it.
+        """
+        _check_method(method, ())
+        given = {name: value for name, value in params.items() if value is not None}
+        return msgspec.json.decode(await self._send(method, given))
+
+    async def check_connection(self) -> None:
+        """Raise `BrokerError` if Telegram is out of reach or refuses the token."""
+        try:
+            await self._api.call("getMe")
+        except Refusal as refusal:
+            if refusal.retry_after is None:
+                raise
+
+    async def aclose(self) -> None:
+        """Drop every connection."""
+        await self._api.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<TelegramPublisher for bot {self._api.bot_id} at {self._api.address}>"
+
+    async def _serve_chats(
+        self,
+        method: str,
+        queues: Iterator[list[tuple[Message, Params]]],
+        sent: set[int],
+        errors: list[PublishError],
+    ) -> None:
+        for queue in queues:
+            try:
+                for message, params in queue:
+                    await self._deliver(method, params)
+                    sent.add(id(message))
+            except PublishError as error:
+                errors.append(error)
+                if not error.permanent and not isinstance(error, ChatLimited):
+                    return  # In an outage, the other chats would only fail in their turn.
+
+    async def _deliver(self, method: str, params: Params) -> None:
+        try:
+            for part in split_message(params) if method.lower() == "sendmessage" else [params]:
+                await self._send(method, part)
+        except _Moot as error:
+            self._log.warning("dropped a call", chat=_chat_of(params), reason=str(error))
+
+    async def _send(self, method: str, params: Params, *, moved: bool = False) -> msgspec.Raw:
+        try:
+            return await self._send_in_time(method, _chat_of(params), _json.encode(params))
+        except Refusal as refusal:
+            if refusal.new_chat_id is None or moved:
+                raise _as_publish_error(refusal) from None
+            new_id = refusal.new_chat_id
+        self._log.info("a group became a supergroup", chat=_chat_of(params), new_chat=new_id)
+        return await self._send(method, params | {"chat_id": new_id}, moved=True)
+
+    async def _send_in_time(self, method: str, chat: str | None, body: bytes) -> msgspec.Raw:
+        async with self._pacer.lane(method, chat) as lane:
+            with anyio.move_on_after(self._publish_timeout):
+                async with lane.turn:
+                    return await self._keep_trying(lane, method, chat, body)
+        late = f"{method} was not made within {self._publish_timeout:g} s"
+        if lane.limited and chat is not None:
+            raise ChatLimited(f"{late}, since chat {chat} is at its limit: send it less")
+        raise PublishError(f"{late}: Telegram is slow, or the bot is at its overall limit")
+
+    async def _keep_trying(
+        self, lane: Lane, method: str, chat: str | None, body: bytes
+    ) -> msgspec.Raw:
+        failures = 0
+        while True:
+            try:
+                async with lane.permit():
+                    return await self._api.call(method, body)
+            except Refusal as refusal:
+                if (seconds := refusal.retry_after) is None:
+                    raise
+                lane.blocked_until = max(lane.blocked_until, monotonic() + seconds)
+                self._log.warning("Telegram asks to wait", method=method, chat=chat, wait=seconds)
+            except BrokerError as error:
+                # Trying here spares the handler a second call, and the chat its earlier replies.
+                if (failures := failures + 1) == _TRIES or self._api.closed:
+                    raise PublishError(str(error)) from None
+                await anyio.sleep(_BETWEEN_TRIES.delay(failures))
+
+
+def _as_publish_error(refusal: Refusal) -> PublishError:
+    if refusal.code == HTTPStatus.FORBIDDEN or any(moot in refusal.description for moot in _MOOT):
+        return _Moot(str(refusal), permanent=True)
+    # A revoked token is no fault of the message's, which must still be there when it is mended.
+    return PublishError(str(refusal), permanent=refusal.code != HTTPStatus.UNAUTHORIZED)
+
+
+def _chat_of(params: Params) -> str | None:
+    return None if (chat := params.get("chat_id")) is None else str(chat)
+
+
+def _check_method(method: str, unsent: Sequence[Message]) -> None:
+    if not _METHOD.fullmatch(check_name("the method", method)):
+        raise PublishError(
+            f"{method!r} is not the name of a Bot API method, such as 'sendMessage': "
+            "for any other topic, use a broker as the publisher",
+            unsent=unsent,
+            permanent=True,
+        )
+
+
+def _read_params(method: str, message: Message, unsent: Sequence[Message]) -> Params:
+    try:
+        return _decode_params(message.payload or b"{}")
+    except UNREADABLE:
+        raise PublishError(
+            f"the payload for {method} must be a JSON object of its parameters: "
+            "use reply(message, text), or Message.of({...})",
+            unsent=unsent,
+            permanent=True,
+        ) from None

@@ -1,0 +1,65 @@
+"""Cutting a long text into messages that Telegram accepts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+Params = dict[str, Any]
+
+# In UTF-16 units, which are never fewer than code points, whichever of them Telegram counts.
+_LONGEST = 4096
+_FIRST_ONLY = ("reply_parameters", "reply_to_message_id", "message_effect_id")
+_LAST_ONLY = ("reply_markup",)
+
+
+def split_message(params: Params) -> list[Params]:
+    """The parameters of one `sendMessage`, as those of as many as its text needs.
+
+    Text with a `parse_mode` is left whole, since a cut could fall inside its markup.
+    """
+    text = params.get("text")
+    if not isinstance(text, str) or _units(text) <= _LONGEST or params.get("parse_mode"):
+        return [params]
+    parts, start = [], 0
+    for piece in _pieces(text):
+        end = start + _units(piece)
+        if piece.strip():  # Telegram refuses a blank message.
+            parts.append(params | {"text": piece})
+            if isinstance(entities := params.get("entities"), list):
+                parts[-1]["entities"] = list(_entities_between(entities, start, end))
+        start = end
+    for others, names in ((parts[1:], _FIRST_ONLY), (parts[:-1], _LAST_ONLY)):
+        for part in others:
+            for name in names:
+                part.pop(name, None)
+    return parts or [params]
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Pieces that join up to `text`, ending at a paragraph, a line or a word where one is near."""
+    start = 0
+    while start < len(text):
+        piece = text[start : start + _LONGEST]
+        while (excess := _units(piece) - _LONGEST) > 0:
+            piece = piece[: -((excess + 1) // 2)]
+        if start + len(piece) < len(text):
+            for gap in ("\n\n", "\n", " "):
+                if (found := piece.rfind(gap, len(piece) // 2)) >= 0:
+                    piece = piece[: found + len(gap)]
+                    break
+        yield piece
+        start += len(piece)
+
+
+def _entities_between(entities: list[Any], start: int, end: int) -> Iterator[Any]:
+    for entity in entities:
+        match entity:
+            case {"offset": int(offset), "length": int(length)}:
+                first, last = max(offset, start), min(offset + length, end)
+                if first < last:
+                    yield entity | {"offset": first - start, "length": last - first}
+            case _:
+                yield entity  # Telegram will say what is wrong with it.
+
+
+def _units(text: str) -> int:
+    return len(text.encode("utf-16-le", "surrogatepass")) // 2

@@ -1,0 +1,138 @@
+"""Reading an update: its kind, its chat and its user. The rest is left as it came."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
+
+EVERY_KIND = "*"
+# Telegram sends these only when `allowed_updates` names them.
+OPT_IN_KINDS = frozenset({"chat_member", "message_reaction", "message_reaction_count"})
+DEFAULT_KINDS = frozenset(
+    {
+        "business_connection",
+        "business_message",
+        "callback_query",
+        "channel_post",
+        "chat_boost",
+        "chat_join_request",
+        "chosen_inline_result",
+        "deleted_business_messages",
+        "edited_business_message",
+        "edited_channel_post",
+        "edited_message",
+        "guest_message",
+        "inline_query",
+        "managed_bot",
+        "message",
+        "my_chat_member",
+        "poll",
+        "poll_answer",
+        "pre_checkout_query",
+        "purchased_paid_media",
+        "removed_chat_boost",
+        "shipping_query",
+        "stopped_message_generation",
+        "subscription",
+    }
+)
+
+
+class _Party(msgspec.Struct):
+    id: int
+
+
+class Event(msgspec.Struct):
+    """The fields that say where an update happened, whatever its kind.
+
+    A button's message and a boost's source are nested in it, and are read the same way.
+    """
+
+    chat: _Party | None = None
+    voter_chat: _Party | None = None
+    user_chat_id: int | None = None
+    sender: _Party | None = msgspec.field(default=None, name="from")
+    user: _Party | None = None
+    message: "Event | None" = None
+    boost: "Event | None" = None
+    source: "Event | str | None" = None
+    date: int | None = None
+    edit_date: int | None = None
+    is_topic_message: bool = False
+    message_thread_id: int | None = None
+    business_connection_id: str | None = None
+
+    @property
+    def chat_id(self) -> int | None:
+        if chat := self.chat or self.voter_chat:
+            return chat.id
+        return self.message.chat_id if self.message else self.user_chat_id
+
+    @property
+    def user_id(self) -> int | None:
+        if user := self.sender or self.user:
+            return user.id
+        inner = self.boost or self.source
+        return inner.user_id if isinstance(inner, Event) else None
+
+    @property
+    def sent_at(self) -> int | None:
+        # A business connection's date is that of its beginning, not of this update.
+        return None if self.user_chat_id else self.edit_date or self.date
+
+
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_id = msgspec.json.Decoder(int).decode
+_decode_event = msgspec.json.Decoder(Event).decode
+
+
+class Update:
+    """One update.
+
+    Attributes:
+        key: The chat's id, else the user's.
+        owed: How many subscriptions have yet to finish with it.
+    """
+
+    __slots__ = ("id", "kind", "event", "key", "payload", "owed")
+
+    def __init__(self, update_id: int, kind: str, event: Event, payload: bytes) -> None:
+        self.id = update_id
+        self.kind = kind
+        self.event = event
+        party = event.chat_id or event.user_id
+        self.key = None if party is None else str(party)
+        self.payload = payload
+        self.owed = 0
+
+
+def read_update(payload: bytes) -> Update | None:
+    """The update in `payload`, or None if it has no id. Any other flaw is left to its handler."""
+    try:
+        fields = decode_leniently(_decode_fields, payload)
+        update_id = _decode_id(fields.pop("update_id"))
+    except (KeyError, *UNREADABLE):
+        return None
+    kind = next(iter(fields), "unknown")
+    if kind not in DEFAULT_KINDS:  # A field that is new to us may stand before the real kind.
+        kind = min(fields.keys() & (DEFAULT_KINDS | OPT_IN_KINDS), default=kind)
+    try:
+        event = _decode_event(fields[kind])
+    except (KeyError, *UNREADABLE):
+        event = Event()
+    return Update(update_id, kind, event, payload)
+
+
+def decode_leniently(decode: Callable[[bytes], T], content: bytes) -> T:
+    """Decode JSON even if it holds broken Unicode: one user's text must not spoil a whole batch."""
+    try:
+        return decode(content)
+    except UNREADABLE:
+        text = json.dumps(json.loads(content.decode(errors="replace")), ensure_ascii=False)
+        return decode(re.sub("[\ud800-\udfff]", "\ufffd", text).encode())

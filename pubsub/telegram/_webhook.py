@@ -1,0 +1,194 @@
+"""A bot's updates, pushed by Telegram to an ASGI app."""
+
+import hmac
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, MutableMapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from http import HTTPStatus
+from typing import Any, Self
+
+import anyio
+import anyio.lowlevel
+
+from headrace import BrokerError, Subscription
+from headrace._arguments import check_count, check_name, check_seconds, check_subscription
+from headrace._errors import ArgumentError
+from headrace._log import SparingLog, default_logger
+from headrace.backend import Start
+from headrace.pubsub.telegram._inboxes import Inbox, Inboxes, OnGiveUp
+from headrace.pubsub.telegram._updates import Update, read_update
+
+Scope = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
+Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
+
+_SECRET = re.compile(r"[A-Za-z0-9_-]{1,256}")
+_SECRET_HEADER = b"x-telegram-bot-api-secret-token"
+
+
+class TelegramWebhook:
+    """A subscriber, and an ASGI app that answers 200 only when the update has been handled.
+
+    Topics and messages are those of `TelegramSubscriber`. The router must run on the web server's
+    event loop. While it is starting, closing or full the answer is 503, and Telegram tries again.
+
+    Args:
+        secret_token: What was given to `setWebhook`. A request without it is refused.
+        bot_id: The digits that begin the bot's token. With it, uuids are the same as when polling,
+            and differ from other bots'.
+        give_up_after: As for `TelegramSubscriber`.
+        on_give_up: As for `TelegramSubscriber`.
+        max_pending: The most updates to hold unfinished.
+        max_size: The most bytes that a request's body may have.
+        timeout: Seconds after which a request is answered 503. Its update's handling goes on, and
+            Telegram's next try waits for that rather than starting it again.
+    """
+
+    def __init__(
+        self,
+        secret_token: str,
+        *,
+        bot_id: int | None = None,
+        give_up_after: int | None = 5,
+        on_give_up: OnGiveUp | None = None,
+        max_pending: int = 200,
+        max_size: int = 1024 * 1024,
+        timeout: float = 50.0,
+    ) -> None:
+        if not _SECRET.fullmatch(check_name("secret_token", secret_token)):
+            raise ArgumentError("secret_token must be 1 to 256 of A-Z, a-z, 0-9, _ and -")
+        bot = "webhook" if bot_id is None else str(check_count("bot_id", bot_id))
+        self._secret = secret_token.encode()
+        self._max_pending = check_count("max_pending", max_pending)
+        self._max_size = check_count("max_size", max_size)
+        self._timeout = check_seconds("timeout", timeout)
+        self._log = SparingLog(default_logger(), bot=bot)
+        self._inboxes = Inboxes(bot, self._log, give_up_after, on_give_up)
+        self._unanswered: dict[int, Update] = {}
+        self._started = self._closed = False
+
+    @property
+    def ignored(self) -> Mapping[str, int]:
+        """How many updates of each kind were confirmed because no handler wanted them."""
+        return dict(self._inboxes.ignored)
+
+    def subscribe(
+        self, topic: str, *, group: str | None = None, start: Start | None = None
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """Read one kind of update, or with `"*"` all."""
+        check_subscription(topic, group, start)
+        return self._subscribed(topic)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one request, at whatever path the app is mounted."""
+        if scope["type"] == "lifespan":
+            for phase in ("startup", "shutdown"):
+                await receive()
+                await send({"type": f"lifespan.{phase}.complete"})
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            with anyio.move_on_after(self._timeout):
+                status = await self._serve(scope, receive)
+            headers = [(b"content-length", b"0")]
+            if status is HTTPStatus.METHOD_NOT_ALLOWED:
+                headers.append((b"allow", b"POST"))
+            await send({"type": "http.response.start", "status": status.value, "headers": headers})
+            await send({"type": "http.response.body"})
+
+    async def aclose(self) -> None:
+        """Answer 503 from now on, and end every subscription."""
+        self._closed = True
+        self._inboxes.changed.ring()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    @asynccontextmanager
+    async def _subscribed(self, topic: str) -> AsyncIterator[Subscription]:
+        if self._closed:
+            raise BrokerError("this TelegramWebhook is closed: make a new one", permanent=True)
+        try:
+            async with self._inboxes.reading(topic, self._fill) as reader:
+                yield reader
+        finally:
+            if not self._inboxes.all:
+                self._started = False
+                self._unanswered.clear()
+
+    async def _fill(self, inbox: Inbox) -> None:
+        # Only a fetch shows that all handlers have subscribed, and that no kind is ignored unduly.
+        self._started = True
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        await self._inboxes.changed.until(lambda: inbox.waiting or self._closed)
+        if self._closed:
+            raise anyio.EndOfStream
+
+    async def _serve(self, scope: Scope, receive: Receive) -> HTTPStatus:
+        if scope["method"] != "POST":
+            return HTTPStatus.METHOD_NOT_ALLOWED
+        if not hmac.compare_digest(dict(scope["headers"]).get(_SECRET_HEADER, b""), self._secret):
+            self._log.warning("refused a request that lacks the webhook's secret_token")
+            return HTTPStatus.FORBIDDEN
+        if (body := await self._read_body(receive)) is None:
+            self._log.warning("refused a request larger than max_size", max_size=self._max_size)
+            return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+        if (update := read_update(body)) is None:
+            self._log.warning("refused a request that is not an update")
+            return HTTPStatus.BAD_REQUEST
+        return HTTPStatus.OK if await self._handled(update) else HTTPStatus.SERVICE_UNAVAILABLE
+
+    async def _read_body(self, receive: Receive) -> bytes | None:
+        body, more = bytearray(), True
+        while more:
+            event = await receive()
+            body += event.get("body", b"")
+            if len(body) > self._max_size:
+                return None
+            more = event.get("more_body", False)
+        return bytes(body)
+
+    async def _handled(self, update: Update) -> bool:
+        inboxes = self._inboxes
+        inboxes.drop_abandoned()
+        if update.id in self._unanswered:
+            update = self._unanswered[update.id]
+        elif self._is_open_to(update.kind) and self._make_room():
+            self._unanswered[update.id] = update
+            inboxes.deliver(update)
+        else:
+            return False
+        owing = [inbox for inbox in inboxes.all if inbox.takes(update.kind)]
+        await inboxes.changed.until(
+            lambda: (
+                not update.owed
+                or self._closed
+                or any(inbox.reader is None and update in inbox.waiting for inbox in owing)
+            )
+        )
+        if not update.owed:
+            self._unanswered.pop(update.id, None)
+        return not update.owed
+
+    def _is_open_to(self, kind: str) -> bool:
+        inboxes = self._inboxes.all
+        return (
+            self._started
+            and not self._closed
+            and any(inbox.attended for inbox in inboxes)
+            and all(inbox.attended for inbox in inboxes if inbox.takes(kind))
+        )
+
+    def _make_room(self) -> bool:
+        if len(self._unanswered) < self._max_pending:
+            return True
+        # One that finished after its request timed out is only kept to spare it a second call.
+        if finished := next((u for u in self._unanswered.values() if not u.owed), None):
+            del self._unanswered[finished.id]
+            return True
+        self._log.warning("the webhook is full; Telegram will try again", held=self._max_pending)
+        return False

@@ -1,0 +1,32 @@
+from functools import partial
+
+import pytest
+
+from examples.fake_telegram import FakeTelegram
+from headrace import Router
+from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber
+
+
+@pytest.fixture
+def telegram():
+    with FakeTelegram() as fake:
+        yield fake
+
+
+@pytest.fixture
+def subscriber(telegram):
+    """Makes subscribers to the fake."""
+    return partial(TelegramSubscriber, telegram.token, api_url=telegram.url)
+
+
+@pytest.fixture
+def publisher(telegram):
+    """Makes publishers to the fake, which do not pace themselves unless told to."""
+    unpaced = {"chat_limit": None, "group_limit": None, "overall_limit": None}
+    return partial(TelegramPublisher, telegram.token, api_url=telegram.url, **unpaced)
+
+
+@pytest.fixture
+def bot(subscriber):
+    """Makes a router that polls the fake, with the given options for its subscriber."""
+    return lambda **options: Router("bot", subscriber(**options))
