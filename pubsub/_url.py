@@ -22,6 +22,8 @@ def from_url(url: str, **options: Any) -> PubSub:
     """The backend that `url` names, made with `options`. Nothing connects until it is used.
 
     `memory://` is a new in-memory backend. `redis://`, `rediss://` and `unix://` are Redis.
+    `kafka://[user:password@]host:port[,host:port][?option=value]` is Kafka; `options` override
+    those in its query.
     """
     scheme, found, _ = check_name("url", url).partition("://")
     match scheme if found else None:
@@ -33,5 +35,12 @@ def from_url(url: str, **options: Any) -> PubSub:
             from headrace.pubsub.redis import RedisPubSub
 
             return RedisPubSub(url, **options)
+        case "kafka":
+            from headrace.pubsub.kafka import KafkaPubSub
+            from headrace.pubsub.kafka._url import arguments_in
+
+            return KafkaPubSub(**(arguments_in(url) | options))
     # The URL is not quoted, since it may hold a password.
-    raise ArgumentError("the URL must begin with memory://, redis://, rediss:// or unix://")
+    raise ArgumentError(
+        "the URL must begin with memory://, redis://, rediss://, unix:// or kafka://"
+    )

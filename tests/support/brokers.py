@@ -13,7 +13,7 @@ def main() -> None:
         print(f"export HEADRACE_REDIS_URL={redis.url}", flush=True)
         print("# Starting Kafka. The first time, this downloads it.", flush=True)
         with KafkaBroker() as kafka:
-            print(f"export HEADRACE_KAFKA_URL={kafka.url}")
+            print(f"export HEADRACE_KAFKA_URL='{kafka.url}?create_topics=true'")
             print("# Ctrl-C stops both and deletes their data.", flush=True)
             signal.pause()
 

@@ -5,6 +5,7 @@ import ssl
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Self
 
 import trustme
 from cryptography.hazmat.primitives.serialization import (
@@ -16,6 +17,7 @@ from cryptography.hazmat.primitives.serialization import (
 
 from tests.support.kafka_jars import java_with_kafka
 from tests.support.ports import free_port
+from tests.support.proxy import Proxy
 from tests.support.server import Server
 
 _CLUSTER_ID = "aGVhZHJhY2UtdGVzdGluZw"
@@ -63,6 +65,7 @@ class KafkaBroker(Server):
     ready_line = "Kafka Server started"
     username = "headrace"
     password = "mill-wheel"
+    proxy: Proxy
 
     def __init__(self, settings: Mapping[str, object] | None = None) -> None:
         super().__init__()
@@ -73,6 +76,24 @@ class KafkaBroker(Server):
         self.url = f"kafka://{self.bootstrap}"
         self.ca_file = self.directory / "ca.pem"
         self._settings = {**_SETTINGS, **self._listeners(), **(settings or {})}
+
+    @classmethod
+    @contextmanager
+    def behind_proxy(cls, settings: Mapping[str, object] | None = None) -> Iterator[Self]:
+        """A running broker whose `url` leads through its `proxy`, as does all that it advertises.
+
+        Clients go where a broker tells them to, so a proxy that it did not name would be bypassed.
+        """
+        broker = cls(settings)
+        with Proxy(broker.port) as broker.proxy:
+            detour = f"127.0.0.1:{broker.proxy.port}"
+            listeners = str(broker._settings["advertised.listeners"])
+            broker._settings["advertised.listeners"] = listeners.replace(
+                f"{broker.bootstrap},", f"{detour},"
+            )
+            broker.bootstrap, broker.url = detour, f"kafka://{detour}"
+            with broker:
+                yield broker
 
     def ssl_context(self) -> ssl.SSLContext:
         """For a client of `ssl_bootstrap`."""

@@ -1,0 +1,69 @@
+"""Records, as Go's watermill-kafka writes them: the uuid and the metadata are headers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from headrace import Message
+from headrace._uuids import derived_uuid
+
+UUID = "_watermill_message_uuid"
+
+TOMBSTONE = "_headrace_tombstone"
+"""A metadata name. It marks a record whose value is null, as opposed to empty."""
+
+Headers = list[tuple[str, bytes]]
+
+
+class Position(msgspec.Struct, frozen=True, gc=False):
+    """A fetched message's receipt."""
+
+    partition: int
+    offset: int
+
+
+def encode(message: Message) -> tuple[bytes | None, bytes | None, Headers]:
+    """The key, value and headers. Raises `ValueError`, saying what Kafka cannot store."""
+    value: bytes | None = message.payload
+    try:
+        headers = [(UUID, message.uuid.encode("utf-8", "surrogateescape"))]
+        for name, text in message.metadata.items():
+            if name == UUID:
+                raise ValueError(f"has metadata under the reserved name {UUID}")
+            if name != TOMBSTONE:
+                name.encode()  # Unlike a value, a header's name must be UTF-8.
+                headers.append((name, text.encode("utf-8", "surrogateescape")))
+            elif not value:
+                value = None
+        key = message.key.encode("utf-8", "surrogateescape") if message.key else None
+    except UnicodeEncodeError:
+        raise ValueError("has half a surrogate pair in its text") from None
+    return key, value, headers
+
+
+def decode(topic: str, partition: int, records: Iterable[Any]) -> dict[int, Message]:
+    """The messages in the records by offset, whoever wrote them. It never fails."""
+    messages = {}
+    received = Message.received
+    for record in records:
+        offset, key, value, timestamp = record.offset, record.key, record.value, record.timestamp
+        uuid, metadata = None, {}
+        for name, raw in record.headers:
+            text = raw.decode("utf-8", "surrogateescape") if raw else ""
+            if name == UUID:
+                uuid = text
+            else:
+                metadata[name] = text
+        if value is None:
+            value, metadata[TOMBSTONE] = b"", "true"
+        messages[offset] = received(
+            value,
+            # With the time, since the offsets of a topic that is made again start over.
+            uuid=uuid or derived_uuid(f"{topic}\0{partition}\0{offset}\0{timestamp}"),
+            metadata=metadata,
+            key=key.decode("utf-8", "surrogateescape") if key else None,
+            receipt=Position(partition, offset),
+            published_at=timestamp / 1000 if timestamp and timestamp > 0 else None,
+        )
+    return messages

@@ -1,0 +1,40 @@
+import secrets
+
+import pytest
+
+from headrace.pubsub import from_url
+from tests.support import KafkaBroker, or_skip
+from tests.support.kafka_clients import OtherClients
+
+
+@pytest.fixture
+def group():
+    """Groups span topics in Kafka, so tests that shared one would rebalance each other."""
+    return f"group-{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def connect(kafka_url):
+    """Makes backends on the shared broker. Short sessions mean quick heartbeats and rebalances."""
+    return lambda **options: from_url(
+        kafka_url, **{"create_topics": True, "session_timeout": 3.0, **options}
+    )
+
+
+@pytest.fixture
+async def bus(connect):
+    async with connect() as bus:
+        yield bus
+
+
+@pytest.fixture
+async def others(kafka_url):
+    async with OtherClients(kafka_url) as clients:
+        yield clients
+
+
+@pytest.fixture(scope="package")
+def own_kafka():
+    """A broker that tests may break, if they mend it. Its plain listener is behind a proxy."""
+    with or_skip(), KafkaBroker.behind_proxy({"offset.metadata.max.bytes": 20}) as broker:
+        yield broker
