@@ -1,0 +1,153 @@
+"""Setting aside the messages that keep failing."""
+
+from collections.abc import Sequence
+
+from headrace import HandlerFunc, HandlerInfo, HeadraceError, Message, Publisher, RetryLater
+from headrace._arguments import check_backend, check_count, check_name
+from headrace._context import HandlerContext, handler_context
+from headrace._errors import ArgumentError, describe, is_hopeless
+from headrace.middlewares._attempts import is_undecided
+from headrace.middlewares._callbacks import ErrorChoice, ErrorHook, Hook, error_test
+from headrace.middlewares._quarantine import quarantined
+from headrace.middlewares._retry import Retry
+
+_LONGEST_REASON = 2000  # characters, so that an error's text cannot make the entry too large
+
+
+class PoisonQueue:
+    """Moves a message to `topic`, and acks it, once it has failed `max_attempts` times.
+
+    A message that no retry can help goes at once. The entry is the message as it was fetched,
+    with metadata that says where and why it failed. Until the entry is stored, the message stays
+    unacked.
+
+    Args:
+        topic: Where the entries go.
+        max_attempts: How many attempts a message gets in one process.
+        max_deliveries: Poison a message that the broker has delivered more often than this, as
+            happens when it kills the process. At least 2, since those fetched beside it come back
+            too: each is rerun alone, so that the next crash has one cause.
+        publisher: By default the router's backend, else the handler's publisher.
+        on: The errors that count: a class, a tuple of classes, or a predicate.
+        on_poison: Called with the entry and the error, once the entry is stored.
+    """
+
+    def __init__(
+        self,
+        topic: str,
+        *,
+        max_attempts: int,
+        max_deliveries: int | None = None,
+        publisher: Publisher | None = None,
+        on: ErrorChoice = Exception,
+        on_poison: ErrorHook | None = None,
+    ) -> None:
+        if max_deliveries is not None:
+            check_count("max_deliveries", max_deliveries, minimum=2)
+        if publisher is not None:
+            check_backend("publisher", publisher, "publish")
+        self._topic = check_name("topic", topic)
+        self._max_attempts = check_count("max_attempts", max_attempts)
+        self._max_deliveries = max_deliveries
+        self._publisher = publisher
+        self._covers = error_test(on)
+        self._on_poison = Hook("on_poison", on_poison, "entry", "error")
+
+    def __call__(self, handle: HandlerFunc) -> HandlerFunc:
+        context = handler_context()
+        publisher = self._publisher_for(context)
+        if context.info.subscribe_topic == self._topic:
+            # Poisoning would put the message back where it came from, without end.
+            context.log.info("this handler reads the poison topic, so it poisons nothing")
+            return handle
+        self._check_order(context)
+        if self._max_deliveries is not None:
+            handle = quarantined(handle, self._max_deliveries)
+
+        async def poison_queue(message: Message) -> Sequence[Message]:
+            if message.attempt > 1 and (earlier := self._earlier_verdict(message)):
+                return await self._poison(message, *earlier, publisher)
+            try:
+                return await handle(message)
+            except Exception as error:
+                if not is_undecided(message) or not self._is_final(error, message.attempt):
+                    raise
+                return await self._poison(message, error, message.attempt, publisher)
+
+        return poison_queue
+
+    def _publisher_for(self, context: HandlerContext) -> Publisher:
+        for publisher in (self._publisher, context.router_publisher, context.info.publisher):
+            if publisher is not None:
+                return publisher
+        raise ArgumentError(
+            f"the PoisonQueue of handler {context.info.name!r} has nothing to publish with: "
+            "pass it publisher=, or give the Router a pubsub"
+        )
+
+    def _check_order(self, context: HandlerContext) -> None:
+        chain = list(context.middlewares)
+        if self in chain and any(isinstance(m, Retry) for m in chain[: chain.index(self)]):
+            context.log.warning(
+                "Retry is outside PoisonQueue, so a message can be poisoned before it is retried",
+                hint="add the PoisonQueue first",
+            )
+
+    def _is_final(self, error: Exception, attempts: int) -> bool:
+        if isinstance(error, RetryLater):
+            return False
+        return is_hopeless(error) or (attempts >= self._max_attempts and self._covers(error))
+
+    def _earlier_verdict(self, message: Message) -> tuple[Exception, int] | None:
+        """The error and the attempts, if the last attempt was final but could not be acted on.
+
+        That is so after a nack, or a failure outside this middleware, such as a publish.
+        """
+        error, attempts = message.last_error, message.attempt - 1
+        if isinstance(error, _NotStoredError) and error.queue is self:
+            return error.verdict
+        error = error or HeadraceError("the message was nacked")
+        return (error, attempts) if self._is_final(error, attempts) else None
+
+    async def _poison(
+        self, message: Message, error: Exception, attempts: int, publisher: Publisher
+    ) -> Sequence[Message]:
+        context = handler_context()
+        entry = _entry_for(message, context.info, error, attempts)
+        try:
+            await publisher.publish(self._topic, entry)
+        except Exception as failure:
+            raise _NotStoredError(self, (error, attempts), failure) from failure
+        context.log.error(
+            "message poisoned", error, uuid=message.uuid, attempts=attempts, moved_to=self._topic
+        )
+        await self._on_poison(entry, error)
+        return ()
+
+
+class _NotStoredError(HeadraceError):
+    """Carries a verdict to the next attempt, which then has only to store the entry."""
+
+    def __init__(
+        self, queue: PoisonQueue, verdict: tuple[Exception, int], failure: Exception
+    ) -> None:
+        super().__init__(f"the poison topic {queue._topic!r} took no entry: {describe(failure)}")
+        self.queue = queue
+        self.verdict = verdict
+
+
+def _entry_for(message: Message, handler: HandlerInfo, error: Exception, attempts: int) -> Message:
+    entry = (message if message._delivery is None else message._delivery.record).copy()
+    # Left by an earlier round. The second would hide the entry from the poison topic's readers.
+    for stale in ("group_poisoned", "_headrace_requeued_for"):
+        entry.metadata.pop(stale, None)
+    entry.metadata |= {
+        "reason_poisoned": describe(error)[:_LONGEST_REASON].encode(errors="replace").decode(),
+        "topic_poisoned": handler.subscribe_topic,
+        "handler_poisoned": handler.name,
+        "subscriber_poisoned": handler.subscriber_name,
+        "attempts_poisoned": str(attempts),
+    }
+    if handler.group is not None:
+        entry.metadata["group_poisoned"] = handler.group
+    return entry

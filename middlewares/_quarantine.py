@@ -1,0 +1,120 @@
+"""Finding the message that kills the process, by running each suspect alone."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import anyio
+from anyio.lowlevel import RunVar
+
+from headrace import BrokerError, HandlerFunc, Message, Reject, RetryLater
+from headrace._context import HandlerContext, handler_context
+from headrace._errors import describe
+from headrace._tasks import Bell
+from headrace.backend import AssignsBlame
+
+# The call that we wait for may itself be waiting for ours, so no wait here is without end.
+_PATIENCE = 30.0
+_PAUSE_AFTER_OUTAGE = 1.0
+
+
+class _Quarantine:
+    """Lets either ordinary calls run or one suspect, among all the handlers on an event loop."""
+
+    def __init__(self) -> None:
+        self.handlers: list[HandlerContext] = []
+        self.ordinary = self.suspects = 0
+        self.changed = Bell()
+        self._turn = anyio.Semaphore(1)
+        self._waits: set[anyio.CancelScope] = set()
+
+    def enrol(self, context: HandlerContext) -> None:
+        self.handlers = [*(c for c in self.handlers if not c.closing.passed), context]
+
+    async def wait_for_suspects(self, context: HandlerContext) -> None:
+        with context.unless_closing(), anyio.move_on_after(_PATIENCE):
+            await self.changed.until(lambda: not self.suspects)
+
+    @asynccontextmanager
+    async def alone(self, message: Message, context: HandlerContext) -> AsyncIterator[None]:
+        has_turn = False
+        self.suspects += 1
+        try:
+            with context.unless_closing():
+                has_turn = await self._take_turn()
+                with anyio.move_on_after(_PATIENCE):
+                    await self.changed.until(lambda: not self.ordinary)
+                await self._blame(message, context)
+            yield
+        finally:
+            if has_turn:
+                self._turn.release()
+            self.suspects -= 1
+            self.changed.ring()
+
+    async def _take_turn(self) -> bool:
+        """Wait for as long as the suspects ahead keep finishing."""
+        with anyio.move_on_after(_PATIENCE) as patience:
+            self._waits.add(patience)
+            try:
+                await self._turn.acquire()
+            finally:
+                self._waits.remove(patience)
+            for other in self._waits:
+                other.deadline = anyio.current_time() + _PATIENCE
+            return True
+        return False
+
+    async def _blame(self, message: Message, context: HandlerContext) -> None:
+        try:
+            if isinstance(context.subscription, AssignsBlame):
+                await context.subscription.blame(message)
+        except BrokerError as error:
+            context.log.warning("a suspect waits for the broker", error=describe(error))
+            raise RetryLater(_PAUSE_AFTER_OUTAGE) from error
+
+
+_shared: RunVar[_Quarantine] = RunVar("headrace.quarantine")
+
+
+def quarantined(handle: HandlerFunc, max_deliveries: int) -> HandlerFunc:
+    """Run a message alone if it has been delivered before, and reject it past `max_deliveries`."""
+    context = handler_context()
+    if (quarantine := _shared.get(None)) is None:
+        _shared.set(quarantine := _Quarantine())
+    if context in quarantine.handlers:  # A second PoisonQueue must not wait for the first.
+        return _limited(handle, max_deliveries)
+    quarantine.enrol(context)
+
+    async def isolate(message: Message) -> Sequence[Message]:
+        if (message.deliveries or 1) > 1:
+            async with quarantine.alone(message, context):
+                return await handle(message)
+        if quarantine.suspects:
+            await quarantine.wait_for_suspects(context)
+        quarantine.ordinary += 1
+        try:
+            return await handle(message)
+        finally:
+            quarantine.ordinary -= 1
+            if not quarantine.ordinary:
+                quarantine.changed.ring()
+
+    return _limited(isolate, max_deliveries)
+
+
+def _limited(handle: HandlerFunc, max_deliveries: int) -> HandlerFunc:
+    warned = False
+
+    async def limit_deliveries(message: Message) -> Sequence[Message]:
+        nonlocal warned
+        if message.deliveries is None:
+            if not warned:
+                warned = True
+                handler_context().log.warning(
+                    "max_deliveries has no effect: this backend does not count deliveries"
+                )
+        elif message.deliveries > max_deliveries:
+            raise Reject(f"delivered {message.deliveries} times: it seems to kill the process")
+        return await handle(message)
+
+    return limit_deliveries

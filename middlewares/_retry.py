@@ -1,0 +1,79 @@
+"""Calling again at once, without handing the message back."""
+
+from collections.abc import Sequence
+from time import monotonic
+
+import anyio
+
+from headrace import Backoff, HandlerFunc, Message, RetryLater
+from headrace._arguments import check_count, check_seconds
+from headrace._context import handler_context
+from headrace._errors import ArgumentTypeError, describe, is_hopeless
+from headrace._source import DEFAULT_REDELIVERY
+from headrace.middlewares._attempts import is_undecided
+from headrace.middlewares._callbacks import ErrorChoice, ErrorHook, Hook, error_test
+
+
+class Retry:
+    """Repeats a failed call in place: it keeps its worker and its message object.
+
+    All its calls together spend one attempt. `Reject` and `RetryLater` pass through.
+
+    Args:
+        max_retries: How many calls may follow the first.
+        backoff: The waits between them.
+        max_elapsed: Start no retry later than this many seconds after the first call began.
+        on: The errors to retry: a class, a tuple of classes, or a predicate.
+        on_retry: Called with the message and the error, before each wait.
+    """
+
+    def __init__(
+        self,
+        max_retries: int = 3,
+        *,
+        backoff: Backoff = DEFAULT_REDELIVERY,
+        max_elapsed: float | None = None,
+        on: ErrorChoice = Exception,
+        on_retry: ErrorHook | None = None,
+    ) -> None:
+        if not isinstance(backoff, Backoff):
+            raise ArgumentTypeError(f"backoff must be a Backoff, not {backoff!r}")
+        if max_elapsed is not None:
+            check_seconds("max_elapsed", max_elapsed)
+        self._max_retries = check_count("max_retries", max_retries, minimum=0)
+        self._backoff = backoff
+        self._max_elapsed = max_elapsed
+        self._covers = error_test(on)
+        self._on_retry = Hook("on_retry", on_retry, "message", "error")
+
+    def __call__(self, handle: HandlerFunc) -> HandlerFunc:
+        async def retry(message: Message) -> Sequence[Message]:
+            began, failures = monotonic(), 0
+            while True:
+                try:
+                    return await handle(message)
+                except Exception as error:
+                    failures += 1
+                    if not await self._wait_to_retry(message, error, failures, began):
+                        raise
+
+        return retry
+
+    async def _wait_to_retry(
+        self, message: Message, error: Exception, failures: int, began: float
+    ) -> bool:
+        if failures > self._max_retries or not is_undecided(message):
+            return False
+        if isinstance(error, RetryLater) or is_hopeless(error) or not self._covers(error):
+            return False
+        delay = self._backoff.delay(failures)
+        if self._max_elapsed is not None and monotonic() + delay - began > self._max_elapsed:
+            return False
+        context = handler_context()
+        context.log.info(
+            "retrying in place", uuid=message.uuid, error=describe(error), retry_in=round(delay, 3)
+        )
+        await self._on_retry(message, error)
+        with context.unless_closing():
+            await anyio.sleep(delay)
+        return is_undecided(message)
