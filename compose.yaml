@@ -1,7 +1,7 @@
 # What `make brokers` does, for those who prefer Docker. After `docker compose up --wait`:
 #
 #   export HEADRACE_REDIS_URL=redis://127.0.0.1:6379
-#   export HEADRACE_KAFKA_URL=kafka://127.0.0.1:9092
+#   export HEADRACE_KAFKA_URL='kafka://127.0.0.1:9092?create_topics=true'
 #
 # Neither asks for a password, so both are published on loopback only.
 services:

@@ -20,6 +20,8 @@ class Delivery(Ticket):
         started: Whether an attempt is under way or has been acked.
         held: Whether it still counts against the window as unacked.
         backing_off: Whether it waits out a delay before its next attempt.
+        retries: How many calls a `Retry` has repeated in place.
+        poisoned: Whether a `PoisonQueue` has taken it.
     """
 
     __slots__ = (
@@ -32,6 +34,8 @@ class Delivery(Ticket):
         "backing_off",
         "failures",
         "last_error",
+        "retries",
+        "poisoned",
     )
 
     def __init__(self, flow: Flow, record: Message) -> None:
@@ -41,9 +45,9 @@ class Delivery(Ticket):
         if record.metadata:
             self.size += sum(map(len, record.metadata.values()))
         self.current: Message | None = None
-        self.started = self.backing_off = False
+        self.started = self.backing_off = self.poisoned = False
         self.held = True
-        self.failures = 0
+        self.failures = self.retries = 0
         self.last_error: Exception | None = None
         record._delivery = self
 

@@ -19,7 +19,7 @@ from headrace._errors import Reject, RetryLater, Undeliverable, describe, is_hop
 from headrace._lanes import Lanes
 from headrace._link import Link
 from headrace._log import SparingLog
-from headrace._message import Message
+from headrace._message import REQUEUED_FOR, Message
 from headrace._source import Source
 from headrace._tasks import Bell, EventLoop, background, task_group
 from headrace._window import Window
@@ -154,20 +154,23 @@ class Flow:
         self.changed.ring()
 
     def _admit(self, records: Sequence[Message]) -> None:
-        keys_of, add = self._source.keys_of, self.lanes.add
+        keys_of, group, add = self._source.keys_of, self._source.group, self.lanes.add
         count = size = 0
         for record in records:
             if record._withdrawn:
                 continue
-            try:
-                keys = keys_of(record)
-            except Exception as error:
-                self._log.error("order_by failed; using the message's key", error, uuid=record.uuid)
-                keys = (record.key,) if record.key else ()
             delivery = Delivery(self, record)
-            add(delivery, keys)
             count += 1
             size += delivery.size
+            # The mark is taken off, or an output that copies the metadata would be passed over.
+            if record.metadata and record.metadata.pop(REQUEUED_FOR, group) != group:
+                self._queue_commit(delivery)
+                continue
+            try:
+                add(delivery, keys_of(record))
+            except Exception as error:
+                self._log.error("order_by failed; using the message's key", error, uuid=record.uuid)
+                add(delivery, (record.key,) if record.key else ())
         self.received += count
         self.window.admit(count, size)
         self.hooks.runnable()
@@ -190,11 +193,7 @@ class Flow:
         acked = delivery.held and message._acked is True
         if acked:
             self.acked += 1
-            delivery.held = False
-            self.window.held -= 1
-            self.window.uncommitted += 1
-            self._to_commit.append(delivery)
-            self._commit_due.ring()
+            self._queue_commit(delivery)
         elif delivery.held:
             self.nacked += 1
             delivery.started = False
@@ -245,6 +244,13 @@ class Flow:
             delivery.backing_off = False
             self.lanes.resume(delivery)
             self._loop.call(self.hooks.runnable)
+
+    def _queue_commit(self, delivery: Delivery) -> None:
+        delivery.held = False
+        self.window.held -= 1
+        self.window.uncommitted += 1
+        self._to_commit.append(delivery)
+        self._commit_due.ring()
 
     async def _commit_acked(self) -> None:
         while self._open or self._to_commit:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+REQUEUED_FOR = "_headrace_requeued_for"
+"""In metadata: the one group that is to handle the message. Every other acks it unseen."""
+
 _verdict_lock = threading.Lock()
 
 

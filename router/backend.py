@@ -140,5 +140,5 @@ class HoldsLeases(Protocol):
 class AssignsBlame(Protocol):
     """A subscription that can charge a crash to one message, sparing those fetched beside it."""
 
-    async def blame(self, message: Message) -> None:
-        """From now on, a crash raises `deliveries` for this message and for no other held here."""
+    async def blame(self, message: Message | None) -> None:
+        """From now on, a crash raises `deliveries` for this message, if any, and for no other."""

@@ -34,7 +34,7 @@ class Lease:
         self._topic = topic
         self._names = (group, consumer)
         self._trusted_until = 0.0
-        self._blamed: Message | None = None
+        self._blamed: list[Message] | None = None
 
     async def run(self, script: Script, *arguments: Argument) -> list[bytes]:
         """Run a script whose first arguments are the group and the consumer."""
@@ -99,14 +99,16 @@ class Lease:
         self.held.clear()
         await self._run_on_counts(_scripts.RELEASE, counts)
 
-    async def blame(self, message: Message) -> None:
+    async def blame(self, message: Message | None) -> None:
         """Count the present delivery of `message`, and uncount that of the others."""
-        spared = list(self.held.values()) if self._blamed is None else [self._blamed]
+        blamed = [] if message is None else [message]
+        spared = self.held.values() if self._blamed is None else self._blamed
         counts = {m.receipt: (m.deliveries or 1) - 1 for m in spared}
-        counts[message.receipt] = message.deliveries or 1
+        counts |= {m.receipt: m.deliveries or 1 for m in blamed}
         self.spares_bystanders = True
-        await self._run_on_counts(_scripts.RECOUNT, counts.items())
-        self._blamed = message
+        if counts:
+            await self._run_on_counts(_scripts.RECOUNT, counts.items())
+        self._blamed = blamed
 
     async def _run_on_counts(self, script: Script, counts: Iterable[tuple[bytes, int]]) -> None:
         await self.run(script, *(value for pair in counts for value in pair))
