@@ -14,7 +14,7 @@ def reply(message: Message, text: str, **params: object) -> list[Message]:
     """The `sendMessage` calls that answer an update, for its handler to return.
 
     They go to the update's chat and forum topic, else to its user. The text is sent as it is,
-    in several messages if it is too long for one; with a `parse_mode` it is never split.
+    unless `parse_mode` is given, and in several messages if it is too long for one.
 
     Args:
         message: The update.

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from headrace.pubsub.telegram._markup import cut, tokenize
+
 Params = dict[str, Any]
 
 # In UTF-16 units, which are never fewer than code points, whichever of them Telegram counts.
@@ -12,26 +14,38 @@ _LAST_ONLY = ("reply_markup",)
 
 
 def split_message(params: Params) -> list[Params]:
-    """The parameters of one `sendMessage`, as those of as many as its text needs.
-
-    Text with a `parse_mode` is left whole, since a cut could fall inside its markup.
-    """
-    text = params.get("text")
-    if not isinstance(text, str) or _units(text) <= _LONGEST or params.get("parse_mode"):
+    """The parameters of one `sendMessage`, as those of as many as its text needs."""
+    text, mode = params.get("text"), params.get("parse_mode")
+    if not isinstance(text, str) or _units(text) <= _LONGEST:
         return [params]
-    parts, start = [], 0
-    for piece in _pieces(text):
-        end = start + _units(piece)
-        if piece.strip():  # Telegram refuses a blank message.
-            parts.append(params | {"text": piece})
-            if isinstance(entities := params.get("entities"), list):
-                parts[-1]["entities"] = list(_entities_between(entities, start, end))
-        start = end
+    changes = _split_markup(text, str(mode)) if mode else _split_plain(text, params.get("entities"))
+    parts = [params | change for change in changes]
     for others, names in ((parts[1:], _FIRST_ONLY), (parts[:-1], _LAST_ONLY)):
         for part in others:
             for name in names:
                 part.pop(name, None)
     return parts or [params]
+
+
+def _split_plain(text: str, entities: object) -> Iterator[Params]:
+    start = 0
+    for piece in _pieces(text):
+        end = start + _units(piece)
+        change: Params = {"text": piece}
+        if isinstance(entities, list):
+            change["entities"] = list(_entities_between(entities, start, end))
+        if piece.strip():  # Telegram refuses a blank message.
+            yield change
+        start = end
+
+
+def _split_markup(text: str, parse_mode: str) -> Iterator[Params]:
+    """The limit is on what the reader sees. Broken markup is left for Telegram to explain."""
+    if (tokens := tokenize(text, parse_mode)) is not None:
+        pieces = list(_pieces("".join(token.shown for token in tokens)))
+        for piece, marked_up in zip(pieces, cut(tokens, map(len, pieces)), strict=True):
+            if piece.strip():
+                yield {"text": marked_up}
 
 
 def _pieces(text: str) -> Iterator[str]:
