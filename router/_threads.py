@@ -25,15 +25,15 @@ def in_threads(func: Callable[..., Any], limit: int) -> Callable[..., Awaitable[
         running = threading.Lock()
         cancelled = False
 
-        def run() -> Any:
+        def run() -> tuple[Any]:  # Boxed, since trio refuses a coroutine as a thread's result.
             with running:
                 try:
-                    return None if cancelled else func(*args)
+                    return (None if cancelled else func(*args),)
                 except StopIteration as error:  # An asyncio future refuses to carry one.
                     raise RuntimeError("the function raised StopIteration") from error
 
         try:
-            result = await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter)
+            (result,) = await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter)
         except anyio.get_cancelled_exc_class():
             cancelled = True
             with anyio.CancelScope(shield=True), handler_context().overdue.scope():

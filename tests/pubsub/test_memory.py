@@ -1,0 +1,83 @@
+import anyio
+import pytest
+
+from headrace import HeadraceError, Message, PublishError, Router, consume
+from headrace.pubsub import from_url
+from headrace.pubsub.memory import MemoryPubSub
+from tests.support.loops import anyio_backend  # noqa: F401
+from tests.support.messages import QUICKLY, numbered, numbers
+from tests.support.waiting import lines
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_topic_keeps_its_newest_and_warns_of_what_nobody_read(logs):
+    bus = from_url("memory://", capacity=3)
+    await bus.publish("t", *numbered(4))
+    assert numbers(bus.messages("t")) == [1, 2, 3]
+    assert [line["topic"] for line in lines(logs, "nobody read")] == ["t"]
+
+
+async def test_publish_waits_rather_than_evict_what_a_group_needs(logs):
+    bus, seen = MemoryPubSub(capacity=3), []
+    async with consume(bus, "t", group="g") as messages, anyio.create_task_group() as tasks:
+        tasks.start_soon(bus.publish, "t", *numbered(50))
+        for _ in range(50):
+            seen.append(await anext(messages))
+            seen[-1].ack()
+    assert numbers(seen) == list(range(50))
+    assert not logs
+
+
+async def test_a_publish_that_waits_too_long_names_the_group_and_what_is_unsent():
+    bus = MemoryPubSub(capacity=3, publish_timeout=0.01)
+    async with bus.subscribe("t", group="gone"):
+        pass
+    with pytest.raises(PublishError, match="group 'gone'") as caught:
+        await bus.publish("t", *numbered(5))
+    assert (numbers(caught.value.unsent), caught.value.permanent) == ([3, 4], False)
+    await bus.delete_group("t", "gone")
+    await bus.publish("t", *caught.value.unsent)
+    assert numbers(bus.messages("t")) == [2, 3, 4]
+
+
+async def test_join_waits_for_knock_on_messages_and_passing_failures():
+    router = Router("r", bus := MemoryPubSub())
+
+    @router.handler("countdown", topic="t", publish_to="t", redelivery=QUICKLY)
+    async def countdown(number: int, message: Message):
+        if message.attempt == 1:
+            raise ValueError("once")
+        return number - 1 if number else None
+
+    async with router:
+        await bus.publish("t", Message("5"))
+        await bus.join()
+        assert numbers(bus.messages("t")) == [5, 4, 3, 2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("func", "error"), [(lambda _: 1 / 0, ZeroDivisionError), (Message.nack, HeadraceError)]
+)
+async def test_join_raises_instead_of_hanging(func, error):
+    router = Router("r", bus := MemoryPubSub())
+    router.add_handler("h", func, topic="t", redelivery=QUICKLY)
+    async with router:
+        await bus.publish("t", Message())
+        with pytest.raises(error):
+            await bus.join()
+
+
+async def test_a_closed_backend_says_so():
+    async with MemoryPubSub() as bus:
+        pass
+    with pytest.raises(PublishError, match="closed"):
+        await bus.publish("t", Message())
+    with pytest.raises(HeadraceError, match="closed"):
+        await bus.subscribe("t").__aenter__()
+
+
+@pytest.mark.parametrize("wrong", [b"bytes", [Message()]])
+async def test_publishing_something_else_than_messages_says_what_to_do(wrong):
+    with pytest.raises(HeadraceError, match=r"Message\.of"):
+        await MemoryPubSub().publish("t", wrong)
