@@ -1,0 +1,75 @@
+"""Leaving a failing dependency alone for a while."""
+
+import random
+from collections.abc import Sequence
+from time import monotonic
+
+from headrace import HandlerFunc, Message, RetryLater
+from headrace._arguments import check_count, check_seconds
+from headrace._context import handler_context
+from headrace._errors import is_hopeless
+
+_LONGEST_SPREAD = 1.0
+
+
+class CircuitBreaker:
+    """Opens after `failures` failed calls in a row: then messages wait, and spend no attempt.
+
+    After `reset_after` seconds one call is let through. Its success closes the breaker, and its
+    failure opens it again. One breaker is one circuit, however many handlers use it. `Reject` and
+    `RetryLater` say nothing about the dependency, and count neither way.
+    """
+
+    def __init__(self, failures: int = 5, reset_after: float = 30.0) -> None:
+        self._limit = check_count("failures", failures)
+        self._reset_after = check_seconds("reset_after", reset_after)
+        self._failures = 0
+        self._openings = 0
+        self._open_until: float | None = None
+        self._on_trial = False
+
+    def __call__(self, handle: HandlerFunc) -> HandlerFunc:
+        async def circuit_breaker(message: Message) -> Sequence[Message]:
+            is_trial, openings = self._admit(), self._openings
+            succeeded: bool | None = False
+            try:
+                outputs = await handle(message)
+                succeeded = message._acked is not False
+                return outputs
+            except Exception as error:
+                if isinstance(error, RetryLater) or is_hopeless(error):
+                    succeeded = None
+                raise
+            finally:
+                if is_trial:
+                    self._on_trial = False
+                # A call from before the last opening brings old news.
+                if succeeded is not None and openings == self._openings:
+                    self._record(succeeded)
+
+        return circuit_breaker
+
+    def _admit(self) -> bool:
+        """Raise `RetryLater` if no call may start, or else say whether this one is the trial."""
+        if self._open_until is None:
+            return False
+        left = max(self._open_until - monotonic(), 0.0)
+        if left or self._on_trial:
+            # At random, or the oldest message would be every trial, and it may be a bad one.
+            raise RetryLater(left + random.uniform(0, min(self._reset_after, _LONGEST_SPREAD)))
+        self._on_trial = True
+        return True
+
+    def _record(self, succeeded: bool) -> None:
+        if succeeded:
+            if self._open_until is not None:
+                handler_context().log.info("circuit breaker closed")
+            self._failures, self._open_until = 0, None
+            return
+        self._failures += 1
+        if self._failures >= self._limit:
+            self._openings += 1
+            self._open_until = monotonic() + self._reset_after
+            handler_context().log.warning(
+                "circuit breaker open", failures=self._failures, retry_in=self._reset_after
+            )

@@ -1,0 +1,120 @@
+"""Dropping copies of a message that has been handled."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from hashlib import blake2b
+from typing import TYPE_CHECKING
+
+import anyio
+
+from headrace import HandlerFunc, Message, RetryLater
+from headrace._arguments import check_seconds
+from headrace._context import HandlerContext, handler_context
+from headrace._errors import ArgumentTypeError
+from headrace.middlewares._callbacks import check_takes
+from headrace.middlewares._ledgers import Claim, LocalLedger, RedisLedger
+from headrace.middlewares._shared_redis import SharedRedis
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
+
+_WAIT_FOR_TWIN = 0.25
+
+
+class Deduplicate:
+    """Acks, without a call, a copy of a message that its group has already handled.
+
+    A message counts as handled once its outputs are stored, and never if it was poisoned. A copy
+    that arrives before then waits for the outcome.
+
+    Args:
+        ttl: For how many seconds a handled message is remembered.
+        key: Gives what copies have in common, by default the uuid; or None to let a message pass.
+        redis: A URL or a client, to remember across processes and restarts. While that Redis is
+            down, messages wait. Without it, the newest 100,000 keys are kept in this process.
+    """
+
+    def __init__(
+        self,
+        ttl: float = 3600.0,
+        *,
+        key: Callable[[Message], str | bytes | int | None] | None = None,
+        redis: str | Redis | None = None,
+    ) -> None:
+        check_seconds("ttl", ttl)
+        if key is not None:
+            check_takes("key", key, "message")
+        self._key = key or (lambda message: message.uuid)
+        self._ledger = (
+            LocalLedger(ttl)
+            if redis is None
+            else RedisLedger(ttl, SharedRedis(redis, "Deduplicate"))
+        )
+        self._in_flight: dict[str, Message] = {}
+        self._entered: dict[int, AbstractAsyncContextManager[None]] = {}
+
+    def __call__(self, handle: HandlerFunc) -> HandlerFunc:
+        context = handler_context()
+        # Every private reader is meant to get every message, so each is a group to itself.
+        group = context.info.group or secrets.token_hex(16)
+        scope = _as_bytes(f"{group}\0{context.info.subscribe_topic}\0")
+
+        async def deduplicate(message: Message) -> Sequence[Message]:
+            if (mark := self._key(message)) is not None:
+                key = blake2b(scope + _as_bytes(mark), digest_size=16).hexdigest()
+                if not await self._claim(key, message, context):
+                    return ()
+            return await handle(message)
+
+        return deduplicate
+
+    async def __aenter__(self) -> None:
+        # By task, since each router that uses this middleware enters it in a task of its own.
+        running = self._ledger.running()
+        await running.__aenter__()
+        self._entered[anyio.get_current_task().id] = running
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._entered.pop(anyio.get_current_task().id).__aexit__(None, None, None)
+
+    async def _claim(self, key: str, message: Message, context: HandlerContext) -> bool:
+        """Whether to handle the message. Raises `RetryLater` if a copy is being handled."""
+        if (holder := self._in_flight.get(key)) is not None:
+            if holder is message:  # A `Retry` further out is calling again.
+                return True
+            raise RetryLater(_WAIT_FOR_TWIN)
+        self._in_flight[key] = message
+        claim = None
+        try:
+            claim = await self._ledger.claim(key, context)
+        finally:
+            if claim is not Claim.GRANTED:
+                del self._in_flight[key]
+        if claim is Claim.TAKEN:
+            raise RetryLater(_WAIT_FOR_TWIN)
+        if claim is Claim.GRANTED:
+            message.on_settled(partial(self._settle, key, message, context))
+        return claim is Claim.GRANTED
+
+    async def _settle(
+        self, key: str, message: Message, context: HandlerContext, acked: bool
+    ) -> None:
+        poisoned = message._delivery is not None and message._delivery.poisoned
+        try:
+            await self._ledger.settle(key, acked and not poisoned, context)
+        finally:
+            del self._in_flight[key]
+
+
+def _as_bytes(mark: object) -> bytes:
+    if isinstance(mark, bytes):
+        return mark
+    if isinstance(mark, str | int):
+        return str(mark).encode("utf-8", "surrogatepass")
+    raise ArgumentTypeError(
+        f"Deduplicate's key must return str, bytes, int or None, not {type(mark).__name__}"
+    )
