@@ -10,11 +10,9 @@ from tests.support.waiting import lines, until
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["local", "redis"])
-def where(request, topic):
-    if request.param == "local":
-        return {}
-    return {"redis": request.getfixturevalue("redis_url"), "name": topic}
+@pytest.fixture
+def where(state, topic):
+    return state | {"name": topic}
 
 
 async def test_two_handlers_share_one_budget(service, where):

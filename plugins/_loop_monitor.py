@@ -1,0 +1,111 @@
+"""Naming what blocks the event loop."""
+
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+
+import anyio
+import anyio.to_thread
+
+from headrace import HandlerFunc, Message, Router
+from headrace._arguments import check_seconds
+from headrace._context import HandlerContext, handler_context
+from headrace._log import SparingLog
+from headrace._tasks import background
+from headrace.plugins._lag import sample_lag
+from headrace.plugins._stack import describe_stack, running_frames
+
+_LOOKS_PER_THRESHOLD = 5
+_BUSY_SHARE = 0.1  # of a pause spent on the CPU, above which the process was not frozen
+
+
+class LoopMonitor:
+    """Logs the handler and the line that keep the event loop from turning for `threshold` seconds.
+
+    A watchdog thread does the looking, so the line is logged even if the loop never recovers. If
+    that thread was held up too, and no CPU time was used, it logs that the process was frozen.
+    """
+
+    def __init__(self, threshold: float = 0.25) -> None:
+        self._threshold = check_seconds("threshold", threshold)
+
+    @asynccontextmanager
+    async def __call__(self, router: Router) -> AsyncIterator[None]:
+        router._life.middlewares.insert(0, _signpost)
+        watchdog = _Watchdog(self._threshold, router._log)
+        thread = threading.Thread(target=watchdog.watch, name="headrace-watchdog", daemon=True)
+        thread.start()
+        try:
+            async with background(partial(sample_lag, watchdog.interval, watchdog.loop_turned)):
+                yield
+        finally:
+            watchdog.dismissed.set()
+            await anyio.to_thread.run_sync(thread.join)
+
+
+def _signpost(handle: HandlerFunc) -> HandlerFunc:
+    return partial(_call, handle, handler_context())
+
+
+async def _call(
+    handle: HandlerFunc, context: HandlerContext, message: Message
+) -> Sequence[Message]:
+    """Another thread cannot read a call's context variables, but it can find this frame."""
+    return await handle(message)
+
+
+class _Watchdog:
+    """`loop_turned` is called on the event loop, and `watch` in another thread."""
+
+    def __init__(self, threshold: float, log: SparingLog) -> None:
+        self.interval = threshold / _LOOKS_PER_THRESHOLD
+        self.dismissed = threading.Event()
+        self._threshold = threshold
+        self._log = log
+        self._loop_thread = threading.get_ident()
+        self._turned_at = time.monotonic()
+        self._reported_turn: float | None = None
+
+    def loop_turned(self, lag: float) -> None:
+        if self._reported_turn == self._turned_at:
+            self._log.info("the event loop runs again", lag=round(lag, 3))
+        self._turned_at = time.monotonic()
+
+    def watch(self) -> None:
+        looked_at = thawed_at = time.monotonic()
+        cpu_then = time.process_time()
+        while not self.dismissed.wait(self.interval):
+            now, cpu_now, turned_at = time.monotonic(), time.process_time(), self._turned_at
+            pause = now - looked_at - self.interval
+            # C code that keeps the GIL holds this thread up as well, but it burns CPU time.
+            if pause >= self._threshold and cpu_now - cpu_then < pause * _BUSY_SHARE:
+                thawed_at = now
+                self._log.warning(
+                    "the whole process was frozen",
+                    seconds=round(pause, 3),
+                    hint="no handler is at fault: look for swapping, CPU limits or a paused host",
+                )
+            lag = now - max(turned_at, thawed_at) - self.interval
+            if lag >= self._threshold and turned_at != self._reported_turn:
+                self._report_block(turned_at, lag)
+            looked_at, cpu_then = now, cpu_now
+
+    def _report_block(self, turned_at: float, lag: float) -> None:
+        frames = running_frames(sys._current_frames().get(self._loop_thread))
+        if not frames or turned_at != self._turned_at:
+            return  # The loop is between tasks or has moved on, so there is no line to blame.
+        self._reported_turn = turned_at
+        log, details = self._log, {}
+        for frame, _ in frames:
+            if frame.f_code is _call.__code__ and "message" in (names := frame.f_locals):
+                log, details = names["context"].log, {"uuid": names["message"].uuid}
+        log.warning(
+            "the event loop is blocked",
+            lag=round(lag, 3),
+            **details,
+            **describe_stack(frames),
+            hint="await an async version of that call, or make the handler a plain def",
+        )

@@ -1,0 +1,39 @@
+"""Traces for OpenTelemetry."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from headrace import Publisher, Router
+from headrace._arguments import check_backend
+from headrace._errors import ArgumentTypeError, needs_extra
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+
+class OpenTelemetry:
+    """Makes a `process` span for each attempt, and a `send` span for each output.
+
+    The context travels in metadata, by default as the W3C `traceparent`, so that one trace runs
+    through every handler that a message sets off.
+
+    Args:
+        tracer_provider: By default the global one.
+    """
+
+    def __init__(self, tracer_provider: TracerProvider | None = None) -> None:
+        with needs_extra("otel"):
+            from headrace.plugins._spans import Spans
+
+        if tracer_provider is not None and not hasattr(tracer_provider, "get_tracer"):
+            raise ArgumentTypeError(f"expected a TracerProvider, not {tracer_provider!r}")
+        self._spans = Spans(tracer_provider)
+
+    def __call__(self, router: Router) -> None:
+        router._life.middlewares.insert(0, self._spans.around_calls)
+
+    def traced(self, publisher: Publisher) -> Publisher:
+        """`publisher`, for code that publishes by itself: its messages join the current trace."""
+        check_backend("publisher", publisher, "publish")
+        return self._spans.around_publishes(publisher)

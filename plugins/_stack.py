@@ -1,0 +1,43 @@
+"""Reading another thread's stack, for the line that a user can do something about."""
+
+import linecache
+import sys
+import traceback
+from types import FrameType
+
+Frames = list[tuple[FrameType, int]]
+
+_EVENT_LOOPS = ("asyncio.events", "asyncio.base_events", "asyncio.runners", "trio._core._run")
+_PLUMBING = sys.stdlib_module_names | {"headrace", "anyio", "trio"}
+_DEEPEST = 20
+
+
+def running_frames(innermost: FrameType | None) -> Frames:
+    """The frames of what an event loop is running, innermost first, each with its line number."""
+    frames: Frames = []
+    for frame, line in traceback.walk_stack(innermost) if innermost else ():
+        if (module := _module_of(frame)) in _EVENT_LOOPS:
+            break
+        if module != "selectors" or frames:
+            frames.append((frame, line))
+    return frames
+
+
+def describe_stack(frames: Frames) -> dict[str, str]:
+    """As log fields: the innermost line of the program's own, or else of a library's."""
+    beyond = [f for f in frames if _module_of(f[0]).partition(".")[0] not in _PLUMBING]
+    own = [f for f in beyond if "-packages" not in f[0].f_code.co_filename]
+    frame, line = (own or beyond or frames)[0]
+    code = frame.f_code
+    summary = traceback.StackSummary.extract(iter(frames), limit=_DEEPEST)
+    summary.reverse()
+    return {
+        "at": f"{code.co_filename}:{line}",
+        "function": code.co_qualname,
+        "code": linecache.getline(code.co_filename, line).strip(),
+        "stack": "".join(summary.format()).rstrip(),
+    }
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
