@@ -118,6 +118,8 @@ class PoisonQueue:
             await publisher.publish(self._topic, entry)
         except Exception as failure:
             raise _NotStoredError(self, (error, attempts), failure) from failure
+        if message._delivery is not None:
+            message._delivery.poisoned = True
         context.log.error(
             "message poisoned", error, uuid=message.uuid, attempts=attempts, moved_to=self._topic
         )

@@ -66,8 +66,9 @@ class _Quarantine:
 
     async def _blame(self, message: Message, context: HandlerContext) -> None:
         try:
-            if isinstance(context.subscription, AssignsBlame):
-                await context.subscription.blame(message)
+            for other in self.handlers:
+                if isinstance(other.subscription, AssignsBlame) and not other.closing.passed:
+                    await other.subscription.blame(message if other is context else None)
         except BrokerError as error:
             context.log.warning("a suspect waits for the broker", error=describe(error))
             raise RetryLater(_PAUSE_AFTER_OUTAGE) from error

@@ -76,4 +76,8 @@ class Retry:
         await self._on_retry(message, error)
         with context.unless_closing():
             await anyio.sleep(delay)
-        return is_undecided(message)
+        if not is_undecided(message):
+            return False
+        if message._delivery is not None:
+            message._delivery.retries += 1
+        return True
