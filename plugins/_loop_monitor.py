@@ -95,9 +95,16 @@ class _Watchdog:
 
     def _report_block(self, turned_at: float, lag: float) -> None:
         frames = running_frames(sys._current_frames().get(self._loop_thread))
-        if not frames or turned_at != self._turned_at:
-            return  # The loop is between tasks or has moved on, so there is no line to blame.
+        if turned_at != self._turned_at:
+            return  # The loop has moved on, and these frames are innocent.
         self._reported_turn = turned_at
+        if not frames:
+            self._log.warning(
+                "the event loop is starved",
+                lag=round(lag, 3),
+                hint="no task is running: look for threads or processes that take the CPU",
+            )
+            return
         log, details = self._log, {}
         for frame, _ in frames:
             if frame.f_code is _call.__code__ and "message" in (names := frame.f_locals):

@@ -23,11 +23,13 @@ def anyio_backend(request):
     return request.param
 
 
+def blamed(logs):
+    return [line for line in lines(logs, "is blocked") if "handler" in line]
+
+
 async def test_it_names_the_handler_and_the_line_while_the_loop_is_still_blocked(service, logs):
     def query():
-        while not [
-            line for line in lines(logs, "is blocked") if line["function"].endswith("query")
-        ]:
+        while not blamed(logs):
             threading.Event().wait(0.2)
 
     async def blocking(message):
@@ -40,7 +42,7 @@ async def test_it_names_the_handler_and_the_line_while_the_loop_is_still_blocked
         await service.settle(Message(uuid="u"))
         await until(lambda: lines(logs, "runs again"))
 
-    [line] = [line for line in lines(logs, "is blocked") if "uuid" in line]
+    [line] = blamed(logs)
     assert (line["handler"], line["uuid"]) == ("work", "u")
     assert line["at"] == f"{__file__}:{query.__code__.co_firstlineno + 2}"
     assert line["code"] == "threading.Event().wait(0.2)"
@@ -51,13 +53,13 @@ async def test_it_names_the_handler_and_the_line_while_the_loop_is_still_blocked
 async def test_c_code_that_keeps_the_gil_is_a_block_and_not_a_freeze(service, logs):
     async def backtrack(message):
         length = 18
-        while not [line for line in lines(logs, "is blocked") if "uuid" in line]:
+        while not blamed(logs):
             re.match("(a+)+b", "a" * (length := length + 1))
 
     service.router.add_plugin(LoopMonitor(0.1))
     service.add(backtrack)
     await service.run("x")
-    [line] = [line for line in lines(logs, "is blocked") if "uuid" in line]
+    [line] = blamed(logs)
     assert "re.match" in line["code"]
 
 
@@ -69,7 +71,7 @@ async def test_calls_that_await_or_run_in_threads_are_not_blamed(service, logs):
     service.add(waits)
     service.add(lambda message: time.sleep(0.4), name="threaded")
     await service.run("x")
-    assert not [line for line in lines(logs, "is blocked") if "uuid" in line]
+    assert not blamed(logs)
 
 
 BUSY_SERVICE = """
