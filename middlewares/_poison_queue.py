@@ -140,9 +140,7 @@ class _NotStoredError(HeadraceError):
 
 def _entry_for(message: Message, handler: HandlerInfo, error: Exception, attempts: int) -> Message:
     entry = (message if message._delivery is None else message._delivery.record).copy()
-    # Left by an earlier round. The second would hide the entry from the poison topic's readers.
-    for stale in ("group_poisoned", "_headrace_requeued_for"):
-        entry.metadata.pop(stale, None)
+    entry.metadata.pop("group_poisoned", None)  # It may have been poisoned elsewhere before.
     entry.metadata |= {
         "reason_poisoned": describe(error)[:_LONGEST_REASON].encode(errors="replace").decode(),
         "topic_poisoned": handler.subscribe_topic,

@@ -29,7 +29,9 @@ def describe_stack(frames: Frames) -> dict[str, str]:
     own = [f for f in beyond if "-packages" not in f[0].f_code.co_filename]
     frame, line = (own or beyond or frames)[0]
     code = frame.f_code
-    summary = traceback.StackSummary.extract(iter(frames), limit=_DEEPEST)
+    # Outside the outermost line that is not plumbing, there is nothing for a user to read.
+    shown = frames[: frames.index(beyond[-1]) + 1] if beyond else frames
+    summary = traceback.StackSummary.extract(iter(shown), limit=_DEEPEST)
     summary.reverse()
     return {
         "at": f"{code.co_filename}:{line}",

@@ -52,11 +52,10 @@ async def test_it_names_the_handler_and_the_line_while_the_loop_is_still_blocked
 
 async def test_c_code_that_keeps_the_gil_is_a_block_and_not_a_freeze(service, logs):
     async def backtrack(message):
-        length = 18
         while not blamed(logs):
-            re.match("(a+)+b", "a" * (length := length + 1))
+            re.match("(a+)+b", "a" * 22)
 
-    service.router.add_plugin(LoopMonitor(0.1))
+    service.router.add_plugin(LoopMonitor(0.05))
     service.add(backtrack)
     await service.run("x")
     [line] = blamed(logs)
