@@ -23,6 +23,7 @@ WEBHOOK_IS_SET = (
 
 _SAME_OFFSET_GAP = 0.55  # Asked for one offset twice in 0.5 s, Telegram shows a single update.
 _SMALL_STEP_GAP = 0.03  # Each poll downloads the unconfirmed updates again.
+_TENDING_INTERVAL = 0.5
 _HELD_UP_AFTER = 1.0
 _RIVAL_GONE_AFTER = 30.0
 _LAST_CONFIRMATION = 1.5
@@ -34,8 +35,8 @@ _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 class Poller:
     """Polls for all of a bot's subscriptions.
 
-    It has no task of its own. A subscription that wants updates polls for everybody, unless
-    another is doing so; if none wants any, they stay with Telegram.
+    It has no task of its own, since subscriptions come and go in any order. One that wants updates
+    polls for everybody, unless another is doing so; if none wants any, they stay with Telegram.
     """
 
     def __init__(
@@ -69,20 +70,24 @@ class Poller:
             if self._polling:
                 await self._inboxes.changed.wait()
                 continue
-            self._polling = True
             try:
-                await self._wait_until_due()
-                await self._poll()
-                self._failing = False
+                await self._poll_when_due()
             except BrokerError:
                 if not self._api.closed:
-                    self._failing = True
                     self._told_of_failure.add(inbox)
                     raise
-            finally:
-                self._polling = False
-                self._inboxes.changed.ring()
         self._told_of_failure.discard(inbox)
+
+    async def tend(self) -> None:
+        """Watch over the window, also while every handler is too busy to fetch."""
+        while True:
+            await anyio.sleep(_TENDING_INTERVAL)
+            self._name_the_hold_up()
+            if not self._polling and self._unconfirmed.confirmable:
+                try:
+                    await self._poll_when_due()
+                except BrokerError as error:
+                    self._inboxes.log.warning("confirming failed; trying again", error=str(error))
 
     async def finish(self) -> None:
         """Confirm what is finished, and forget the rest: Telegram will show it again."""
@@ -103,6 +108,19 @@ class Poller:
             count=unconfirmed.confirmable,
             error=reason,
         )
+
+    async def _poll_when_due(self) -> None:
+        self._polling = True
+        try:
+            await self._wait_until_due()
+            await self._poll()
+            self._failing = False
+        except BrokerError:
+            self._failing = True
+            raise
+        finally:
+            self._polling = False
+            self._inboxes.changed.ring()
 
     async def _wait_until_due(self) -> None:
         self._inboxes.drop_abandoned()
@@ -138,7 +156,6 @@ class Poller:
             raise self._explained(refusal) from None
         self._answered_at = monotonic()
         self._take_in(result)
-        self._name_the_hold_up()
 
     def _take_in(self, result: msgspec.Raw) -> None:
         try:

@@ -10,6 +10,7 @@ from headrace import BrokerError, Subscription
 from headrace._arguments import check_count, check_name, check_seconds, check_subscription
 from headrace._errors import ArgumentError, ArgumentTypeError
 from headrace._log import SparingLog, default_logger
+from headrace._tasks import background
 from headrace.backend import Start
 from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi, Refusal
 from headrace.pubsub.telegram._inboxes import Inboxes, OnGiveUp
@@ -75,7 +76,8 @@ class TelegramSubscriber:
     ) -> AbstractAsyncContextManager[Subscription]:
         """Read one kind of update, or with `"*"` all, from the oldest that is unconfirmed."""
         check_subscription(topic, group, start)
-        if self._allowed is not None and topic not in (*(self._allowed or DEFAULT_KINDS), "*"):
+        allowed = self._allowed
+        if allowed is not None and topic not in (EVERY_KIND, *(allowed or DEFAULT_KINDS)):
             raise ArgumentError(f"no {topic!r} update would ever come: add it to allowed_updates")
         return self._subscribed(topic)
 
@@ -100,7 +102,10 @@ class TelegramSubscriber:
     async def _subscribed(self, topic: str) -> AsyncIterator[Subscription]:
         await self._check_bot()
         try:
-            async with self._inboxes.reading(topic, self._poller.fill) as reader:
+            async with (
+                self._inboxes.reading(topic, self._poller.fill) as reader,
+                background(self._poller.tend),
+            ):
                 yield reader
         finally:
             if not self._inboxes.all:

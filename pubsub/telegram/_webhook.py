@@ -24,6 +24,7 @@ Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 
 _SECRET = re.compile(r"[A-Za-z0-9_-]{1,256}")
 _SECRET_HEADER = b"x-telegram-bot-api-secret-token"
+_FIRST_FETCH = 1.0  # A router counts as running a moment before its handlers fetch.
 
 
 class TelegramWebhook:
@@ -122,7 +123,9 @@ class TelegramWebhook:
 
     async def _fill(self, inbox: Inbox) -> None:
         # Only a fetch shows that all handlers have subscribed, and that no kind is ignored unduly.
-        self._started = True
+        if not self._started:
+            self._started = True
+            self._inboxes.changed.ring()
         await anyio.lowlevel.checkpoint_if_cancelled()
         await self._inboxes.changed.until(lambda: inbox.waiting or self._closed)
         if self._closed:
@@ -154,6 +157,9 @@ class TelegramWebhook:
 
     async def _handled(self, update: Update) -> bool:
         inboxes = self._inboxes
+        if not self._started:
+            with anyio.move_on_after(_FIRST_FETCH):
+                await inboxes.changed.until(lambda: self._started or not inboxes.all)
         inboxes.drop_abandoned()
         if update.id in self._unanswered:
             update = self._unanswered[update.id]

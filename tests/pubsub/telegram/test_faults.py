@@ -5,6 +5,7 @@ import anyio
 import pytest
 
 from headrace import Backoff, BrokerError, HeadraceError, Message, Reject, Router
+from headrace.middlewares import PoisonQueue
 from headrace.pubsub.memory import MemoryPubSub
 from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, by_kind, reply
 from tests.support import Proxy, free_port
@@ -219,6 +220,20 @@ async def test_with_none_it_never_gives_up(telegram, bot):
     async with router:
         await until(lambda: len(calls) > 10)
     assert telegram.unconfirmed == 1
+
+
+async def test_a_poison_queue_keeps_the_update_instead(telegram, bot, publisher, logs):
+    bus, router = MemoryPubSub(), bot()
+    router.add_middleware(PoisonQueue("poison", max_attempts=3, publisher=bus))
+    router.add_handler("echo", lambda m: reply(m, "hi"), topic="*", publisher=publisher())
+    telegram.fail("sendMessage", 400, f"no such path: /bot{telegram.token}/", times=3)
+    telegram.say(1, "hello")
+    async with router:
+        await until(lambda: not telegram.unconfirmed)
+    [kept] = bus.messages("poison")
+    assert kept.json()["update_id"] == 100
+    assert "/bot4242:<token>/" in kept.metadata["reason_poisoned"]
+    assert not lines(logs, "gave up")
 
 
 async def test_a_brokers_outage_is_no_reason_to_give_up(telegram, bot):

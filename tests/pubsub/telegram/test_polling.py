@@ -185,10 +185,26 @@ async def test_an_update_that_expires_in_mid_call_holds_nothing_up(telegram, bot
         release.set()
 
 
-async def test_the_log_names_the_update_that_holds_up_the_window(telegram, bot, logs):
+async def test_what_is_finished_is_confirmed_while_the_handler_is_busy(telegram, bot):
     router, release = bot(), anyio.Event()
 
-    @router.handler("work", topic="message", concurrency=2)
+    @router.handler("work", topic="message")
+    async def work(message: Message) -> None:
+        if message.key == "3":
+            await release.wait()
+
+    for chat in range(1, 6):
+        telegram.say(chat, "hello")
+    async with router:
+        await until(lambda: telegram.unconfirmed == 3)
+        release.set()
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+async def test_the_log_names_the_update_that_holds_up_the_window(concurrency, telegram, bot, logs):
+    router, release = bot(), anyio.Event()
+
+    @router.handler("work", topic="message", concurrency=concurrency)
     async def work(message: Message) -> None:
         if message.key == "1":
             await release.wait()

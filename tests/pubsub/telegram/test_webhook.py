@@ -94,6 +94,17 @@ async def test_the_answer_waits_for_the_ack():
     assert (bot.answers, bot.webhook.ignored) == ({1: 200}, {"poll": 1})
 
 
+async def test_it_serves_from_the_moment_that_the_router_runs():
+    bot = Bot()
+    bot.release.set()
+    transport = httpx.ASGITransport(bot.webhook)
+    client = httpx.AsyncClient(
+        transport=transport, base_url="http://127.0.0.1", headers={HEADER: SECRET}
+    )
+    async with client, bot.router:
+        assert await post(client, 1) == 200
+
+
 async def test_what_is_not_telegrams_update_reaches_no_handler(logs):
     async def chunks():
         for _ in range(10):
