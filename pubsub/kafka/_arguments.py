@@ -55,14 +55,9 @@ def check_servers(servers: object) -> list[Address]:
     return addresses
 
 
-def is_topic(name: str) -> bool:
-    """Whether Kafka allows the name."""
-    return _TOPIC.fullmatch(name) is not None and name not in (".", "..")
-
-
 def check_topic(topic: object) -> str:
     """Require a name that Kafka allows."""
-    if not is_topic(name := check_name("topic", topic)):
+    if not _TOPIC.fullmatch(name := check_name("topic", topic)) or name in (".", ".."):
         raise ArgumentError(
             f"Kafka does not allow the topic name {name!r}: use up to 249 ASCII letters, digits, "
             "dots, hyphens and underscores"
@@ -106,9 +101,8 @@ def check_connection_options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_login(options: dict[str, Any]) -> None:
-    match check_choice(
-        "sasl_mechanism", options.setdefault("sasl_mechanism", "PLAIN"), _MECHANISMS
-    ):
+    mechanism = options.setdefault("sasl_mechanism", "PLAIN")
+    match check_choice("sasl_mechanism", mechanism, _MECHANISMS):
         case "GSSAPI":
             if conn.gssapi is None:
                 raise ArgumentError("GSSAPI needs the gssapi package: install aiokafka[gssapi]")

@@ -9,6 +9,9 @@ from aiokafka.record.default_records import DefaultRecord
 from aiokafka.record.memory_records import MemoryRecords
 from aiokafka.record.util import decode_varint
 
+from headrace import Message
+from headrace.pubsub.kafka._wire import decode
+
 _FRAME = struct.Struct(">qi4xb")  # offset, length and format version: alike in every version
 _FRAME_SIZE = 12  # what the length leaves out
 _HEADER = struct.Struct(">q13xhiqqq6xi")
@@ -51,17 +54,17 @@ def split(data: bytes, aborted: Iterable[tuple[int, int]]) -> Iterator[Batch]:
         yield Batch(offset + last_delta + 1, b"" if hidden else batch)
 
 
-def records_in(batch: Batch) -> list[Any]:
-    """The batch's records. Raises an error if it is corrupt."""
+def messages_in(batch: Batch, topic: str, partition: int) -> list[Message]:
+    """The batch's messages. Raises an error if it is corrupt."""
     if not batch.data:
         return []
     parsed = MemoryRecords(batch.data).next_batch()
     if not parsed.validate_crc():
         raise ValueError("its checksum is wrong")
     try:
-        return list(parsed)
+        return decode(topic, partition, parsed)
     except UnicodeDecodeError:
-        return list(_records_with_binary_header_names(batch.data))
+        return decode(topic, partition, _records_with_binary_header_names(batch.data))
 
 
 def _records_with_binary_header_names(data: bytes) -> Iterator[Any]:

@@ -37,9 +37,8 @@ class Group:
 
     async def ask(self, request: Any, *, waits_for: float = 0.0) -> Any:
         """The coordinator's response."""
-        coordinator = self._coordinator = self._coordinator or await self.cluster.coordinator(
-            self.name
-        )
+        if (coordinator := self._coordinator) is None:
+            coordinator = self._coordinator = await self.cluster.coordinator(self.name)
         try:
             return await self.cluster.brokers.ask(coordinator, request, waits_for=waits_for)
         except BrokerError:

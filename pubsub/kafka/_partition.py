@@ -2,12 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
 
 from headrace import BrokerError, Message
 from headrace._errors import describe
-from headrace.pubsub.kafka import _wire
-from headrace.pubsub.kafka._batches import Batch, records_in, split
+from headrace.pubsub.kafka._batches import Batch, messages_in, split
 from headrace.pubsub.kafka._watermark import Watermark
 
 MAX_HELD_BACK = 10_000
@@ -27,9 +25,9 @@ class Partition:
         self.wanted = offset
         self.buffered = 0
         self._topic = topic
-        self._batches: deque[Batch] = deque()
-        self._records: list[Any] = []
-        self._records_end = offset
+        self._batches: deque[tuple[int, Batch]] = deque()  # each with its first wanted offset
+        self._decoded: list[Message] = []
+        self._decoded_end = offset
 
     @property
     def paused(self) -> bool:
@@ -39,46 +37,47 @@ class Partition:
     @property
     def ready(self) -> bool:
         """Whether `take` can move on."""
-        return bool(self._records or self._batches) and not self.paused
+        return bool(self._decoded or self._batches) and not self.paused
 
     def receive(self, data: bytes, aborted: Iterable[tuple[int, int]] | None) -> None:
         """Buffer what a fetch from `wanted` has returned."""
         for batch in split(data, aborted or ()):
             if batch.end > self.wanted:
-                if self._batches and not (batch.data or self._batches[-1].data):
+                if self._batches and not (batch.data or self._batches[-1][1].data):
                     self._batches.pop()  # Hidden ones count for no bytes, so must not pile up.
-                self._batches.append(batch)
+                self._batches.append((self.wanted, batch))
                 self.buffered += len(batch.data)
                 self.wanted = batch.end
 
     def take(self, limit: int) -> Iterable[Message]:
         """Up to `limit` messages, which are unfinished from now on."""
-        records = self._records
-        while self._batches and len(records) < limit:
+        decoded = self._decoded
+        while self._batches and len(decoded) < limit:
             try:
                 self._unpack()
             except BrokerError:
-                if not records:
+                if not decoded:
                     raise
                 break
-        taken, self._records = records[:limit], records[limit:]
-        position = self._records[0].offset if self._records else self._records_end
-        return self.watermark.open(_wire.decode(self._topic, self.number, taken), position).values()
+        taken = {message.receipt.offset: message for message in decoded[:limit]}
+        del decoded[:limit]
+        position = decoded[0].receipt.offset if decoded else self._decoded_end
+        return self.watermark.open(taken, position).values()
 
     def _unpack(self) -> None:
-        batch = self._batches[0]
+        wanted, batch = self._batches.popleft()
+        self.buffered -= len(batch.data)
         try:
-            records = records_in(batch)
+            messages = messages_in(batch, self._topic, self.number)
         except Exception as error:
             # To skip it would lose it. Fetching it again helps if it was harmed on the way.
             self._batches.clear()
-            self.buffered, self.wanted = 0, self._records_end
+            self.buffered, self.wanted = 0, wanted
             raise BrokerError(
                 f"the batch before offset {batch.end} in partition {self.number} of "
                 f"{self._topic!r} cannot be read: {describe(error)}"
             ) from None
-        if records and records[0].offset < self._records_end:  # A fetch returns whole batches.
-            records = [record for record in records if record.offset >= self._records_end]
-        self._records += records
-        self._records_end = batch.end
-        self.buffered -= len(self._batches.popleft().data)
+        if messages and messages[0].receipt.offset < wanted:  # Batches come whole.
+            messages = [m for m in messages if m.receipt.offset >= wanted]
+        self._decoded += messages
+        self._decoded_end = batch.end

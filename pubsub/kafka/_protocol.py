@@ -40,6 +40,7 @@ class Code(IntEnum):
     INVALID_RECORD = 87
 
 
+_NAMES = {code.value: code.name for code in Code}
 _ADVICE: dict[int, str] = {
     Code.INVALID_SESSION_TIMEOUT: "set session_timeout between the broker's "
     "group.min.session.timeout.ms and group.max.session.timeout.ms",
@@ -67,9 +68,7 @@ class RefusedError(BrokerError):
 
     def __init__(self, code: int, action: str, detail: str | None = None) -> None:
         kind = for_code(code)
-        name = Code(code).name if code in list(Code) else kind.message
-        if kind is UnknownError and code not in list(Code):
-            name = f"error {code}"
+        name = _NAMES.get(code) or (f"error {code}" if kind is UnknownError else kind.message)
         reason = ": ".join(filter(None, [name, detail or _ADVICE.get(code)]))
         super().__init__(f"Kafka refused to {action}: {reason}", permanent=code in _PERMANENT)
         self.code = code

@@ -67,7 +67,7 @@ class Watermark(Generic[T]):
     def note(self) -> str:
         """The text to commit with the offset. What does not fit is left out, and so repeated."""
         ranges = [(max(start, self.position), end) for start, end in self._finished_ahead]
-        if self.held_back:
+        if self.position - self.offset > len(self.unfinished):
             between = pairwise([*self.unfinished, self.position])
             ranges[:0] = [(low + 1, high) for low, high in between if high > low + 1]
         if not ranges:

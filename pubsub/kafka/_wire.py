@@ -42,9 +42,9 @@ def encode(message: Message) -> tuple[bytes | None, bytes | None, Headers]:
     return key, value, headers
 
 
-def decode(topic: str, partition: int, records: Iterable[Any]) -> dict[int, Message]:
-    """The messages in the records by offset, whoever wrote them. It never fails."""
-    messages = {}
+def decode(topic: str, partition: int, records: Iterable[Any]) -> list[Message]:
+    """The messages in the records, whoever wrote them. No record's contents make it fail."""
+    messages = []
     received = Message.received
     for record in records:
         offset, key, value, timestamp = record.offset, record.key, record.value, record.timestamp
@@ -57,7 +57,7 @@ def decode(topic: str, partition: int, records: Iterable[Any]) -> dict[int, Mess
                 metadata[name] = text
         if value is None:
             value, metadata[TOMBSTONE] = b"", "true"
-        messages[offset] = received(
+        message = received(
             value,
             # With the time, since the offsets of a topic that is made again start over.
             uuid=uuid or derived_uuid(f"{topic}\0{partition}\0{offset}\0{timestamp}"),
@@ -66,4 +66,5 @@ def decode(topic: str, partition: int, records: Iterable[Any]) -> dict[int, Mess
             receipt=Position(partition, offset),
             published_at=timestamp / 1000 if timestamp and timestamp > 0 else None,
         )
+        messages.append(message)
     return messages

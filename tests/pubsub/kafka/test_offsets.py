@@ -1,0 +1,193 @@
+"""What is committed, what comes back, and how partitions share a reader."""
+
+from collections import Counter
+
+import anyio
+import pytest
+from aiokafka import TopicPartition
+from aiokafka.admin import NewPartitions, RecordsToDelete
+
+from headrace import BrokerError, Message, PublishError, Router, consume
+from tests.support.kafka_messages import fetch, numbered, numbers
+from tests.support.waiting import drained, lines, until
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_the_commit_stops_at_an_unfinished_record_and_only_that_comes_back(
+    bus, others, topic, group
+):
+    await bus.publish(topic, *numbered(11))
+    async with bus.subscribe(topic, group=group) as subscription:
+        messages = await fetch(subscription, 10)
+        await subscription.commit(messages[:5] + messages[6:])
+        assert await others.committed(topic, group) == 5
+    async with bus.subscribe(topic, group=group) as subscription:
+        messages = await fetch(subscription, 2)
+        assert numbers(messages) == [5, 10]
+        await subscription.commit(messages)
+    assert await others.committed(topic, group) == 11
+
+
+async def test_the_keys_of_one_partition_run_side_by_side_each_in_order(bus, topic, group):
+    await bus.publish(topic, *numbered(200, keys=20))
+    router, started, all_are_running = Router("r", bus, close_pubsubs=False), [], anyio.Event()
+
+    @router.handler("h", topic=topic, group=group, concurrency=20)
+    async def handle(number: int) -> None:
+        started.append(number)
+        if len(started) == 20:
+            all_are_running.set()
+        await all_are_running.wait()
+
+    async with router:
+        await drained(bus, topic, group)
+    for key in range(20):
+        assert [n for n in started if n % 20 == key] == list(range(key, 200, 20))
+
+
+async def test_a_graceful_restart_repeats_nothing_though_one_key_was_stuck(bus, topic, group):
+    await bus.publish(topic, *numbered(100, keys=10))
+    async with consume(bus, topic, group=group) as messages:
+        for _ in range(91):
+            if (message := await anext(messages)).key != "key-0":
+                message.ack()
+    backlog = await bus.backlog(topic, group)
+    assert (backlog.waiting, backlog.pending) == (10, 0)
+    async with bus.subscribe(topic, group=group) as subscription:
+        assert numbers(await fetch(subscription, 10)) == list(range(0, 100, 10))
+
+
+async def test_too_many_acks_behind_one_record_pause_its_partition_alone(
+    connect, others, topic, group, logs
+):
+    await others.create(topic, 2)
+    async with connect() as bus:
+        await bus.publish(topic, *numbered(30_000))
+        router, calls, release = Router("r", bus, close_pubsubs=False), Counter(), anyio.Event()
+
+        @router.handler("h", topic=topic, group=group, concurrency=2)
+        async def handle(message: Message) -> None:
+            calls[message.receipt.partition] += 1
+            if (message.receipt.partition, message.receipt.offset) == (0, 0):
+                await release.wait()
+
+        async with router:
+            await until(lambda: calls[1] == 15_000 and lines(logs, "partition paused"))
+            assert 10_000 <= calls[0] <= 12_001
+            release.set()
+            await drained(bus, topic, group)
+    assert calls == {0: 15_000, 1: 15_000}
+
+
+async def test_a_busy_partition_does_not_starve_a_quiet_one(bus, others, topic, group):
+    await others.create(topic, 2)
+    async with others.producer() as producer:
+        for _ in range(5000):
+            await producer.send(topic, b"busy", b"one key", partition=0)
+        router, seen = Router("r", bus), []
+
+        @router.handler("h", topic=topic, group=group, concurrency=2)
+        async def handle(text: str) -> None:
+            seen.append(text)
+            await anyio.sleep(0.02)
+
+        async with router:
+            await until(lambda: router.handlers["h"].stats().received >= 1000)
+            await producer.send_and_wait(topic, b"quiet", partition=1)
+            await until(lambda: "quiet" in seen)
+    assert seen.index("quiet") < 500
+
+
+async def test_backlog_tells_waiting_from_pending_and_gives_the_oldest_age(
+    bus, others, topic, group
+):
+    await others.create(topic, 2)
+    async with others.producer() as producer:
+        for number in range(10):
+            await producer.send(topic, b"", partition=number % 2, timestamp_ms=1000)
+    async with bus.subscribe(topic, group=group) as subscription:
+        await subscription.commit((await fetch(subscription, 4))[:1])
+        backlog = await bus.backlog(topic, group)
+    assert (backlog.waiting, backlog.pending) == (6, 3)
+    assert backlog.oldest_age > 10**9
+
+
+async def test_records_deleted_before_they_were_read_are_reported(bus, others, topic, group, logs):
+    async with bus.subscribe(topic, group=group):
+        pass
+    await bus.publish(topic, *numbered(10))
+    await others.admin.delete_records({TopicPartition(topic, 0): RecordsToDelete(6)})
+    assert (await bus.backlog(topic, group)).waiting == 4
+    async with bus.subscribe(topic, group=group) as subscription:
+        assert numbers(await fetch(subscription, 4)) == [6, 7, 8, 9]
+    assert lines(logs, "deleted before they were read")
+
+
+async def test_a_new_partition_is_read_from_its_start(bus, others, topic, group):
+    async with (
+        bus.subscribe(topic, group=group, start="latest") as member,
+        bus.subscribe(topic) as private,
+    ):
+        await others.admin.create_partitions({topic: NewPartitions(2)})
+
+        async def has_two_partitions():
+            return len((await others.admin.describe_topics([topic]))[0]["partitions"]) == 2
+
+        await until(has_two_partitions)
+        async with others.producer() as producer:
+            await producer.send_and_wait(topic, b"1", partition=1)
+        assert numbers(await fetch(member, 1)) == numbers(await fetch(private, 1)) == [1]
+
+
+async def test_a_missing_topic_is_named(connect, others, topic, group):
+    async with connect(create_topics=False) as bus:
+        with pytest.raises(PublishError, match=f"no topic '{topic}'.*create_topics") as raised:
+            await bus.publish(topic, Message())
+        assert not raised.value.permanent
+        router = Router("r", bus)
+        router.add_handler("h", lambda message: None, topic=topic, group=group)
+        with pytest.raises(BrokerError, match=f"no topic '{topic}'"):
+            await router.run()
+    assert topic not in await others.admin.list_topics()
+
+
+async def test_a_topic_that_cannot_be_created_gives_the_brokers_reason(connect, topic):
+    async with connect(replication_factor=99) as bus:
+        with pytest.raises(PublishError, match="INVALID_REPLICATION_FACTOR"):
+            await bus.publish(topic, Message())
+
+
+async def test_a_deleted_topic_is_a_visible_wait_and_is_then_read_from_its_start(
+    connect, others, topic, group, logs
+):
+    await others.create(topic)
+    async with connect(create_topics=False) as bus:
+        router, seen = Router("r", bus), []
+
+        @router.handler("h", topic=topic, group=group)
+        async def handle(number: int) -> None:
+            seen.append(number)
+
+        async with router:
+            await bus.publish(topic, *numbered(3))
+            await drained(bus, topic, group)
+            await others.admin.delete_topics([topic])
+            await until(lambda: router.handlers["h"].state == "reconnecting")
+            assert any(topic in line["error"] for line in lines(logs, "fetch failed"))
+            await others.create(topic)
+            await bus.publish(topic, *numbered(5, 3))
+            await until(lambda: len(seen) == 8)
+            await drained(bus, topic, group)
+    assert seen == list(range(8))
+
+
+async def test_deleting_a_group_spares_its_other_topics_and_needs_it_stopped(bus, topic, group):
+    other = f"{topic}.other"
+    async with bus.subscribe(topic, group=group), bus.subscribe(other, group=group):
+        with pytest.raises(BrokerError, match="stop its members first"):
+            await bus.delete_group(topic, group)
+    await bus.delete_group(topic, group)
+    groups = await bus._groups()
+    assert (groups[topic], groups[other]) == ([], [group])
+    assert "__consumer_offsets" not in groups

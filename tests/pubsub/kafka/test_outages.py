@@ -1,0 +1,168 @@
+"""A broker that is locked, silent or down."""
+
+import asyncio
+import logging
+import ssl
+import traceback
+from collections import Counter
+
+import anyio
+import pytest
+
+from headrace import BrokerError, Message, PublishError, Router
+from headrace.pubsub import from_url
+from headrace.pubsub.kafka import KafkaPubSub
+from tests.support import free_port
+from tests.support.kafka_clients import OtherClients
+from tests.support.kafka_messages import fetch, numbered, numbers, read
+from tests.support.waiting import drained, lines, until
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def kafka_url(own_kafka):
+    yield own_kafka.url
+    own_kafka.proxy.resume()
+
+
+async def test_sasl_plain_works_and_the_password_reaches_no_log(own_kafka, topic, logs, caplog):
+    caplog.set_level(logging.DEBUG)
+    login = f"{own_kafka.username}:{own_kafka.password}"
+    async with from_url(f"kafka://{login}@{own_kafka.sasl_bootstrap}?create_topics=true") as bus:
+        await bus.publish(topic, Message("1"))
+        async with bus.subscribe(topic, group=topic) as subscription:
+            assert numbers(await fetch(subscription, 1)) == [1]
+    assert "MetadataRequest" in caplog.text
+    assert own_kafka.password not in f"{caplog.text} {logs} {bus}"
+
+
+@pytest.mark.parametrize(
+    ("query", "reason"),
+    [("", "check the user name and password"), ("?sasl_mechanism=SCRAM-SHA-256", "does not offer")],
+)
+async def test_a_refused_login_fails_the_start(own_kafka, topic, logs, caplog, query, reason):
+    caplog.set_level(logging.DEBUG)
+    url = f"kafka://{own_kafka.username}:wrong-s3cret@{own_kafka.sasl_bootstrap}{query}"
+    router = Router("r", from_url(url))
+    router.add_handler("h", lambda message: None, topic=topic)
+    with pytest.raises(BrokerError, match=f"{own_kafka.sasl_bootstrap}.*{reason}") as raised:
+        await router.run()
+    assert "s3cret" not in f"{caplog.text} {logs} {traceback.format_exception(raised.value)}"
+
+
+async def test_tls_works_and_checks_the_certificate(own_kafka, topic):
+    servers = own_kafka.ssl_bootstrap
+    async with KafkaPubSub(servers, ssl_context=own_kafka.ssl_context(), create_topics=True) as bus:
+        await bus.publish(topic, Message("1"))
+        assert numbers(await read(bus, topic, 1)) == [1]
+    async with KafkaPubSub(servers, ssl_context=ssl.create_default_context()) as bus:
+        with pytest.raises(BrokerError, match="certificate verify failed"):
+            await bus.check_connection()
+
+
+@pytest.mark.parametrize("listener", ["ssl_bootstrap", "sasl_bootstrap"])
+async def test_the_wrong_security_protocol_is_pointed_out(own_kafka, listener):
+    async with KafkaPubSub(getattr(own_kafka, listener)) as bus:
+        with pytest.raises(BrokerError, match="security_protocol"):
+            await bus.check_connection()
+
+
+async def test_an_unreachable_broker_fails_the_start_unless_another_answers(own_kafka, topic):
+    nowhere = f"127.0.0.1:{free_port()}"
+    router = Router("r", KafkaPubSub(nowhere))
+    router.add_handler("h", lambda message: None, topic=topic)
+    with pytest.raises(BrokerError, match=f"{nowhere} cannot be reached"):
+        await router.run()
+    async with KafkaPubSub([nowhere, own_kafka.bootstrap], create_topics=True) as bus:
+        await bus.publish(topic, Message())
+
+
+async def test_a_batch_whose_reply_was_lost_is_stored_once(own_kafka, bus, others, topic):
+    await bus.publish(topic, Message("first"))
+    dropped = own_kafka.proxy.drop_reply_to(b"the second")
+    await bus.publish(topic, Message("the second"))
+    await bus.publish(topic, Message("third"))
+    assert dropped.is_set()
+    assert [r.value for r in await others.records(topic)] == [b"first", b"the second", b"third"]
+
+
+async def test_a_broker_that_takes_only_short_notes_still_gets_the_offset(
+    bus, others, topic, group
+):
+    await bus.publish(topic, *numbered(40))
+    async with bus.subscribe(topic, group=group) as subscription:
+        await subscription.commit((await fetch(subscription, 40))[::2])
+    assert await others.committed(topic, group) == 1
+
+
+async def test_publishing_and_closing_end_though_the_broker_is_silent(
+    own_kafka, connect, bus, topic, group
+):
+    await bus.publish(topic, Message("1"))
+    tasks_before = asyncio.all_tasks()
+    router, errors = Router("r", connect(timeout=2.0, session_timeout=30)), []
+
+    @router.handler("h", topic=topic, group=group, publish_to=f"{topic}.out")
+    async def handle(message: Message) -> str:
+        if message.last_error:
+            errors.append(message.last_error)
+            message.nack(60)
+        own_kafka.proxy.stall()
+        return "output"
+
+    with anyio.fail_after(30):
+        async with router:
+            await until(lambda: errors)
+    assert isinstance(errors[0], PublishError)
+    assert "gave up after 2 s" in str(errors[0])
+    assert not errors[0].permanent
+    await until(lambda: asyncio.all_tasks() <= tasks_before)
+    own_kafka.proxy.resume()
+    assert (await bus.backlog(topic, group)).waiting == 1
+
+
+async def test_a_silent_broker_shows_in_the_state_and_is_ridden_out(
+    own_kafka, connect, topic, group
+):
+    router, seen = Router("r", bus := connect(timeout=2.0)), []
+
+    @router.handler("h", topic=topic, group=group)
+    async def handle(number: int) -> None:
+        seen.append(number)
+
+    async with router:
+        own_kafka.proxy.stall()
+        await until(lambda: router.handlers["h"].state == "reconnecting")
+        own_kafka.proxy.resume()
+        await until(lambda: router.handlers["h"].state == "running")
+        await bus.publish(topic, Message("1"))
+        await until(lambda: seen)
+
+
+async def test_a_broker_killed_under_load_loses_nothing(
+    own_kafka, connect, topic, group, logs, caplog, record_property
+):
+    bus, output = connect(partitions=3, timeout=3.0), f"{topic}.out"
+    router, calls = Router("r", bus), Counter()
+    await bus.publish(topic, *numbered(3000, keys=100))
+
+    @router.handler("h", topic=topic, group=group, publish_to=output, concurrency=16)
+    async def relay(number: int) -> int:
+        await anyio.sleep(0.01)
+        calls[number] += 1
+        return number
+
+    async with router:
+        await until(lambda: len(calls) > 500)
+        own_kafka.kill()
+        await anyio.to_thread.run_sync(own_kafka.start)
+        await until(lambda: len(calls) == 3000, 60)
+        await drained(bus, topic, group, 60)
+    assert len(logs) + len(caplog.records) < 100
+    assert lines(logs, "failed")
+    async with OtherClients(own_kafka.url) as others:
+        stored = [int(record.value) for record in await others.records(output)]
+    assert set(stored) == set(range(3000))
+    record_property("duplicates", len(stored) - 3000)
+    print(f"{calls.total() - 3000} repeated calls and {len(stored) - 3000} duplicate outputs")
