@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.pubsub.kafka._watermark import Watermark
@@ -19,6 +19,7 @@ def items(*offsets):
     return {offset: object() for offset in offsets}
 
 
+@settings(max_examples=300)
 @given(st.sets(st.integers(0, 80), min_size=5).map(sorted), steps)
 def test_it_agrees_with_a_set_of_finished_offsets_across_restarts(log, steps):
     watermark, finished, handed_out = Watermark(0), set(), {}
