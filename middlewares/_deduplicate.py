@@ -15,6 +15,7 @@ from headrace import HandlerFunc, Message, RetryLater
 from headrace._arguments import check_seconds
 from headrace._context import HandlerContext, handler_context
 from headrace._errors import ArgumentTypeError
+from headrace.middlewares._attempts import stop_if_withdrawn
 from headrace.middlewares._callbacks import check_takes
 from headrace.middlewares._ledgers import Claim, LocalLedger, RedisLedger
 from headrace.middlewares._shared_redis import SharedRedis
@@ -68,6 +69,7 @@ class Deduplicate:
                 key = blake2b(scope + _as_bytes(mark), digest_size=16).hexdigest()
                 if not await self._claim(key, message, context):
                     return ()
+                stop_if_withdrawn(message)
             return await handle(message)
 
         return deduplicate

@@ -1,7 +1,7 @@
 """Finding the message that kills the process, by running each suspect alone."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 from anyio.lowlevel import RunVar
@@ -11,6 +11,7 @@ from headrace._context import HandlerContext, handler_context
 from headrace._errors import describe
 from headrace._tasks import Bell
 from headrace.backend import AssignsBlame
+from headrace.middlewares._attempts import stop_if_withdrawn
 
 # The call that we wait for may itself be waiting for ours, so no wait here is without end.
 _PATIENCE = 30.0
@@ -44,7 +45,13 @@ class _Quarantine:
                 with anyio.move_on_after(_PATIENCE):
                     await self.changed.until(lambda: not self.ordinary)
                 await self._blame(message, context)
-            yield
+            try:
+                stop_if_withdrawn(message)
+                yield
+            finally:
+                # It has survived its turn, so a later crash is not its doing.
+                with suppress(RetryLater):
+                    await self._blame(None, context)
         finally:
             if has_turn:
                 self._turn.release()
@@ -64,7 +71,7 @@ class _Quarantine:
             return True
         return False
 
-    async def _blame(self, message: Message, context: HandlerContext) -> None:
+    async def _blame(self, message: Message | None, context: HandlerContext) -> None:
         try:
             for other in self.handlers:
                 if isinstance(other.subscription, AssignsBlame) and not other.closing.passed:
@@ -92,6 +99,7 @@ def quarantined(handle: HandlerFunc, max_deliveries: int) -> HandlerFunc:
                 return await handle(message)
         if quarantine.suspects:
             await quarantine.wait_for_suspects(context)
+            stop_if_withdrawn(message)
         quarantine.ordinary += 1
         try:
             return await handle(message)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from headrace import HandlerFunc, Message, Middleware, RetryLater
+from headrace import HandlerFunc, Message, Middleware
 from headrace._arguments import check_count, check_name, check_seconds
 from headrace._context import HandlerContext, handler_context
 from headrace._errors import ArgumentTypeError
 from headrace._tasks import Bell
-from headrace.middlewares._attempts import is_withdrawn
+from headrace.middlewares._attempts import stop_if_withdrawn
 from headrace.middlewares._budgets import LocalBudget, Pace, RedisBudget
 from headrace.middlewares._shared_redis import SharedRedis
 
@@ -71,8 +71,7 @@ class Throttle:
         async def throttle(message: Message) -> Sequence[Message]:
             with context.unless_closing():
                 await self._wait_for_turn(priority, context)
-            if is_withdrawn(message):
-                raise RetryLater(0)
+            stop_if_withdrawn(message)
             return await handle(message)
 
         return throttle

@@ -8,20 +8,23 @@ import time
 import anyio
 from redis.asyncio import Redis
 
-from headrace import Router
+from headrace import RetryLater, Router
 from headrace.middlewares import Deduplicate, PoisonQueue, Throttle
 from headrace.pubsub import from_url
 
 
 async def main(url, topic, role):
-    client, router = Redis.from_url(url), Router("app", from_url(url, lease=0.5))
+    client = Redis.from_url(url)
+    router = Router("app", from_url(url, lease=2 if role == "fragile" else 30))
 
     async def work(text: str):
         await anyio.sleep(0.01)
         if text == "killer":
             os.kill(os.getpid(), signal.SIGKILL)
+        if text == "unlucky":
+            raise RetryLater(3600)
         if role == "fragile":
-            await anyio.sleep(0.02)
+            await anyio.sleep(0.02)  # Long enough to be killed, if it ran beside the killer.
         await client.rpush(f"{topic}:calls", f"{text} {time.time()}")
 
     throttle = Throttle(20, redis=url, name=topic)

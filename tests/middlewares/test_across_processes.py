@@ -107,3 +107,27 @@ async def test_a_message_that_kills_the_process_is_poisoned_and_its_neighbours_a
     assert entry.payload == b"killer"
     assert "delivered 3 times" in entry.metadata["reason_poisoned"]
     assert {text for text, _ in await replicas.calls()} == set("abcdeuvwxyz")
+
+
+async def test_a_suspect_that_survived_its_turn_is_not_charged_with_a_later_crash(replicas):
+    stream = f"{replicas.topic}:fragile"
+
+    async def deliveries():
+        pending = await replicas.client.xpending_range(stream, "app.fragile", "-", "+", 1)
+        return pending[0]["consumer"], pending[0]["times_delivered"]
+
+    await replicas.send("fragile", ["unlucky", "killer"])
+    for _ in range(2):
+        await until(replicas.spawn("fragile").poll, 60)
+    await replicas.client.xack(stream, "app.fragile", (await replicas.client.xrange(stream))[1][0])
+    dead, _ = await deliveries()
+
+    async def survived():
+        consumer, count = await deliveries()
+        return consumer != dead and count == 1
+
+    process = replicas.spawn("fragile")
+    await until(survived)
+    await replicas.send("fragile", ["killer"])
+    await until(process.poll, 60)
+    assert (await deliveries())[1] == 1

@@ -68,3 +68,19 @@ async def test_while_its_redis_is_down_messages_wait(service, own_redis, logs):
         await service.settle()
     assert func.payloads == ["a", "b"]
     assert handler.stats().nacked == 0
+
+
+async def test_a_message_withdrawn_while_it_waits_is_not_started(service):
+    def withdraw_one(handle):
+        async def withdrawing(message):
+            if message.payload == b"lost":
+                message.withdraw()
+            return await handle(message)
+
+        return withdrawing
+
+    handler = service.add(func := Flaky(0), withdraw_one, Throttle(1000))
+    async with service.router:
+        await service.send("lost", "kept")
+        await until(lambda: handler.stats().acked)
+    assert func.payloads == ["kept"]
