@@ -13,12 +13,11 @@ pytestmark = pytest.mark.anyio
 
 async def test_while_it_is_open_messages_wait_without_spending_attempts(service):
     func = Flaky()
-    handler = service.add(func, PoisonQueue("poison", max_attempts=2), CircuitBreaker(3, 3600))
+    handler = service.add(func, PoisonQueue("poison", max_attempts=1), CircuitBreaker(3, 3600))
     async with service.router:
         await service.send(*"abcdef")
-        await until(lambda: handler.stats().nacked >= 9)
-    assert len(func.calls) == 3
-    assert len(service.payloads("poison")) <= 1  # only one that was really called twice
+        await until(lambda: handler.stats().nacked == 3)
+    assert func.payloads == service.payloads("poison") == ["a", "b", "c"]
 
 
 async def test_one_trial_at_a_time_until_one_succeeds(service, logs):
