@@ -1,9 +1,12 @@
 """Closing on SIGINT and SIGTERM."""
 
+import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio
@@ -13,6 +16,7 @@ from headrace._errors import LifecycleError
 from headrace._tasks import background
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_EXIT_GRACE = 1.0
 
 
 class SignalsHandler:
@@ -44,4 +48,14 @@ async def _close_on(signals: AsyncIterator[int], router: Router) -> None:
     await router.close()
     async for number in signals:
         router._log.warning("forcing the close", signal=signal.Signals(number).name)
+        threading.Thread(target=_end_a_stuck_exit, daemon=True).start()
         await router.close(timeout=0)
+
+
+def _end_a_stuck_exit() -> None:
+    """Python waits at exit for every thread, even one that a forced close has abandoned."""
+    threading.main_thread().join()
+    time.sleep(_EXIT_GRACE)
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(1)
