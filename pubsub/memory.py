@@ -116,6 +116,13 @@ class MemoryPubSub:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
+    async def _groups(self) -> dict[str, list[str]]:
+        """Every topic, with its groups."""
+        return {
+            topic: sorted(name for name in log.groups if isinstance(name, str))
+            for topic, log in sorted(self._topics.items())
+        }
+
     def _topic(self, name: str) -> _Topic:
         if (log := self._topics.get(name)) is None:
             log = self._topics[check_name("topic", name)] = _Topic()

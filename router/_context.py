@@ -45,6 +45,7 @@ class HandlerContext:
     info: HandlerInfo
     identity: str
     concurrency: int
+    atomic: bool = False
     router_publisher: Publisher | None
     log: SparingLog
     middlewares: Sequence[Middleware] = ()

@@ -1,48 +1,28 @@
 """From a user's function, typed or plain, to a `HandlerFunc`."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from operator import attrgetter
-from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import Any
 
 from headrace import _json
 from headrace._context import HandlerFunc
-from headrace._errors import ArgumentTypeError, HeadraceError, Reject
+from headrace._errors import HeadraceError, Reject
 from headrace._message import Message
-from headrace._threads import in_threads
+from headrace._signature import Signature
 from headrace._uuids import derived_uuid
-
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Function:
-    """A function whose signature has been checked.
-
-    Attributes:
-        takes: The annotation of its first parameter.
-        takes_message: Whether a second parameter asks for the message.
-    """
+    """A function whose signature has been checked, and whose input can be decoded."""
 
     def __init__(self, func: Callable[..., Any]) -> None:
-        if not callable(func):
-            raise ArgumentTypeError(f"a handler needs a function, not {type(func).__name__}")
-        self.func = func
-        target = _target_of(func)
-        self.name: str = getattr(target, "__qualname__", repr(target))
-        self.is_async = inspect.iscoroutinefunction(target)
-        if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
-            raise ArgumentTypeError(f"{self.name} is a generator: return a list of messages")
-        self._namespace = getattr(inspect.unwrap(target), "__globals__", {})
-        self.takes, self.takes_message = self._read_signature()
-        self._decode = reader_for(self.takes)
+        self.signature = Signature(func)
+        self._decode = reader_for(self.signature.takes)
 
     def as_handler(self, identity: str, concurrency: int) -> HandlerFunc:
         """Decode, call, and turn the result into addressed messages."""
-        call = self.func if self.is_async else in_threads(self.func, concurrency)
-        decode, takes_message = self._decode, self.takes_message
+        call = self.signature.as_async(concurrency)
+        decode, takes_message = self._decode, self.signature.takes_message
 
         async def handle(message: Message) -> Sequence[Message]:
             argument = message if decode is None else decode(message)
@@ -50,52 +30,6 @@ class Function:
             return () if result is None else stamped(as_outputs(result), message, identity)
 
         return handle
-
-    def _read_signature(self) -> tuple[Any, bool]:
-        try:
-            parameters = list(inspect.signature(self.func).parameters.values())
-        except ValueError:  # Some built-ins have none to read.
-            return Message, False
-        if not parameters or parameters[0].kind not in (*_POSITIONAL, _VARIADIC[0]):
-            raise ArgumentTypeError(
-                f"{self.name} must take the message, or its decoded payload, as its first "
-                "positional parameter"
-            )
-        first, *others = parameters
-        takes_message = False
-        if others and others[0].kind in _POSITIONAL:
-            takes_message = self._annotation(others[0]) in (Message, Message | None)
-        for extra in others[takes_message:]:
-            if extra.default is extra.empty and extra.kind not in _VARIADIC:
-                raise ArgumentTypeError(
-                    f"{self.name} has a parameter {extra.name!r} that the router cannot fill: "
-                    "give it a default, bind it with functools.partial, or, if it is the second, "
-                    "annotate it as Message"
-                )
-        takes = self._annotation(first)
-        return Message if takes is first.empty else takes, takes_message
-
-    def _annotation(self, parameter: inspect.Parameter) -> Any:
-        # One at a time: the function's other annotations may exist only for type checkers.
-        holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
-        try:
-            return get_type_hints(holder, self._namespace, include_extras=True)["it"]
-        except NameError as error:
-            if parameter.annotation == "Message":
-                return Message
-            if parameter.default is not parameter.empty:
-                return parameter.empty
-            raise ArgumentTypeError(
-                f"the annotation of {parameter.name!r} in {self.name} cannot be resolved "
-                f"({error}): define or import that type at the top of its module"
-            ) from None
-
-
-def _target_of(func: Any) -> Any:
-    """The function that runs when `func` is called."""
-    while isinstance(func, partial):
-        func = func.func
-    return func if inspect.isroutine(func) or inspect.iscoroutinefunction(func) else func.__call__
 
 
 def reader_for(kind: Any) -> Callable[[Message], Any] | None:

@@ -158,7 +158,7 @@ class Handler:
             if publisher is not source.subscriber and isinstance(publisher, ChecksConnection):
                 await publisher.check_connection()
             async with (
-                resources.using([*context.middlewares, self._function.func]),
+                resources.using([*context.middlewares, self._function.signature.func]),
                 source.subscribe() as subscription,
             ):
                 context.closing.spare(subscribing)

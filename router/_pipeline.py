@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from headrace._atomic import AtomicOutbox
 from headrace._context import HandlerContext, HandlerFunc, Middleware
 from headrace._errors import ArgumentTypeError
 from headrace._flow import Flow
@@ -55,7 +56,8 @@ class Pipeline:
     ) -> None:
         self.flow = Flow(source, subscription, context.log)
         self._context = context
-        self._outbox = Outbox(self.flow, context, partial(audience.tell, "published"))
+        outbox = AtomicOutbox if context.atomic else Outbox
+        self._outbox = outbox(self.flow, context, partial(audience.tell, "published"))
         self._workers = Workers(self.flow, handle, self._outbox)
         self.flow.hooks.runnable = self._workers.rouse
 

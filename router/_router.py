@@ -38,6 +38,7 @@ class _ReadingOptions(TypedDict, total=False):
 class _Options(_ReadingOptions, total=False):
     publish_to: str | None
     publisher: Publisher | None
+    atomic: bool
 
 
 class Router:
@@ -115,6 +116,7 @@ class Router:
         prefetch: int | None = None,
         redelivery: Backoff = DEFAULT_REDELIVERY,
         middlewares: Iterable[Middleware] = (),
+        atomic: bool = False,
     ) -> Handler:
         """Call `func` for each message of `topic`. On a running router, follow with `run_handlers`.
 
@@ -136,6 +138,8 @@ class Router:
             prefetch: The most messages to hold unacked. By default 1,000, or twice `concurrency`.
             redelivery: The waits between a message's attempts.
             middlewares: For this handler alone, the first outermost.
+            atomic: Store the outputs and the ack in one step, so that each output is stored
+                exactly once. Only from Redis to the same Redis.
         """
         if publisher is not None:
             check_backend("publisher", publisher, "publish")
@@ -154,6 +158,7 @@ class Router:
             topic,
             publisher,
             publish_to,
+            atomic,
             subscriber=subscriber,
             group=group,
             start=start,
@@ -172,7 +177,7 @@ class Router:
             raise ArgumentTypeError(
                 f"add_no_publisher_handler takes no {min(unknown)}=: see add_handler"
             )
-        return self._add(name, func, topic, None, None, **options)
+        return self._add(name, func, topic, None, None, False, **options)
 
     def handler(self, name: str, *, topic: str, **options: Unpack[_Options]) -> Callable[[F], F]:
         """`add_handler` as a decorator, which gives the function back unchanged."""
@@ -294,6 +299,7 @@ class Router:
         topic: str,
         publisher: Publisher | None,
         publish_to: str | None,
+        atomic: bool,
         **options: Unpack[_ReadingOptions],
     ) -> Handler:
         life = self._life
@@ -317,6 +323,7 @@ class Router:
             ),
             identity=source.group or default_group,
             concurrency=source.concurrency,
+            atomic=atomic,
             router_publisher=self._publisher,
             log=SparingLog(self._logger, router=self.name, handler=name, topic=topic),
         )

@@ -162,6 +162,11 @@ async def supervised(
     raise_all(errors)
 
 
+def is_cancelled() -> bool:
+    """Whether a scope around the caller is cancelled. If not, a `CancelledError` is a stray."""
+    return anyio.current_effective_deadline() == -math.inf
+
+
 def raise_all(errors: list[Exception]) -> None:
     """Raise a single error as itself, and several as a group."""
     if len(errors) > 1:

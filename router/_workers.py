@@ -1,7 +1,6 @@
 """The tasks that call a handler's function."""
 
 import asyncio
-import math
 import types
 from collections.abc import AsyncIterator, Coroutine, Generator, Sequence
 from contextlib import asynccontextmanager
@@ -18,7 +17,7 @@ from headrace._errors import HeadraceError, RetryLater
 from headrace._flow import Flow
 from headrace._message import Message
 from headrace._outbox import Outbox
-from headrace._tasks import task_group
+from headrace._tasks import is_cancelled, task_group
 
 _Call = Coroutine[Any, Any, Sequence[Message]]
 
@@ -135,7 +134,7 @@ class Workers:
             self._seeking += 1
 
     def _settle_cancelled(self, message: Message, cancellation: BaseException) -> None:
-        if anyio.current_effective_deadline() == -math.inf:
+        if is_cancelled():
             self.interrupted.append(message.uuid)
             self._flow.settle(message, None if message._acked else RetryLater(0))
             raise cancellation

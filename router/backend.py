@@ -12,6 +12,7 @@ from headrace._message import Message
 
 __all__ = [
     "Backlog",
+    "CommitsAtomically",
     "MergesPublishes",
     "Publisher",
     "ReportsBacklog",
@@ -98,6 +99,20 @@ class ReportsBacklog(Protocol):
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog, or None if there is no such group."""
+
+
+@runtime_checkable
+class CommitsAtomically(Protocol):
+    """A subscription that can store a message's outputs and its ack in one step."""
+
+    def can_commit_with(self, publisher: Publisher) -> bool:
+        """Whether `commit_with` stores outputs where `publisher` would."""
+
+    async def commit_with(self, batch: Sequence[tuple[Message, Sequence[Message]]]) -> None:
+        """For each input that nobody has acked yet, store its outputs and ack it, or do neither.
+
+        Each output's `to` names its topic. `commit` is still called for the inputs afterwards.
+        """
 
 
 @runtime_checkable

@@ -11,6 +11,7 @@ from headrace._log import SparingLog, default_logger
 from headrace._message import check_outgoing
 from headrace.backend import Backlog, Start
 from headrace.pubsub.redis import _scripts, _wire
+from headrace.pubsub.redis._inventory import all_groups
 from headrace.pubsub.redis._readers import GroupMember, PrivateReader
 from headrace.pubsub.redis._retention import Retention
 from headrace.pubsub.redis._server import Server
@@ -64,7 +65,13 @@ class RedisPubSub:
             return PrivateReader(self._server, topic, self._retention).opened(start)
         log = SparingLog(default_logger(), topic=topic, group=group)
         member = GroupMember(
-            self._server, topic, self._retention, group=group, lease=self._lease, log=log
+            self._server,
+            topic,
+            self._retention,
+            group=group,
+            lease=self._lease,
+            writer=self._writer,
+            log=log,
         )
         return member.opened(start)
 
@@ -93,6 +100,10 @@ class RedisPubSub:
             await self._writer.aclose()
         finally:
             await self._server.aclose()
+
+    async def _groups(self) -> dict[str, list[str]]:
+        """Every topic, with its groups."""
+        return await all_groups(self._server)
 
     async def __aenter__(self) -> Self:
         return self

@@ -13,11 +13,12 @@ import anyio
 from headrace import BrokerError, Message
 from headrace._log import SparingLog
 from headrace._tasks import background
-from headrace.backend import Start
+from headrace.backend import Publisher, Start
 from headrace.pubsub.redis import _scripts, _wire
 from headrace.pubsub.redis._lease import Lease
 from headrace.pubsub.redis._retention import Retention
 from headrace.pubsub.redis._server import Argument, RefusedError, Server
+from headrace.pubsub.redis._writer import Writer
 
 _LONGEST_BLOCK = 3.0
 _RELEASE_TIMEOUT = 1.5
@@ -94,12 +95,14 @@ class GroupMember(Reader):
         *,
         group: str,
         lease: float,
+        writer: Writer,
         log: SparingLog,
     ) -> None:
         super().__init__(server, topic, retention)
         self._group = group
         self._consumer = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
         self._lease = Lease(server, topic, group, self._consumer, lease)
+        self._writer = writer
         self._log = log
         self._claim_interval = min(lease / 4, _LONGEST_BLOCK)
         self._claim_due = 0.0
@@ -122,6 +125,26 @@ class GroupMember(Reader):
         if ids := [message.receipt for message in messages]:
             await self._server.call("XACK", self._topic, self._group, *ids)
             self._lease.drop(ids)
+
+    def can_commit_with(self, publisher: Publisher) -> bool:
+        """Whether the publisher writes to this very database."""
+        other = getattr(publisher, "_server", None)
+        return isinstance(other, Server) and other.database == self._server.database
+
+    async def commit_with(self, batch: Sequence[tuple[Message, Sequence[Message]]]) -> None:
+        """Add each input's outputs and ack it in one script, unless it is no longer pending."""
+        topics: dict[str, int] = {}
+        arguments: list[Argument] = []
+        for message, outputs in batch:
+            arguments += (message.receipt, len(outputs))
+            for output in outputs:
+                topic = output.to or ""
+                arguments.append(topics.setdefault(topic, len(topics) + 2))
+                arguments += self._writer.encode(topic, [output])[0]
+        keys = [self._topic, *topics]
+        await self._server.run(_scripts.COMMIT_WITH, keys, self._group, *arguments)
+        for topic in topics:
+            await self._retention.apply(topic)
 
     async def _read(self, limit: int, *, wait: bool) -> list[Message]:
         lease = self._lease

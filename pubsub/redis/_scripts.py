@@ -45,7 +45,7 @@ local function now_ms()
 end
 """
 
-ADD_ENTRY = """
+_ADD_ENTRY = """
 local function add_entry(stream, i)
   if ARGV[i + 3] == '' then
     return redis.pcall('XADD', stream, '*', '_watermill_message_uuid', ARGV[i],
@@ -58,7 +58,7 @@ end
 
 # ARGV: four values for each entry. Returns how many were stored, and the error that ended it.
 PUBLISH = Script(
-    ADD_ENTRY
+    _ADD_ENTRY
     + """
 for i = 1, #ARGV, 4 do
   local reply = add_entry(KEYS[1], i)
@@ -68,7 +68,38 @@ return {#ARGV / 4, ''}
 """
 )
 
+# KEYS[2..]: the outputs' streams. ARGV: group, then for each input its id and its number of
+# outputs, and for each of those an index into KEYS and the entry's four values.
+COMMIT_WITH = Script(
+    _ADD_ENTRY
+    + """
+-- A script that fails is not rolled back, so what can fail is found out before the first write.
+for i = 2, #KEYS do redis.call('XLEN', KEYS[i]) end
+local i = 2
+while i <= #ARGV do
+  local id, after = ARGV[i], i + 2 + 5 * ARGV[i + 1]
+  if #redis.call('XPENDING', KEYS[1], ARGV[1], id, id, 1) > 0 then
+    for output = i + 2, after - 1, 5 do
+      local reply = add_entry(KEYS[tonumber(ARGV[output])], output + 1)
+      if type(reply) == 'table' then return reply end
+    end
+    redis.call('XACK', KEYS[1], ARGV[1], id)
+  end
+  i = after
+end
+"""
+)
+
 LAST_ID = Script(_COMMON + "return last_id()")
+
+GROUP_NAMES = Script(
+    _COMMON
+    + """
+local names = {}
+for name in pairs(groups()) do names[#names + 1] = name end
+return names
+"""
+)
 
 # ARGV: group, the id to start after. Returns whether it is new, its place, and the stream's length.
 JOIN = Script(

@@ -51,6 +51,7 @@ class Server:
 
     Attributes:
         address: For messages. It never holds the password.
+        database: Equal for two that reach the same data by the same address.
     """
 
     def __init__(self, url_or_client: str | redis.Redis, timeout: float) -> None:
@@ -61,6 +62,7 @@ class Server:
             or settings.get("path")
             or f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
         )
+        self.database = (self.address, int(settings.get("db", 0)))
         self.timeout = timeout
         self.closed = False
         self._idle: list[AbstractConnection] = []

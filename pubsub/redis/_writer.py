@@ -39,7 +39,7 @@ class Writer:
     async def publish(self, topic: str, messages: Sequence[Message]) -> None:
         """Store the messages, or raise `PublishError`."""
         stored = 0
-        for entries, size in self.encode(topic, messages):
+        for entries, size in _split(self.encode(topic, messages)):
             count, reason = await self._offer(topic, entries, size)
             stored += count
             if count < len(entries):
@@ -47,28 +47,15 @@ class Writer:
                     f"publishing to {topic!r} failed: {reason}", unsent=messages[stored:]
                 )
 
-    def encode(
-        self, topic: str, messages: Sequence[Message]
-    ) -> list[tuple[list[_wire.Entry], int]]:
-        """The entries in batches, each with its size. If one cannot be stored, none will be."""
-        batches: list[tuple[list[_wire.Entry], int]] = []
-        entries: list[_wire.Entry] = []
-        total = 0
-        for message in messages:
-            try:
-                entry = _wire.encode(message)
-            except UnicodeEncodeError:
-                raise _refusal(topic, messages, "has half a surrogate pair in its text") from None
-            size = sum(map(len, entry))
-            if size > self._max_size:
-                problem = f"has {size:,} bytes, and max_size is {self._max_size:,}"
-                raise _refusal(topic, messages, problem)
-            if entries and not _fits(len(entries) + 1, total + size):
-                batches.append((entries, total))
-                entries, total = [], 0
-            entries.append(entry)
-            total += size
-        return [*batches, (entries, total)] if entries else batches
+    def encode(self, topic: str, messages: Sequence[Message]) -> list[_wire.Entry]:
+        """The messages as entries. If one can never be stored, all are refused."""
+        try:
+            entries = [_wire.encode(message) for message in messages]
+        except UnicodeEncodeError:
+            raise _refusal(topic, messages, "has half a surrogate pair in its text") from None
+        if (size := max(map(_size_of, entries), default=0)) > self._max_size:
+            raise _refusal(topic, messages, f"has {size:,} bytes; max_size is {self._max_size:,}")
+        return entries
 
     async def aclose(self) -> None:
         """Wait for what is being sent."""
@@ -109,6 +96,20 @@ class Writer:
 
 def _fits(entries: int, size: int) -> bool:
     return entries <= _BATCH_ENTRIES and size <= _BATCH_BYTES
+
+
+def _size_of(entry: _wire.Entry) -> int:
+    uuid, metadata, payload, key = entry
+    return len(uuid) + len(metadata) + len(payload) + len(key)
+
+
+def _split(entries: list[_wire.Entry]) -> list[tuple[list[_wire.Entry], int]]:
+    """Halve the entries until each part fits one call, and give each part with its size."""
+    size = sum(map(_size_of, entries))
+    if len(entries) <= 1 or _fits(len(entries), size):
+        return [(entries, size)] if entries else []
+    middle = len(entries) // 2
+    return _split(entries[:middle]) + _split(entries[middle:])
 
 
 def _next_batch(waiting: deque[_Offer]) -> list[_Offer]:

@@ -1,0 +1,148 @@
+"""The inside of a worker process.
+
+It receives ("call", number, handler, message, last error) and ("cancel", number). It sends
+("ready",) or ("refused", reason) once, and for each call perhaps ("decided", number, acked, delay),
+and then ("returned", number, outputs), ("raised", number, error, traceback) or ("cancelled",
+number).
+"""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from typing import Any, NoReturn
+
+import anyio
+from structlog.contextvars import bind_contextvars
+
+from headrace import _frames
+from headrace._context import HandlerContext, HandlerFunc, HandlerInfo, running_handler
+from headrace._errors import HeadraceError, LifecycleError, describe
+from headrace._function import Function
+from headrace._log import SparingLog, default_logger
+from headrace._message import Message
+from headrace._tasks import EventLoop, is_cancelled, task_group
+
+EXIT_GRACE = 1.0
+"""How long a worker gets to end by itself once its parent has hung up."""
+
+Caller = tuple[HandlerInfo, str, int]
+"""A handler's info, identity and concurrency."""
+
+
+def main(connection: socket.socket, pickled_function: bytes) -> None:
+    """Serve calls until the parent hangs up."""
+    # A terminal or a service manager signals the whole group. Draining is the parent's job.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    connection.setblocking(True)
+    connection.set_inheritable(False)
+    try:
+        function = Function(pickle.loads(pickled_function))
+    except Exception as error:
+        connection.sendall(_frames.frame("refused", describe(error)))
+    else:
+        anyio.run(_Worker(connection, function).serve)
+
+
+class _RemoteMessage(Message):
+    """Reports its verdict to the parent, which holds the real one."""
+
+    __slots__ = ("report",)
+
+    report: Callable[[bool, float | None], None]
+
+    def on_settled(self, callback: object) -> NoReturn:
+        raise LifecycleError("on_settled does not work in a worker process: use it in middleware")
+
+    def _decide(self, acked: bool, delay: float | None) -> bool:
+        if stands := super()._decide(acked, delay):
+            self.report(acked, delay)
+        return stands
+
+
+class _Worker:
+    def __init__(self, connection: socket.socket, function: Function) -> None:
+        self._connection = connection
+        self._function = function
+        self._sending = threading.Lock()
+        self._scopes: dict[int, anyio.CancelScope] = {}
+        self._handlers: dict[Caller, tuple[HandlerContext, HandlerFunc]] = {}
+
+    async def serve(self) -> None:
+        func: Any = self._function.signature.func
+        async with AsyncExitStack() as stack, task_group() as self._tasks:
+            if isinstance(func, AbstractAsyncContextManager):
+                await stack.enter_async_context(func)
+            threading.Thread(target=self._listen, args=[EventLoop()], daemon=True).start()
+            self._send("ready")
+            await anyio.sleep_forever()
+
+    def _listen(self, loop: EventLoop) -> None:
+        """In a thread, so that the parent's death is noticed even while a call blocks the loop."""
+        with suppress(OSError), self._connection.makefile("rb") as frames:
+            while len(header := frames.read(_frames.HEADER.size)) == _frames.HEADER.size:
+                with suppress(EOFError, pickle.UnpicklingError):
+                    body = frames.read(*_frames.HEADER.unpack(header))
+                    loop.call(self._obey, *pickle.loads(body))
+        loop.call(self._tasks.cancel_scope.cancel)
+        time.sleep(EXIT_GRACE)
+        with suppress(Exception):
+            sys.stdout.flush()
+        os._exit(1)
+
+    def _obey(self, order: str, number: int, *details: Any) -> None:
+        if order == "call":
+            self._scopes[number] = anyio.CancelScope()
+            self._tasks.start_soon(self._call, number, *details)
+        elif number in self._scopes:
+            self._scopes[number].cancel()
+
+    async def _call(self, number: int, caller: Caller, packed: Any, last_error: Any) -> None:
+        context, handle = self._handler_for(caller)
+        message = _RemoteMessage()
+        _frames.unpack_message(message, packed)
+        message.last_error = last_error and _frames.unpack_error(last_error)
+        message.report = lambda acked, delay: self._send("decided", number, acked, delay)
+        running_handler.set(context)
+        info = context.info
+        bind_contextvars(handler=info.name, topic=info.subscribe_topic, uuid=message.uuid)
+        with self._scopes[number] as scope:
+            try:
+                outputs = await handle(message)
+                self._send("returned", number, [_frames.pack_message(m) for m in outputs])
+            except (Exception, asyncio.CancelledError) as error:
+                if isinstance(error, asyncio.CancelledError) and is_cancelled():
+                    raise
+                failure = error if isinstance(error, Exception) else HeadraceError(describe(error))
+                trace = "".join(traceback.format_exception(error))
+                self._send("raised", number, _frames.pack_error(failure), trace)
+        del self._scopes[number]
+        if scope.cancelled_caught:
+            self._send("cancelled", number)
+
+    def _handler_for(self, caller: Caller) -> tuple[HandlerContext, HandlerFunc]:
+        if caller not in self._handlers:
+            info, identity, concurrency = caller
+            context = HandlerContext(
+                info=info,
+                identity=identity,
+                concurrency=concurrency,
+                router_publisher=None,
+                log=SparingLog(default_logger()),
+            )
+            self._handlers[caller] = context, self._function.as_handler(identity, concurrency)
+        return self._handlers[caller]
+
+    def _send(self, *parts: object) -> None:
+        # Blocking, so that a result leaves even if the next call never awaits.
+        frame = _frames.frame(*parts)
+        with self._sending, suppress(OSError):
+            self._connection.sendall(frame)
