@@ -36,22 +36,22 @@ class Backlog(Protocol):
 def throughput(contender: Contender, backlog: Backlog) -> float:
     """Messages a second from first delivery to last ack, which leaves everyone's start-up out."""
     backlog.rewind()
-    with _running(contender) as process:
-        start = _time_when(backlog.begun, process)
-        return backlog.size / (_time_when(backlog.drained, process) - start)
+    with running(contender) as process:
+        start = time_when(backlog.begun, process)
+        return backlog.size / (time_when(backlog.drained, process) - start)
 
 
 def peak_memory(contender: Contender, backlog: Backlog) -> float:
     """The most resident memory that the contender used, in MiB. Linux only."""
     backlog.rewind()
-    with _running(contender) as process:
-        _time_when(backlog.drained, process)
+    with running(contender) as process:
+        time_when(backlog.drained, process)
         # Not getrusage: a child's figure there starts from its parent's.
         status = Path(f"/proc/{process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def _time_when(condition: Callable[[], bool], process: BaseProcess) -> float:
+def time_when(condition: Callable[[], bool], process: BaseProcess) -> float:
     deadline = time.perf_counter() + _PATIENCE
     while not condition():
         if not process.is_alive():
@@ -63,7 +63,7 @@ def _time_when(condition: Callable[[], bool], process: BaseProcess) -> float:
 
 
 @contextmanager
-def _running(contender: Contender) -> Iterator[BaseProcess]:
+def running(contender: Contender) -> Iterator[BaseProcess]:
     process = multiprocessing.get_context("spawn").Process(target=_compete, args=[contender])
     process.start()
     try:

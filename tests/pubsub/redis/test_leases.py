@@ -1,0 +1,174 @@
+"""Who holds an entry, and how it passes to another."""
+
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import anyio
+import pytest
+
+from headrace import Message
+from headrace.pubsub.redis import RedisPubSub
+from tests.support.messages import numbered, numbers
+from tests.support.waiting import drained, lines, until
+
+pytestmark = pytest.mark.anyio
+
+
+def collecting(seen):
+    async def collect(message):
+        seen.append(message)
+
+    return collect
+
+
+async def test_what_dead_consumers_held_is_recovered_and_then_they_are_removed(
+    redis_url, client, topic, service
+):
+    async with RedisPubSub(redis_url, lease=1) as bus:
+        await bus.publish(topic, *numbered(3500))
+        await client.xgroup_create(topic, "g", "0")
+        await client.xreadgroup("g", "died-first", {topic: ">"}, count=3500)
+        await client.xautoclaim(topic, "g", "died-claiming", 0, count=1200)
+        await client.xdel(topic, (await client.xrevrange(topic, count=1))[0][0])
+
+        async def only_the_living():
+            names = [member["name"] for member in await client.xinfo_consumers(topic, "g")]
+            return not any(name.startswith(b"died") for name in names)
+
+        async with service(bus, collecting(seen := [])):
+            await until(only_the_living)
+            await drained(bus, topic, "g")
+    assert sorted(numbers(seen)) == list(range(3499))
+    assert Counter(message.deliveries for message in seen) == {3: 1200, 2: 2299}
+    assert await client.xinfo_consumers(topic, "g") == []
+
+
+async def test_a_call_that_lasts_five_leases_runs_once_and_so_do_those_behind_it(
+    redis_url, topic, service
+):
+    calls = []
+
+    async def func(number: int):
+        calls.append(number)
+        await anyio.sleep(3 if number == 0 else 0)
+
+    async with RedisPubSub(redis_url, lease=0.6) as bus:
+        await bus.publish(topic, *numbered(20, keys=1))
+        async with service(bus, func, concurrency=2) as first:
+            await until(lambda: first.handlers["h"].stats().received == 20)
+            async with service(bus, func):
+                await drained(bus, topic, "g")
+    assert calls == list(range(20))
+
+
+async def test_a_running_peer_takes_over_what_is_released_without_waiting_for_the_lease(
+    redis_url, topic, service
+):
+    async with RedisPubSub(redis_url, lease=600) as bus:
+        await bus.publish(topic, *numbered(10))
+        peer = service(bus, collecting(seen := []))
+        async with anyio.create_task_group() as tasks:
+            async with bus.subscribe(topic, group="g") as leaving:
+                assert len(await leaving.fetch(10)) == 10
+                tasks.start_soon(peer.run)
+                await peer.wait_running()
+            await drained(bus, topic, "g")
+            await peer.close()
+    assert [(int(m.payload), m.deliveries) for m in seen] == [(n, 1) for n in range(10)]
+
+
+FREEZING = """
+import os, signal, sys, anyio
+from headrace import Router
+from headrace.plugins import SignalsHandler
+from headrace.pubsub.redis import RedisPubSub
+
+router = Router("r", RedisPubSub(sys.argv[1], lease=0.5))
+router.add_plugin(SignalsHandler())
+
+@router.handler("h", topic=sys.argv[2], group="g", concurrency=2)
+async def handle(number: int):
+    print("call", number, file=sys.stderr, flush=True)
+    if number == 0:
+        while router.handlers["h"].stats().received < 20:
+            await anyio.sleep(0.01)
+        print("freezing", file=sys.stderr, flush=True)
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+anyio.run(router.run)
+"""
+
+
+async def test_a_consumer_that_wakes_past_its_lease_takes_nothing_back(redis_url, client, topic):
+    command = [sys.executable, "-c", FREEZING, redis_url, topic]
+    async with RedisPubSub(redis_url, lease=0.5) as bus:
+        await bus.publish(topic, *numbered(20, keys=1))
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as frozen:
+            try:
+                assert [frozen.stderr.readline() for _ in "12"] == ["call 0\n", "freezing\n"]
+                async with bus.subscribe(topic, group="g") as heir:
+                    inherited = []
+                    while len(inherited) < 20:
+                        inherited += await heir.fetch(20)
+                    frozen.send_signal(signal.SIGCONT)
+                    await bus.publish(topic, Message("99"))
+                    assert await anyio.to_thread.run_sync(frozen.stderr.readline) == "call 99\n"
+                    await anyio.sleep(0.5)
+                    frozen.terminate()
+                    assert await anyio.to_thread.run_sync(frozen.stderr.read) == ""
+                    pending = await client.xpending_range(topic, "g", "-", "+", 100)
+                    assert len(pending) >= 19
+                    assert {entry["times_delivered"] for entry in pending} == {2}
+                    assert len({entry["consumer"] for entry in pending}) == 1
+            finally:
+                frozen.kill()
+
+
+async def test_a_lone_consumer_that_overran_its_lease_loses_nothing(redis_url, topic, service):
+    seen = []
+
+    async def func(number: int):
+        seen.append(number)
+        if number == 50:
+            time.sleep(0.5)
+
+    async with RedisPubSub(redis_url, lease=0.3) as bus:
+        await bus.publish(topic, *numbered(300, keys=1))
+        async with service(bus, func):
+            await drained(bus, topic, "g")
+    assert sorted(set(seen)) == list(range(300))
+
+
+@pytest.mark.parametrize("deleted", ["stream", "group"])
+async def test_a_deleted_stream_or_group_is_made_again(bus, client, topic, service, logs, deleted):
+    async with service(bus, collecting(seen := [])):
+        await bus.publish(topic, *numbered(5))
+        await drained(bus, topic, "g")
+        await (client.delete(topic) if deleted == "stream" else bus.delete_group(topic, "g"))
+        await bus.publish(topic, *numbered(5, 5))
+        await until(lambda: len(seen) == 10)
+        await drained(bus, topic, "g")
+    assert numbers(seen) == list(range(10))
+    assert [line["log_level"] for line in lines(logs, "made again")] == ["warning"]
+
+
+async def test_held_messages_are_still_handled_after_their_entries_are_deleted(
+    redis_url, client, topic, service
+):
+    seen, deleted = [], anyio.Event()
+
+    async def func(number: int):
+        await deleted.wait()
+        seen.append(number)
+
+    async with RedisPubSub(redis_url, lease=1.5) as bus:
+        await bus.publish(topic, *numbered(5, keys=1))
+        async with service(bus, func, concurrency=2) as router:
+            await until(lambda: router.handlers["h"].stats().received == 5)
+            await client.xtrim(topic, maxlen=0, approximate=False)
+            await anyio.sleep(1.1)
+            deleted.set()
+            await until(lambda: len(seen) == 5)
