@@ -22,7 +22,7 @@ WEBHOOK_IS_SET = (
 )
 
 _SAME_OFFSET_GAP = 0.55  # Asked for one offset twice in 0.5 s, Telegram shows a single update.
-_SMALL_STEP_GAP = 0.03  # Each poll downloads the unconfirmed updates again.
+_STRAGGLERS = 0.03  # Worth waiting for, since a poll downloads the unfinished updates again.
 _TENDING_INTERVAL = 0.5
 _HELD_UP_AFTER = 1.0
 _RIVAL_GONE_AFTER = 30.0
@@ -135,8 +135,8 @@ class Poller:
             return math.inf
         if unconfirmed.offset == self._offset:
             return max(self._not_before, self._asked_at + _SAME_OFFSET_GAP)
-        if 2 * unconfirmed.confirmable < len(unconfirmed):
-            return max(self._not_before, self._answered_at + _SMALL_STEP_GAP)
+        if unconfirmed.oldest_unfinished is not None:
+            return max(self._not_before, self._answered_at + _STRAGGLERS)
         return self._not_before
 
     async def _poll(self) -> None:
