@@ -1,0 +1,70 @@
+"""Telegram: a trivial handler, on a fake Bot API server over loopback"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from redis import Redis
+
+from benchmarks.rounds import Comparison, paired
+from benchmarks.telegram_backlog import TelegramBacklog, latency
+from benchmarks.telegram_contenders import Setting, aiogram, bare_loop, headrace
+from benchmarks.trial import throughput
+from examples.fake_telegram import FakeTelegram
+from tests.support import RedisServer
+
+PACKAGES = ["headrace", "aiogram", "httpx", "redis"]
+
+_UPDATES = 30_000
+
+
+def run(rounds: int) -> Iterator[Comparison]:
+    with RedisServer() as redis:
+        yield from _compare_rates(rounds, redis.url)
+        yield from _compare_latencies(rounds, redis.url)
+
+
+def _compare_rates(rounds: int, redis_url: str) -> Iterator[Comparison]:
+    rates = paired(
+        rounds,
+        {
+            "direct": partial(_rate, headrace),
+            "aiogram": partial(_rate, aiogram),
+            "aiogram, no tasks": partial(_rate, partial(aiogram, as_tasks=False)),
+            "relayed through Redis": partial(_rate, headrace, redis_url),
+            "the fake alone": partial(_rate, bare_loop),
+        },
+    )
+    for mode in ("direct", "relayed through Redis"):
+        for peer in ("aiogram", "aiogram, no tasks"):
+            yield Comparison(mode, "updates/s", rates[mode], peer, rates[peer], at_least=2)
+    # Were the fake the bottleneck, this ratio would be near 1.
+    ceiling = rates["the fake alone"]
+    yield Comparison("direct", "updates/s", rates["direct"], "the fake alone", ceiling, at_most=0.5)
+
+
+def _compare_latencies(rounds: int, redis_url: str) -> Iterator[Comparison]:
+    trials = {"aiogram": partial(_latency, aiogram, slow_chat=True)}
+    modes = {"direct": None, "relayed through Redis": redis_url}
+    for mode, url in modes.items():
+        trials[mode] = partial(_latency, headrace, url, slow_chat=True)
+        trials[f"{mode}, no slow chat"] = partial(_latency, headrace, url, slow_chat=False)
+    waits = paired(rounds, trials)
+    for mode in modes:
+        title = f"{mode}, answer beside a slow chat"
+        yield Comparison(title, "µs", waits[mode], "no slow chat", waits[f"{mode}, no slow chat"])
+        yield Comparison(title, "µs", waits[mode], "aiogram", waits["aiogram"])
+
+
+def _rate(bot: Callable, redis_url: str | None = None) -> float:
+    with FakeTelegram() as telegram:
+        contender = partial(bot, Setting(telegram.token, telegram.url, redis_url))
+        redis = Redis.from_url(redis_url) if redis_url else None
+        return throughput(contender, TelegramBacklog(telegram, _UPDATES, redis))
+
+
+def _latency(bot: Callable, redis_url: str | None = None, *, slow_chat: bool) -> float:
+    if redis_url:
+        Redis.from_url(redis_url).flushall()
+    with FakeTelegram() as telegram:
+        contender = partial(bot, Setting(telegram.token, telegram.url, redis_url, talk=True))
+        return latency(contender, telegram, slow_chat=slow_chat)
