@@ -7,7 +7,7 @@ from statistics import mean
 from redis import Redis
 
 from benchmarks.telegram_contenders import GROUP, SLOW, TOPIC
-from benchmarks.trial import Contender, _running, _time_when
+from benchmarks.trial import Contender, running, time_when
 from examples.fake_telegram import FakeTelegram
 
 _CHATS = 1000
@@ -45,9 +45,9 @@ class TelegramBacklog:
 def latency(contender: Contender, telegram: FakeTelegram, *, slow_chat: bool) -> float:
     """The mean microseconds from a user's message to the bot's answer, at ten messages a second."""
     pauses = random.Random(0)
-    with _running(contender) as process:
+    with running(contender) as process:
         telegram.say(1, "warm up")
-        _time_when(lambda: telegram.texts(1), process)
+        time_when(lambda: telegram.texts(1), process)
         if slow_chat:
             telegram.say(1, SLOW)
         said = {}
@@ -55,6 +55,6 @@ def latency(contender: Contender, telegram: FakeTelegram, *, slow_chat: bool) ->
             time.sleep(pauses.uniform(0, 0.2))
             said[chat] = time.monotonic()
             telegram.say(chat, "hello")
-        _time_when(lambda: all(map(telegram.texts, said)), process)
+        time_when(lambda: all(map(telegram.texts, said)), process)
     answered = {int(call.params["chat_id"]): call.at for call in telegram.calls("sendMessage")}
     return 1e6 * mean(answered[chat] - said[chat] for chat in said)
