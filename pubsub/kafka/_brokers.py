@@ -10,7 +10,7 @@ from aiokafka.errors import KafkaError, SaslAuthenticationFailed, UnsupportedSas
 from aiokafka.protocol.admin import SaslAuthenticateRequest
 
 from headrace import BrokerError
-from headrace._errors import LifecycleError, describe
+from headrace._errors import LifecycleError
 from headrace.pubsub.kafka._arguments import Address
 
 _SHARED_CONNECTIONS = 16
@@ -59,10 +59,8 @@ class Brokers:
         except OSError as error:
             reason = f"cannot be reached: {error}"
         except KafkaError as error:
-            reason = (
-                f"broke off ({describe(error)}). If it is up, check that the security_protocol "
-                f"is {self._options['security_protocol']}"
-            )
+            protocol = self._options["security_protocol"]
+            reason = f"went down, or does not take the security_protocol {protocol} ({error})"
         raise BrokerError(f"Kafka at {address} {reason}")
 
     def close(self) -> None:

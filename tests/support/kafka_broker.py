@@ -95,6 +95,14 @@ class KafkaBroker(Server):
             with broker:
                 yield broker
 
+    def companion(self) -> Self:
+        """A second broker for this one's cluster. This one stays the only controller."""
+        other = type(self)()
+        listeners = str(other._settings["advertised.listeners"])
+        own = {"listeners": listeners, "advertised.listeners": listeners}
+        other._settings = self._settings | own | {"node.id": 2, "process.roles": "broker"}
+        return other
+
     def ssl_context(self) -> ssl.SSLContext:
         """For a client of `ssl_bootstrap`."""
         return ssl.create_default_context(cafile=self.ca_file)
