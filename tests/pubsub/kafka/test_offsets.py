@@ -29,6 +29,14 @@ async def test_the_commit_stops_at_an_unfinished_record_and_only_that_comes_back
     assert await others.committed(topic, group) == 11
 
 
+async def test_only_a_new_group_is_said_to_read_its_topics_history(bus, topic, group, logs):
+    await bus.publish(topic, *numbered(3))
+    for _ in range(2):
+        async with bus.subscribe(topic, group=group):
+            pass
+    assert [line["messages"] for line in lines(logs, "history")] == [3]
+
+
 async def test_the_keys_of_one_partition_run_side_by_side_each_in_order(bus, topic, group):
     await bus.publish(topic, *numbered(200, keys=20))
     router, started, all_are_running = Router("r", bus, close_pubsubs=False), [], anyio.Event()
