@@ -38,3 +38,7 @@ class Backoff:
         except OverflowError:
             grown = self.maximum
         return min(grown, self.maximum) * (1 - self.jitter * random.random())
+
+
+RECONNECT = Backoff(initial=0.05, maximum=2.0)
+"""The waits while a server is down."""

@@ -139,7 +139,7 @@ class _Failure:
 
 def _element_type(signature: Signature) -> Any:
     kind = signature.takes
-    if not signature.takes_message:
+    if not signature.takes_second:
         if kind in (Message, list):
             return Message
         if get_origin(kind) in (list, Sequence):

@@ -22,7 +22,7 @@ class Function:
     def as_handler(self, identity: str, concurrency: int) -> HandlerFunc:
         """Decode, call, and turn the result into addressed messages."""
         call = self.signature.as_async(concurrency)
-        decode, takes_message = self._decode, self.signature.takes_message
+        decode, takes_message = self._decode, self.signature.takes_second
 
         async def handle(message: Message) -> Sequence[Message]:
             argument = message if decode is None else decode(message)

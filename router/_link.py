@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 
 import anyio
 
-from headrace._backoff import Backoff
+from headrace._backoff import RECONNECT
 from headrace._errors import BrokerError, describe
 from headrace._log import SparingLog
 from headrace._message import Message
 from headrace.backend import Subscription
-
-_RECONNECT = Backoff(initial=0.05, maximum=2.0)
 
 
 class Link:
@@ -42,7 +40,7 @@ class Link:
         if self._failures:
             self._succeeded("fetch")
         elif not records:
-            await anyio.sleep(_RECONNECT.initial)  # A backend that never waits must not spin us.
+            await anyio.sleep(RECONNECT.initial)  # A backend that never waits must not spin us.
         return records
 
     async def commit(self, records: Sequence[Message]) -> bool:
@@ -64,7 +62,7 @@ class Link:
             f"{action} failed; trying again", None if expected else error, error=describe(error)
         )
         self._on_change()
-        await anyio.sleep(_RECONNECT.delay(failures))
+        await anyio.sleep(RECONNECT.delay(failures))
 
     def _succeeded(self, action: str) -> None:
         if self._failures.pop(action, 0) and not self._failures:

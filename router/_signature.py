@@ -19,10 +19,10 @@ class Signature:
 
     Attributes:
         takes: The annotation of its first parameter; `Message` if there is none.
-        takes_message: Whether a second parameter asks for the message.
+        takes_second: Whether it has a second parameter, annotated as `second`.
     """
 
-    def __init__(self, func: Callable[..., Any]) -> None:
+    def __init__(self, func: Callable[..., Any], second: type = Message) -> None:
         if not callable(func):
             raise ArgumentTypeError(f"a handler needs a function, not {type(func).__name__}")
         self.func = func
@@ -32,13 +32,21 @@ class Signature:
         if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
             raise ArgumentTypeError(f"{self.name} is a generator: return a list of messages")
         self._namespace = getattr(inspect.unwrap(target), "__globals__", {})
-        self.takes, self.takes_message = self._read_parameters()
+        self.takes, self.takes_second = self._read_parameters(second)
+
+    def returns(self) -> Any:
+        """The return annotation, or `Any` if there is none that can be resolved."""
+        try:
+            annotation = inspect.signature(self.func).return_annotation
+            return Any if annotation is inspect.Signature.empty else self._resolve(annotation)
+        except (NameError, ValueError):
+            return Any
 
     def as_async(self, threads: int) -> Callable[..., Awaitable[Any]]:
         """The function itself, or if it is a plain `def`, one that runs it in a thread."""
         return self.func if self.is_async else in_threads(self.func, threads)
 
-    def _read_parameters(self) -> tuple[Any, bool]:
+    def _read_parameters(self, second: type) -> tuple[Any, bool]:
         try:
             parameters = list(inspect.signature(self.func).parameters.values())
         except ValueError:  # Some built-ins have none to read.
@@ -49,24 +57,27 @@ class Signature:
                 "positional parameter"
             )
         first, *others = parameters
-        takes_message = False
+        takes_second = False
         if others and others[0].kind in _POSITIONAL:
-            takes_message = self._annotation(others[0]) in (Message, Message | None)
-        for extra in others[takes_message:]:
+            takes_second = self._annotation(others[0]) in (second, second | None)
+        for extra in others[takes_second:]:
             if extra.default is extra.empty and extra.kind not in _VARIADIC:
                 raise ArgumentTypeError(
                     f"{self.name} has a parameter {extra.name!r} that the router cannot fill: "
                     "give it a default, bind it with functools.partial, or, if it is the second, "
-                    "annotate it as Message"
+                    f"annotate it as {second.__name__}"
                 )
         takes = self._annotation(first)
-        return Message if takes is first.empty else takes, takes_message
+        return Message if takes is first.empty else takes, takes_second
+
+    def _resolve(self, annotation: object) -> Any:
+        # One at a time: the function's other annotations may exist only for type checkers.
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        return get_type_hints(holder, self._namespace, include_extras=True)["it"]
 
     def _annotation(self, parameter: inspect.Parameter) -> Any:
-        # One at a time: the function's other annotations may exist only for type checkers.
-        holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
         try:
-            return get_type_hints(holder, self._namespace, include_extras=True)["it"]
+            return self._resolve(parameter.annotation)
         except NameError as error:
             if parameter.annotation == "Message":
                 return Message

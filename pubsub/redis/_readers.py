@@ -17,7 +17,7 @@ from headrace.backend import Publisher, Start
 from headrace.pubsub.redis import _scripts, _wire
 from headrace.pubsub.redis._lease import Lease
 from headrace.pubsub.redis._retention import Retention
-from headrace.pubsub.redis._server import Argument, RefusedError, Server
+from headrace.pubsub.redis._server import Argument, RefusedError, Server, entries_of
 from headrace.pubsub.redis._writer import Writer
 
 _LONGEST_BLOCK = 3.0
@@ -58,10 +58,8 @@ class Reader:
     ) -> list[Message]:
         command += ("COUNT", limit, "BLOCK", max(int(block * 1000), 1))
         reply = await self._server.call(*command, "STREAMS", self._topic, after, blocks_for=block)
-        if not reply:
-            return []
-        entries = reply.popitem()[1] if isinstance(reply, dict) else reply[0][1]  # RESP3 or RESP2
-        self._position = entries[-1][0]
+        if entries := entries_of(reply):
+            self._position = entries[-1][0]
         topic, decode = self._topic, _wire.decode
         return [decode(topic, entry_id, fields, count) for entry_id, fields in entries]
 

@@ -126,6 +126,14 @@ class Server:
                 await connection.disconnect(nowait=True)
 
 
+def entries_of(reply: Any) -> list[tuple[bytes, list[bytes]]]:
+    """The ids and fields in the reply to a read of one stream, in RESP3 or RESP2."""
+    if not reply:
+        return []
+    entries: list[Any] = reply.popitem()[1] if isinstance(reply, dict) else reply[0][1]
+    return entries
+
+
 def _new_connection(pool: redis.ConnectionPool) -> AbstractConnection:
     connection: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
     return connection

@@ -1,0 +1,53 @@
+"""What the person who waits, and the person who operates, get to know."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+State = Literal["queued", "running", "done", "failed", "cancelled", "expired"]
+
+FINAL_STATES = frozenset({"done", "failed", "cancelled", "expired"})
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    """A job at one moment.
+
+    Attributes:
+        state: One of queued and running, or the final done, failed, cancelled and expired.
+        stage: What this attempt last gave to `Job.progress`.
+        attempts: How many have begun. One that a shutdown cut short is not counted.
+        position: How many queued jobs are ahead; None unless it is queued.
+        eta: Seconds until it is done, at the last hour's rate of work; None if that is unknown.
+        result: What the worker returned, once it is done.
+        error: Why its last attempt failed.
+    """
+
+    id: str
+    state: State
+    stage: str | None
+    attempts: int
+    position: int | None
+    eta: float | None
+    result: Any
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class JobStats:
+    """A queue at one moment. The means cover the last hour, and are None if it had no jobs.
+
+    Attributes:
+        queued: Jobs waiting for a worker.
+        running: Jobs that a worker has taken.
+        waiting_time: The mean seconds from submit to first start.
+        failed_share: Of the jobs that ran to an end, the share that failed.
+        retries_per_job: Their mean number of attempts after the first.
+        paused: Why intake is paused, if it is.
+    """
+
+    queued: int
+    running: int
+    waiting_time: float | None
+    failed_share: float | None
+    retries_per_job: float | None
+    paused: str | None

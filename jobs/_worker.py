@@ -1,0 +1,198 @@
+"""The handler function that turns a message into one attempt at a job."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+
+from headrace import BrokerError, Handler, Message, Reject, RetryLater
+from headrace._arguments import check_name
+from headrace._backoff import RECONNECT
+from headrace._errors import ArgumentTypeError, describe
+from headrace._json import decoder_for, encode
+from headrace._log import SparingLog, default_logger
+from headrace._signature import Signature
+from headrace._tasks import Bell, background
+from headrace.jobs._status import FINAL_STATES
+from headrace.jobs._store import Outcome, Record, Store
+
+T = TypeVar("T")
+
+JOB_ID = "job_id"
+
+_LONGEST_ERROR = 2000
+_LAST_WORD_TIMEOUT = 1.0
+
+
+class Job:
+    """What a worker function knows of its job.
+
+    Attributes:
+        id: What `submit` returned.
+        attempt: 1 for the first, crashes included.
+    """
+
+    __slots__ = ("id", "attempt", "_run", "_store", "_scope")
+
+    def __init__(self, job_id: str, store: Store) -> None:
+        self.id = job_id
+        self.attempt = 0
+        self._run = secrets.token_hex(8)
+        self._store = store
+        self._scope = anyio.CancelScope()
+
+    async def progress(self, stage: str) -> None:
+        """Tell those who wait what is being done now. If Redis is down, the job just goes on."""
+        check_name("stage", stage)
+        with suppress(BrokerError):
+            await self._store.progress(self.id, self._run, stage)
+
+
+class Worker:
+    """Claims a job, runs the function, and records how that went before the message is acked."""
+
+    handler: Handler
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        queue: str,
+        store: Store,
+        concurrency: int,
+        max_attempts: int,
+    ) -> None:
+        self.signature = signature = Signature(func, second=Job)
+        self._decode = decoder_for(Any if signature.takes is Message else signature.takes)
+        self._queue = queue
+        self._store = store
+        self._concurrency = concurrency
+        self._max_attempts = max_attempts
+        self._running: dict[str, set[Job]] = {}
+        self._in_doubt: set[str] = set()
+        self._doubt = Bell()
+        self._log = SparingLog(default_logger(), queue=queue)
+
+    async def __aenter__(self) -> None:
+        self._call = self.signature.as_async(threads=self._concurrency)
+        await self._store.overview()  # So that a store out of reach fails the start.
+        self._exits = AsyncExitStack()
+        await self._exits.enter_async_context(self._store.listening("interrupts", self._hear))
+        await self._exits.enter_async_context(background(self._interrupt_ended_jobs))
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._exits.__aexit__(*exc_info)
+
+    async def __call__(self, message: Message) -> list[Message]:
+        job = Job(message.metadata.get(JOB_ID) or message.uuid, self._store)
+        runs = self._running.setdefault(job.id, set())
+        runs.add(job)
+        try:
+            record = await self._attempt(job, message)
+        except anyio.get_cancelled_exc_class():
+            await self._note_interruption(job, message)
+            raise
+        finally:
+            runs.remove(job)
+            if not runs:
+                del self._running[job.id]
+        return [] if record is None else self._endings(job, message, record)
+
+    async def _attempt(self, job: Job, message: Message) -> Record | None:
+        """The job's final state, or None if this message is a spare copy. Raises to be retried."""
+        claim = partial(self._store.claim, job.id, message.uuid, job._run, self._max_attempts)
+        record = await self._insist(claim, even_if_stopping=False)
+        if record is None or record.state != "running":
+            return record
+        job.attempt = record.attempts
+        try:
+            with job._scope:
+                return await self._finish(job, "done", await self._result_of(job, message))
+        except RetryLater:
+            record = await self._finish(job, "refund", b"")
+            if record is None or record.state not in FINAL_STATES:
+                raise
+        except Exception as error:
+            record = await self._fail(job, message, describe(error), isinstance(error, Reject))
+            if record is None or record.state not in FINAL_STATES:
+                raise
+            if record.state == "failed":
+                self._log.error("job failed", error, job_id=job.id, attempts=job.attempt)
+        else:  # It was interrupted because it has ended; a claim says how.
+            record = await self._insist(claim)
+        return record
+
+    async def _result_of(self, job: Job, message: Message) -> bytes:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        request = self._decode(message.payload)
+        result = await self._call(*(request, job)[: 1 + self.signature.takes_second])
+        try:
+            return encode(result)
+        except ArgumentTypeError as error:
+            raise Reject(f"the job's result cannot be stored: {error}") from None
+
+    async def _fail(self, job: Job, message: Message, reason: str, hopeless: bool) -> Record | None:
+        detail = reason[:_LONGEST_ERROR].encode(errors="replace")
+        if hopeless or job.attempt >= self._max_attempts:
+            return await self._finish(job, "failed", detail)
+
+        async def fail_if_taken(acked: bool) -> None:
+            if acked:  # Middleware, such as a PoisonQueue, has ruled out another attempt.
+                await self._finish(job, "failed", detail)
+
+        message.on_settled(fail_if_taken)
+        return await self._finish(job, "retry", detail)
+
+    async def _note_interruption(self, job: Job, message: Message) -> None:
+        with anyio.move_on_after(_LAST_WORD_TIMEOUT, shield=True), suppress(BrokerError):
+            if self.handler.state == "stopping" or not job.attempt:
+                await self._finish(job, "refund", b"")
+            else:
+                await self._fail(job, message, "it timed out, or was interrupted", hopeless=False)
+
+    async def _finish(self, job: Job, outcome: Outcome, detail: bytes) -> Record | None:
+        return await self._insist(partial(self._store.finish, job.id, job._run, outcome, detail))
+
+    async def _insist(
+        self, step: Callable[[], Awaitable[T]], *, even_if_stopping: bool = True
+    ) -> T:
+        """Repeat a step through an outage, which so costs neither an attempt nor finished work."""
+        failures = 0
+        while True:
+            try:
+                return await step()
+            except BrokerError as error:
+                if error.permanent:
+                    raise
+                if self.handler.state == "stopping" and not even_if_stopping:
+                    raise RetryLater(0) from None
+                self._log.warning("cannot record a job's state; trying again", error=str(error))
+            failures += 1
+            await anyio.sleep(RECONNECT.delay(failures))
+
+    def _endings(self, job: Job, message: Message, record: Record) -> list[Message]:
+        ending = {JOB_ID: job.id, "state": record.state, "attempts": record.attempts}
+        outputs = [Message.of(ending | {"error": record.error}, to=f"{self._queue}.finished")]
+        if record.state == "failed":
+            details = {
+                JOB_ID: job.id,
+                "attempts": str(record.attempts),
+                "error": record.error or "",
+            }
+            outputs.append(Message(message.payload, metadata=details, to=f"{self._queue}.failed"))
+        return outputs
+
+    def _hear(self, job_id: str | None) -> None:
+        self._in_doubt.update(self._running if job_id is None else self._running.keys() & {job_id})
+        self._doubt.ring()
+
+    async def _interrupt_ended_jobs(self) -> None:
+        while True:
+            await self._doubt.until(lambda: self._in_doubt)
+            job_id = self._in_doubt.pop()
+            found = await self._insist(partial(self._store.read, job_id))
+            if found is not None and found[0].state in FINAL_STATES:
+                for job in self._running.get(job_id, ()):
+                    job._scope.cancel()
