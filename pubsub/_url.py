@@ -1,9 +1,11 @@
 """Choosing a backend by URL."""
 
+from collections.abc import AsyncIterator
 from typing import Any, Protocol, Self
 
 from headrace._arguments import check_name
 from headrace._errors import ArgumentError
+from headrace._message import Message
 from headrace.backend import Publisher, ReportsBacklog, Subscriber
 
 
@@ -14,6 +16,10 @@ class PubSub(Publisher, Subscriber, ReportsBacklog, Protocol):
         """Forget a group and its place in the topic."""
 
     async def _groups(self) -> dict[str, list[str]]: ...
+
+    def _history(self, topic: str) -> AsyncIterator[list[Message]]: ...
+
+    async def _written(self, topic: str) -> int: ...
 
     async def __aenter__(self) -> Self: ...
 

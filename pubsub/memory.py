@@ -123,6 +123,14 @@ class MemoryPubSub:
             for topic, log in sorted(self._topics.items())
         }
 
+    async def _history(self, topic: str) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches. Unlike a subscription, it ends."""
+        yield self.messages(topic)
+
+    async def _written(self, topic: str) -> int:
+        """How many messages the topic has ever been given."""
+        return self._topic(topic).end
+
     def _topic(self, name: str) -> _Topic:
         if (log := self._topics.get(name)) is None:
             log = self._topics[check_name("topic", name)] = _Topic()

@@ -1,10 +1,12 @@
-"""What the groups have left to do, as the brokers see it."""
+"""What the topics hold and the groups have left to do, as the brokers see it."""
 
+from collections.abc import AsyncIterator
 from functools import partial
 from time import time
 
 from aiokafka.protocol.admin import ListGroupsRequest
 
+from headrace import Message
 from headrace.backend import Backlog
 from headrace.pubsub.kafka._cluster import Cluster, MissingTopicError, addresses_in, leader_of
 from headrace.pubsub.kafka._group import Group
@@ -14,6 +16,8 @@ from headrace.pubsub.kafka._topic import Topic
 
 _PEEK_BYTES = 16 * 1024
 _PEEKS = 8
+_PAGE_BYTES = 1024 * 1024
+_PAGE = 200
 
 
 async def measure(topic: Topic, group: Group, pending: int) -> Backlog | None:
@@ -65,8 +69,30 @@ async def groups_by_topic(cluster: Cluster) -> dict[str, list[str]]:
     return topics
 
 
-async def _peek(topic: Topic, partition: Partition) -> None:
+async def spans(topic: Topic) -> dict[int, range]:
+    """Each partition's offsets. A missing topic has no partitions."""
+    try:
+        numbers = await topic.cluster.leaders(topic.name)
+    except MissingTopicError:
+        return {}
+    starts, ends = await topic.starts(numbers), await topic.ends(numbers)
+    return {number: range(starts[number], ends[number]) for number in sorted(numbers)}
+
+
+async def history(topic: Topic) -> AsyncIterator[list[Message]]:
+    """The records that the topic has now, partition by partition, a page at a time."""
+    for number, span in (await spans(topic)).items():
+        partition = Partition(topic.name, number, span.start)
+        while partition.ready or partition.wanted < span.stop:
+            if not partition.ready:
+                await topic.cluster.patiently(partial(_peek, topic, partition, _PAGE_BYTES))
+            page = [message for message in partition.take(_PAGE) if message.receipt.offset in span]
+            partition.watermark.finish(partition.watermark.unfinished.copy())
+            yield page
+
+
+async def _peek(topic: Topic, partition: Partition, size: int = _PEEK_BYTES) -> None:
     leaders = await topic.cluster.leaders(topic.name, max_age=0.1)
     leader = leader_of(topic.name, leaders, partition.number)
-    for _, code in await topic.read(leader, [partition], size=_PEEK_BYTES, wait=0.0):
+    for _, code in await topic.read(leader, [partition], size=size, wait=0.0):
         require(code, f"read {topic.name!r}")

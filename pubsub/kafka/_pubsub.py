@@ -157,6 +157,14 @@ class KafkaPubSub:
         self._require_open()
         return await _backlog.groups_by_topic(self._cluster)
 
+    def _history(self, topic: str) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches. Unlike a subscription, it ends."""
+        return _backlog.history(self._topic(check_topic(topic)))
+
+    async def _written(self, topic: str) -> int:
+        """How many messages the topic has ever been given."""
+        return sum(span.stop for span in (await _backlog.spans(self._topic(topic))).values())
+
     @asynccontextmanager
     async def _subscription(
         self, topic: str, group: str | None, start: Start | None

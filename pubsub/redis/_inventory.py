@@ -1,8 +1,9 @@
-"""Finding the topics and groups on a server."""
+"""Finding what a server holds: its topics, their groups and their entries."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 
-from headrace.pubsub.redis import _scripts
+from headrace import Message
+from headrace.pubsub.redis import _scripts, _wire
 from headrace.pubsub.redis._server import Server
 
 
@@ -17,6 +18,14 @@ async def all_groups(server: Server) -> dict[str, list[str]]:
         topic: _as_names(await server.run(_scripts.GROUP_NAMES, [topic]))
         for topic in _as_names(keys)
     }
+
+
+async def history(server: Server, topic: str) -> AsyncIterator[list[Message]]:
+    """The entries that the stream has now, a page at a time."""
+    first, last = b"-", await server.run(_scripts.LAST_ID, [topic])
+    while entries := await server.call("XRANGE", topic, first, last, "COUNT", 200):
+        yield [_wire.decode(topic, entry_id, fields, None) for entry_id, fields in entries]
+        first = b"(" + entries[-1][0]
 
 
 def _as_names(raw: Iterable[bytes]) -> list[str]:

@@ -1,5 +1,6 @@
 """The Redis backend's public face."""
 
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Self
 
@@ -11,7 +12,7 @@ from headrace._log import SparingLog, default_logger
 from headrace._message import check_outgoing
 from headrace.backend import Backlog, Start
 from headrace.pubsub.redis import _scripts, _wire
-from headrace.pubsub.redis._inventory import all_groups
+from headrace.pubsub.redis._inventory import all_groups, history
 from headrace.pubsub.redis._readers import GroupMember, PrivateReader
 from headrace.pubsub.redis._retention import Retention
 from headrace.pubsub.redis._server import Server
@@ -104,6 +105,14 @@ class RedisPubSub:
     async def _groups(self) -> dict[str, list[str]]:
         """Every topic, with its groups."""
         return await all_groups(self._server)
+
+    def _history(self, topic: str) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches. Unlike a subscription, it ends."""
+        return history(self._server, topic)
+
+    async def _written(self, topic: str) -> int:
+        """How many messages the topic has ever been given."""
+        return int(await self._server.run(_scripts.WRITTEN, [topic]))
 
     async def __aenter__(self) -> Self:
         return self

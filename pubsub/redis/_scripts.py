@@ -92,6 +92,16 @@ end
 
 LAST_ID = Script(_COMMON + "return last_id()")
 
+WRITTEN = Script(
+    """
+if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end
+local info = redis.call('XINFO', 'STREAM', KEYS[1])
+for i = 1, #info, 2 do
+  if info[i] == 'entries-added' then return info[i + 1] end
+end
+"""
+)
+
 GROUP_NAMES = Script(
     _COMMON
     + """
