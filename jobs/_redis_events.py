@@ -48,7 +48,8 @@ class EventFeed:
         failures = 0
         while True:
             try:
-                newest = await self._server.call("XREVRANGE", self._key, "+", "-", "COUNT", 1)
+                command = ("XREVRANGE", self._key, "+", "-", "COUNT", 1)
+                newest = await self._server.call(*command, at=self._key)
                 self._tell(None)
                 failures = 0
                 await self._read_after(newest[0][0] if newest else b"0-0")
@@ -61,7 +62,7 @@ class EventFeed:
     async def _read_after(self, position: bytes) -> None:
         while True:
             command = ("XREAD", "BLOCK", int(_BLOCK * 1000), "STREAMS", self._key, position)
-            entries = entries_of(await self._server.call(*command, blocks_for=_BLOCK))
+            entries = entries_of(await self._server.call(*command, at=self._key, blocks_for=_BLOCK))
             if len(entries) >= EVENTS_KEPT:
                 self._tell(None)
             for entry_id, (_, ids) in entries:

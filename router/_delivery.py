@@ -10,6 +10,8 @@ from headrace._message import Message
 if TYPE_CHECKING:
     from headrace._flow import Flow
 
+_received = Message.received
+
 
 class Delivery(Ticket):
     """Keeps the backend's message untouched, and makes a fresh copy of it for each attempt.
@@ -54,12 +56,17 @@ class Delivery(Ticket):
     def begin_attempt(self) -> Message:
         """The message that the next call gets."""
         record = self.record
-        self.current = message = record._copy_as(record._uuid or record.uuid)
+        self.current = message = _received(
+            record.payload,
+            uuid=record._uuid or record.uuid,
+            metadata=record.metadata.copy() if record.metadata else None,
+            key=record.key,
+            receipt=record.receipt,
+            published_at=record.published_at,
+            deliveries=record.deliveries,
+        )
         self.started = True
         message._delivery = self
-        message.receipt = record.receipt
-        message.published_at = record.published_at
-        message.deliveries = record.deliveries
         if self.failures:
             message.attempt = self.failures + 1
             message.last_error = self.last_error

@@ -195,18 +195,20 @@ class Flow:
             self.acked += 1
             self._queue_commit(delivery)
         elif delivery.held:
-            self.nacked += 1
-            delivery.started = False
-            delay = self._delay_after(delivery, message, error)
-        if self.hooks.settled is not None:
-            self.hooks.settled(message, acked)
-        if delivery.held:
-            delivery.backing_off = True
-            self._timers.start_soon(self._back_off, delivery, delay)
-        elif delivery.keys:
+            self._redeliver(delivery, message, error)
+        if delivery.keys and not delivery.held:
             self.lanes.release(delivery)
             self.hooks.runnable()
-        self.changed.ring()
+        if self.hooks.settled is not None:
+            self.hooks.settled(message, acked)
+
+    def _redeliver(self, delivery: Delivery, message: Message, error: Exception | None) -> None:
+        self.nacked += 1
+        delivery.started = False
+        delay = self._delay_after(delivery, message, error)
+        if delivery.held:  # A backend that watches failures may just have withdrawn it.
+            delivery.backing_off = True
+            self._timers.start_soon(self._back_off, delivery, delay)
 
     def _delay_after(self, delivery: Delivery, message: Message, error: Exception | None) -> float:
         if isinstance(error, RetryLater):
@@ -249,8 +251,10 @@ class Flow:
         delivery.held = False
         self.window.held -= 1
         self.window.uncommitted += 1
+        if not self._to_commit:  # One ring for a run of acks is enough.
+            self._commit_due.ring()
+            self.changed.ring()
         self._to_commit.append(delivery)
-        self._commit_due.ring()
 
     async def _commit_acked(self) -> None:
         while self._open or self._to_commit:

@@ -7,7 +7,7 @@ from typing import Any
 from headrace import _json
 from headrace._context import HandlerFunc
 from headrace._errors import HeadraceError, Reject
-from headrace._message import Message
+from headrace._message import Message, as_bytes
 from headrace._signature import Signature
 from headrace._uuids import derived_uuid
 
@@ -27,7 +27,7 @@ class Function:
         async def handle(message: Message) -> Sequence[Message]:
             argument = message if decode is None else decode(message)
             result = await (call(argument, message) if takes_message else call(argument))
-            return () if result is None else stamped(as_outputs(result), message, identity)
+            return () if result is None else _outputs_of(result, message, identity)
 
         return handle
 
@@ -44,20 +44,17 @@ def reader_for(kind: Any) -> Callable[[Message], Any] | None:
     return lambda message: decode(message.payload)
 
 
-def as_outputs(result: object) -> Sequence[Message]:
-    """The messages that a function's result stands for."""
-    if result is None:
-        return ()
-    if isinstance(result, Message):
-        return (result,)
-    if isinstance(result, list | tuple) and all(isinstance(item, Message) for item in result):
-        return result
-    try:
-        if isinstance(result, bytes | str):
-            return (Message(result),)
-        return (Message(_json.encode(result)),)
-    except HeadraceError as error:
-        raise Reject(f"the function's result cannot be published: {error}") from None
+def _outputs_of(result: object, source: Message, identity: str) -> Sequence[Message]:
+    if type(result) is not bytes:
+        if isinstance(result, Message):
+            return stamped([result], source, identity)
+        if isinstance(result, (list, tuple)) and all(isinstance(m, Message) for m in result):
+            return stamped(result, source, identity)
+        try:
+            result = as_bytes(result) if isinstance(result, (bytes, str)) else _json.encode(result)
+        except HeadraceError as error:
+            raise Reject(f"the function's result cannot be published: {error}") from None
+    return [Message.received(result, uuid=_uuid_for(0, source, identity), key=source.key)]
 
 
 def stamped(outputs: Sequence[Message], source: Message, identity: str) -> list[Message]:
@@ -65,9 +62,13 @@ def stamped(outputs: Sequence[Message], source: Message, identity: str) -> list[
     result = list(outputs)
     for index, output in enumerate(result):
         if output._uuid is None or (output.key is None and source.key is not None):
-            uuid = output._uuid or derived_uuid(f"{identity}\0{source.uuid}\0{index}")
+            uuid = output._uuid or _uuid_for(index, source, identity)
             # A copy, since the function may return the same object from every call.
             output = result[index] = output._copy_as(uuid)
             if output.key is None:
                 output.key = source.key
     return result
+
+
+def _uuid_for(index: int, source: Message, identity: str) -> str:
+    return derived_uuid(f"{identity}\0{source._uuid}\0{index}")

@@ -20,6 +20,7 @@ REQUEUED_FOR = "_headrace_requeued_for"
 """In metadata: the one group that is to handle the message. Every other acks it unseen."""
 
 _verdict_lock = threading.Lock()
+_allocate = object.__new__
 
 
 class Message:
@@ -64,7 +65,7 @@ class Message:
         key: str | None = None,
         to: str | None = None,
     ) -> None:
-        self.payload: bytes = payload if type(payload) is bytes else _as_bytes(payload)
+        self.payload: bytes = payload if type(payload) is bytes else as_bytes(payload)
         self.metadata: dict[str, str] = {} if metadata is None else dict(_checked(metadata))
         self.key: str | None = None if key is None else _checked_key(key)
         self.to: str | None = None if to is None else check_name("to", to)
@@ -105,14 +106,19 @@ class Message:
         deliveries: int | None = None,
     ) -> Message:
         """For backends: a message as it was fetched. Nothing is checked or copied."""
-        message = Message(payload)
-        message._uuid = uuid
-        if metadata:
-            message.metadata = metadata
+        # This runs twice for each message, and takes half as long without `__init__`.
+        message = _allocate(Message)
+        message.payload = payload
+        message.metadata = metadata or {}
         message.key = key
-        message.receipt = receipt
-        message.published_at = published_at
+        message.attempt = 1
         message.deliveries = deliveries
+        message.published_at = published_at
+        message.receipt = receipt
+        message._uuid = uuid
+        message.to = message.last_error = message._acked = message._delay = None
+        message._callbacks = message._delivery = None
+        message._withdrawn = False
         return message
 
     @property
@@ -174,11 +180,7 @@ class Message:
         return f"<Message uuid={self._uuid!r} key={self.key!r}, {len(self.payload)} bytes>"
 
     def _copy_as(self, uuid: str) -> Message:
-        twin = Message(self.payload)
-        twin._uuid = uuid
-        if self.metadata:
-            twin.metadata = self.metadata.copy()
-        twin.key = self.key
+        twin = self.received(self.payload, uuid=uuid, metadata=dict(self.metadata), key=self.key)
         twin.to = self.to
         return twin
 
@@ -202,14 +204,15 @@ def check_outgoing(messages: Sequence[object]) -> None:
                 "with Message.of(value), and pass a list as *messages"
             )
         if type(message.payload) is not bytes:
-            message.payload = _as_bytes(message.payload)
+            message.payload = as_bytes(message.payload)
         if message.metadata:
             _checked(message.metadata)
         if message.key is not None:
             _checked_key(message.key)
 
 
-def _as_bytes(payload: object) -> bytes:
+def as_bytes(payload: object) -> bytes:
+    """A payload in the form in which it is stored."""
     if isinstance(payload, str):
         try:
             return payload.encode("utf-8", "surrogateescape")

@@ -73,7 +73,7 @@ class Outbox:
                 "or use add_handler with publish_to"
             )
         try:
-            if not isinstance(outputs, list | tuple):
+            if not isinstance(outputs, (list, tuple)):
                 raise Undeliverable("a middleware must return a list of messages")
             check_outgoing(outputs)
         except HeadraceError as error:

@@ -26,7 +26,7 @@ _NAMED_CALLS = 10
 
 
 def compose(handle: HandlerFunc, middlewares: Sequence[Middleware]) -> HandlerFunc:
-    """Wrap `handle` in the middlewares, the first outermost."""
+    """Wrap `handle` in the middlewares, the first outermost. The result is an `async def`."""
     for middleware in reversed(middlewares):
         handle = middleware(handle)
         if not callable(handle):

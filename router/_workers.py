@@ -2,7 +2,7 @@
 
 import asyncio
 import types
-from collections.abc import AsyncIterator, Coroutine, Generator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
 from contextlib import asynccontextmanager
 from contextvars import Context, copy_context
 from time import monotonic
@@ -37,7 +37,7 @@ class Workers:
     def __init__(self, flow: Flow, handle: HandlerFunc, outbox: Outbox) -> None:
         self.interrupted: list[str] = []
         self._flow = flow
-        self._handle = handle
+        self._handle = cast(Callable[[Message], _Call], handle)
         self._outbox = outbox
         self._context = copy_context()
         # Setting structlog's variable directly costs a tenth of `bind_contextvars`.
@@ -100,7 +100,7 @@ class Workers:
             calls += 1
             window.running += 1
             try:
-                call = cast(_Call, context.run(self._handle, message))
+                call = self._handle(message)
                 try:
                     awaited = context.run(call.send, None)
                 except StopIteration as returned:

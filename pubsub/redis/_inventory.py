@@ -10,10 +10,13 @@ from headrace.pubsub.redis._server import Server
 async def all_groups(server: Server) -> dict[str, list[str]]:
     """Every stream with its groups, in order of name. Names that are not UTF-8 are left out."""
     keys: set[bytes] = set()
-    cursor = None
-    while cursor != b"0":
-        cursor, page = await server.call("SCAN", cursor or 0, "COUNT", 1000, "TYPE", "stream")
-        keys.update(page)
+    await server.call("PING", at="")  # It finds out whether this is a cluster.
+    for node in server.topology.primaries:
+        cursor = None
+        while cursor != b"0":
+            command = ("SCAN", cursor or 0, "COUNT", 1000, "TYPE", "stream")
+            cursor, page = await server.call(*command, at=node)
+            keys.update(page)
     return {
         topic: _as_names(await server.run(_scripts.GROUP_NAMES, [topic]))
         for topic in _as_names(keys)
@@ -23,7 +26,7 @@ async def all_groups(server: Server) -> dict[str, list[str]]:
 async def history(server: Server, topic: str) -> AsyncIterator[list[Message]]:
     """The entries that the stream has now, a page at a time."""
     first, last = b"-", await server.run(_scripts.LAST_ID, [topic])
-    while entries := await server.call("XRANGE", topic, first, last, "COUNT", 200):
+    while entries := await server.call("XRANGE", topic, first, last, "COUNT", 200, at=topic):
         yield [_wire.decode(topic, entry_id, fields, None) for entry_id, fields in entries]
         first = b"(" + entries[-1][0]
 

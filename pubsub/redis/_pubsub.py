@@ -4,8 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Self
 
-import redis.asyncio as redis
-
 from headrace import Message, Subscription
 from headrace._arguments import check_count, check_name, check_seconds, check_subscription
 from headrace._log import SparingLog, default_logger
@@ -16,6 +14,7 @@ from headrace.pubsub.redis._inventory import all_groups, history
 from headrace.pubsub.redis._readers import GroupMember, PrivateReader
 from headrace.pubsub.redis._retention import Retention
 from headrace.pubsub.redis._server import Server
+from headrace.pubsub.redis._settings import Client
 from headrace.pubsub.redis._writer import Writer
 
 
@@ -23,7 +22,8 @@ class RedisPubSub:
     """A topic is a stream, and a group is a consumer group. Needs Redis 7 or later, or Valkey.
 
     Args:
-        url_or_client: A `redis://`, `rediss://` or `unix://` URL, or a `redis.asyncio.Redis`. Only
+        url_or_client: A `redis://`, `rediss://` or `unix://` URL, of a single Redis or of any node
+            of a cluster; or a client from `redis.asyncio`, Sentinel's and Cluster's included. Only
             a client's settings are used, so it stays yours to close.
         lease: Seconds after which a silent consumer's messages pass to another. A live one renews
             its lease, however long its calls take.
@@ -37,7 +37,7 @@ class RedisPubSub:
 
     def __init__(
         self,
-        url_or_client: str | redis.Redis,
+        url_or_client: str | Client,
         *,
         lease: float = 30.0,
         retention: float | None = None,
@@ -88,12 +88,12 @@ class RedisPubSub:
     async def delete_group(self, topic: str, group: str) -> None:
         """Forget a group and its pending entries. A member that is running makes it again."""
         check_subscription(topic, check_name("group", group), None)
-        if await self._server.call("EXISTS", topic):
-            await self._server.call("XGROUP", "DESTROY", topic, group)
+        if await self._server.call("EXISTS", topic, at=topic):
+            await self._server.call("XGROUP", "DESTROY", topic, group, at=topic)
 
     async def check_connection(self) -> None:
         """Raise `BrokerError` if Redis is out of reach or refuses the login."""
-        await self._server.call("PING")
+        await self._server.call("PING", at="")
 
     async def aclose(self) -> None:
         """Finish the publishes under way, and drop every connection."""

@@ -56,8 +56,16 @@ class Reader:
     async def _read_stream(
         self, command: list[Argument], after: bytes, limit: int, block: float, count: int | None
     ) -> list[Message]:
-        command += ("COUNT", limit, "BLOCK", max(int(block * 1000), 1))
-        reply = await self._server.call(*command, "STREAMS", self._topic, after, blocks_for=block)
+        command += (
+            "COUNT",
+            limit,
+            "BLOCK",
+            max(int(block * 1000), 1),
+            "STREAMS",
+            self._topic,
+            after,
+        )
+        reply = await self._server.call(*command, at=self._topic, blocks_for=block)
         if entries := entries_of(reply):
             self._position = entries[-1][0]
         topic, decode = self._topic, _wire.decode
@@ -121,7 +129,7 @@ class GroupMember(Reader):
     async def commit(self, messages: Sequence[Message]) -> None:
         """Ack the entries."""
         if ids := [message.receipt for message in messages]:
-            await self._server.call("XACK", self._topic, self._group, *ids)
+            await self._server.call("XACK", self._topic, self._group, *ids, at=self._topic)
             self._lease.drop(ids)
 
     def can_commit_with(self, publisher: Publisher) -> bool:

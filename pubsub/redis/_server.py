@@ -1,26 +1,28 @@
-"""Commands to one Redis, sent exactly once and answered in raw bytes."""
-
-from __future__ import annotations
+"""Commands to a Redis, with a deadline, and with errors that say what happened where."""
 
 import asyncio
 import hashlib
-import math
-from collections.abc import Callable
 from typing import Any
 
-import hiredis
-import redis.asyncio as redis
-from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import AuthenticationError, NoScriptError, RedisError, ResponseError
+from redis.exceptions import (
+    AskError,
+    AuthenticationError,
+    ClusterCrossSlotError,
+    MovedError,
+    NoScriptError,
+    RedisError,
+    ResponseError,
+)
 
 from headrace import BrokerError
-from headrace._errors import ArgumentError, ArgumentTypeError, LifecycleError
+from headrace._errors import LifecycleError
+from headrace.pubsub.redis._node import Argument, Command, Node
+from headrace.pubsub.redis._settings import Client, address_of, pools_of
+from headrace.pubsub.redis._topology import Topology
 
-Argument = bytes | str | int
+__all__ = ["Argument", "RefusedError", "Script", "Server", "entries_of"]
 
-_SHARED_CONNECTIONS = 16
-
-_pack: Callable[[Any], bytes] = hiredis.pack_command
+_CROSS_SLOT = "on a cluster, topics used in one step need one hash tag, as in {a} and {a}.out"
 
 
 class RefusedError(BrokerError):
@@ -44,86 +46,69 @@ class Script:
 
 
 class Server:
-    """Takes a client's settings, but makes connections of its own.
-
-    A client's retries would store an XADD twice and strand what an XREADGROUP read; its decoding
-    would choke on binary fields; and blocked reads would use up its pool.
+    """A single Redis, one that Sentinel names, or a cluster.
 
     Attributes:
         address: For messages. It never holds the password.
         database: Equal for two that reach the same data by the same address.
     """
 
-    def __init__(self, url_or_client: str | redis.Redis, timeout: float) -> None:
-        self._pool = _pool_of(url_or_client)
-        settings = self._pool.connection_kwargs
-        self.address: str = (
-            getattr(self._pool, "service_name", None)
-            or settings.get("path")
-            or f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
-        )
-        self.database = (self.address, int(settings.get("db", 0)))
-        self.timeout = timeout
+    def __init__(self, url_or_client: str | Client, timeout: float) -> None:
+        pools = pools_of(url_or_client)
+        self.address = ",".join(map(address_of, pools))
+        self.database = (self.address, int(pools[0].connection_kwargs.get("db", 0)))
         self.closed = False
-        self._idle: list[AbstractConnection] = []
-        self._turns = asyncio.Semaphore(_SHARED_CONNECTIONS)
+        self.topology = Topology(pools)
+        self._timeout = timeout
 
-    async def call(self, *command: Argument, blocks_for: float = 0.0) -> Any:
-        """The reply to a command. Raises `BrokerError`, within the timeout plus `blocks_for`."""
+    async def call(self, *command: Argument, at: str | Node, blocks_for: float = 0.0) -> Any:
+        """The reply to a command on the key, or to the node, that `at` gives.
+
+        Raises `BrokerError`, within the timeout plus `blocks_for`.
+        """
         if self.closed:
             raise BrokerError("this RedisPubSub is closed: make a new one", permanent=True)
+        node = None
         try:
-            async with _deadline(self.timeout + blocks_for):
-                if blocks_for:
-                    return await self._exchange(command)
-                async with self._turns:
-                    return await self._exchange(command)
-        except NoScriptError as error:
-            raise RefusedError(self.address, f"NOSCRIPT {error}") from None
+            async with _deadline(self._timeout + blocks_for):
+                node = at if isinstance(at, Node) else await self.topology.node_for(at)
+                return await self._send(node, command, blocking=blocks_for > 0)
         except ResponseError as error:
-            raise RefusedError(self.address, str(error)) from None
+            raise RefusedError(self.address, _reply_of(error)) from None
         except AuthenticationError:
             reason = "refused the login: check the user name and password"
         except TimeoutError:
-            reason = f"did not answer within {self.timeout:g} s"
+            reason = f"did not answer within {self._timeout:g} s"
         except (RedisError, OSError) as error:
             reason = f"cannot be reached: {error}"
+        self.topology.doubt()
+        if node is not None:
+            await node.drop_idle()
         raise BrokerError(f"Redis at {self.address} {reason}")
 
     async def run(self, script: Script, keys: list[str], *arguments: Argument) -> Any:
         """The result of a script."""
         try:
-            return await self.call("EVALSHA", script.sha, len(keys), *keys, *arguments)
+            return await self.call("EVALSHA", script.sha, len(keys), *keys, *arguments, at=keys[0])
         except RefusedError as error:
-            if not error.reply.startswith("NOSCRIPT"):
+            if error.reply != "NOSCRIPT":
                 raise
-        return await self.call("EVAL", script.source, len(keys), *keys, *arguments)
+        return await self.call("EVAL", script.source, len(keys), *keys, *arguments, at=keys[0])
 
     async def aclose(self) -> None:
-        """Drop the idle connections. A busy one is dropped when its command ends."""
+        """Refuse further commands, and drop every connection."""
         self.closed = True
-        while self._idle:
-            await self._idle.pop().disconnect(nowait=True)
+        await self.topology.aclose()
 
-    async def _exchange(self, command: tuple[Argument, ...]) -> Any:
-        packed = _pack(command)
-        connection = self._idle.pop() if self._idle else _new_connection(self._pool)
-        reusable = False
+    async def _send(self, node: Node, command: Command, *, blocking: bool) -> Any:
         try:
-            await _make_ready(connection)
-            await connection.send_packed_command(packed, check_health=False)
-            try:
-                reply = await connection.read_response(disable_decoding=True, timeout=math.inf)
-            except ResponseError:
-                reusable = True
-                raise
-            reusable = True
-            return reply
-        finally:
-            if reusable and not self.closed:
-                self._idle.append(connection)
-            else:
-                await connection.disconnect(nowait=True)
+            return await node.send(command, blocking=blocking)
+        except AskError as redirect:  # It has not been carried out, so it is safe to send again.
+            node = self.topology.member(redirect.host, redirect.port)
+            if not isinstance(redirect, MovedError):
+                return await node.send(("ASKING",), command, blocking=blocking)
+        self.topology.doubt()
+        return await node.send(command, blocking=blocking)
 
 
 def entries_of(reply: Any) -> list[tuple[bytes, list[bytes]]]:
@@ -134,22 +119,10 @@ def entries_of(reply: Any) -> list[tuple[bytes, list[bytes]]]:
     return entries
 
 
-def _new_connection(pool: redis.ConnectionPool) -> AbstractConnection:
-    connection: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
-    return connection
-
-
-async def _make_ready(connection: AbstractConnection) -> None:
-    """Connect, or reconnect if the server hung up while the connection lay idle."""
-    if connection.is_connected:
-        try:
-            if not await connection.can_read():
-                return
-        except RedisError:
-            pass
-        await connection.disconnect(nowait=True)
-    connection.socket_timeout = None  # Each call has one deadline for all its steps.
-    await connection.connect_check_health(check_health=False, retry_socket_connect=False)
+def _reply_of(error: ResponseError) -> str:
+    if isinstance(error, NoScriptError):
+        return "NOSCRIPT"
+    return _CROSS_SLOT if isinstance(error, ClusterCrossSlotError) else str(error)
 
 
 def _deadline(seconds: float) -> asyncio.Timeout:
@@ -157,32 +130,3 @@ def _deadline(seconds: float) -> asyncio.Timeout:
         return asyncio.timeout(seconds)
     except RuntimeError:
         raise LifecycleError("RedisPubSub runs on asyncio only") from None
-
-
-def _pool_of(url_or_client: object) -> redis.ConnectionPool:
-    if isinstance(url_or_client, redis.Redis):
-        return url_or_client.connection_pool
-    if not isinstance(url_or_client, str):
-        kind = type(url_or_client)
-        raise ArgumentTypeError(
-            f"expected a URL or a redis.asyncio.Redis, not {kind.__module__}.{kind.__name__}"
-        )
-    try:
-        pool = redis.ConnectionPool.from_url(url_or_client)
-        _new_connection(pool)
-    except (ValueError, TypeError, RedisError):
-        pass  # Neither the URL nor the parser's complaint is quoted: they may hold the password.
-    else:
-        if url_or_client.count("@") <= 1 and not _splits_login(url_or_client):
-            return pool
-    raise ArgumentError(
-        "the Redis URL is malformed or has an unknown option. Its form is "
-        "redis[s]://[user:password@]host[:port][/db] or unix://[user:password@]/path, with any "
-        "of / ? # @ in the password percent-encoded"
-    )
-
-
-def _splits_login(url: str) -> bool:
-    """Whether part of a password would be taken for the address, and so end up in a log."""
-    login = url.partition("://")[2].rpartition("@")[0]
-    return ":" in login and "?" not in login.partition(":")[0] and any(c in login for c in "/?#")

@@ -3,6 +3,8 @@ import pytest
 from headrace.pubsub.conformance import PubSubConformance
 from headrace.pubsub.memory import MemoryPubSub
 from headrace.pubsub.redis import RedisPubSub
+from tests.support.availability import or_skip
+from tests.support.redis_cluster import redis_cluster
 
 
 class TestMemory(PubSubConformance):
@@ -15,6 +17,19 @@ class TestMemory(PubSubConformance):
     @pytest.fixture
     async def pubsub(self):
         async with MemoryPubSub() as bus:
+            yield bus
+
+
+class TestRedisCluster(PubSubConformance):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def nodes(cls):
+        with or_skip(), redis_cluster() as nodes:
+            yield nodes
+
+    @pytest.fixture
+    async def pubsub(self, nodes):
+        async with RedisPubSub(nodes[0].url) as bus:
             yield bus
 
 

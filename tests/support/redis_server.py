@@ -17,17 +17,22 @@ class RedisServer(Server):
     """Redis on a free loopback port, keeping nothing on disk.
 
     `extra_args` come last on the command line, so they win: `RedisServer("--appendonly", "yes")`.
-    A relative path in them is inside `directory`.
+    A relative path in them is inside `directory`. With `sentinel_config` it runs as a Sentinel.
     """
 
     ready_line = "Ready to accept connections"
 
-    def __init__(self, *extra_args: object, password: str | None = None) -> None:
+    def __init__(
+        self, *extra_args: object, password: str | None = None, sentinel_config: Path | None = None
+    ) -> None:
         super().__init__()
         self.port = free_port()
         login = f":{quote(password, safe='')}@" if password else ""
         self.url = f"redis://{login}127.0.0.1:{self.port}"
+        if sentinel_config:
+            self.ready_line = "+monitor"
         self._args = [
+            *((sentinel_config, "--sentinel") if sentinel_config else ()),
             *("--bind", "127.0.0.1"),
             *("--port", self.port),
             *("--save", ""),
