@@ -1,52 +1,108 @@
-"""A prefilled stream, in a Redis of its own."""
+"""Prefilled streams, in a Redis of their own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from uuid import uuid4
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from redis import Redis
 
-from benchmarks.redis_contenders import GROUP, INPUT, OUTPUT, entry
+from benchmarks.redis_contenders import GROUP, INPUT, OUTPUT, PAYLOAD
+from benchmarks.rounds import paired
+from benchmarks.trial import throughput
 from tests.support import RedisServer
 
-_PAYLOAD = b"x" * 256
-_FILL_BATCH = 10_000
+_BYTES_PER_FILL = 16 * 2**20
+
+# Redis fills a stream by itself several times faster than a client could.
+_FILL = """
+local first, last, payload, keys = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
+math.randomseed(first)
+for number = first, last do
+  local uuid = string.format('00000000-0000-4000-8000-%012d', number)
+  local entry = {'_watermill_message_uuid', uuid, 'metadata', '', 'payload', payload}
+  if keys > 0 then entry[7], entry[8] = 'key', 'customer-' .. math.random(keys) end
+  redis.call('XADD', KEYS[1], '*', unpack(entry))
+end
+"""
 
 
 class RedisBacklog:
-    """`size` entries in Watermill's format. With `relay`, each must yield one in the output."""
+    """All that some streams hold. With `relay`, each entry must yield one in the output."""
 
-    def __init__(self, url: str, client: Redis, size: int, *, relay: bool) -> None:
+    def __init__(
+        self, url: str, client: Redis, topics: Sequence[str], group: str, *, relay: bool
+    ) -> None:
         self.url = url
-        self.size = size
-        self.server = f"Redis {client.info('server')['redis_version']}"
+        self.size = 0
         self._client = client
-        self._outputs = size if relay else 0
-        for filled in range(0, size, _FILL_BATCH):
-            pipeline = client.pipeline(transaction=False)
-            for _ in range(min(_FILL_BATCH, size - filled)):
-                pipeline.xadd(INPUT, entry(str(uuid4()), _PAYLOAD))
-            self._last_id = pipeline.execute()[-1]
+        self._topics = topics
+        self._group = group
+        self._relay = relay
+        self._unfinished: list[tuple[str, bytes]] = []
+
+    def add(self, count: int, payload: bytes = PAYLOAD, *, keys: int = 0) -> None:
+        """Append entries in Watermill's format to every stream, with one of `keys` at random."""
+        step = _BYTES_PER_FILL // len(payload)
+        for topic in self._topics:
+            end = (start := self._client.xlen(topic)) + count
+            for first in range(start, end, step):
+                self._client.eval(_FILL, 1, topic, first, min(first + step, end) - 1, payload, keys)
 
     def rewind(self) -> None:
-        self._client.delete(OUTPUT)
-        self._client.xgroup_destroy(INPUT, GROUP)
-        self._client.xgroup_create(INPUT, GROUP, id="0")
+        client = self._client
+        client.delete(OUTPUT)
+        for topic in self._topics:
+            client.xgroup_destroy(topic, self._group)
+            client.xgroup_create(topic, self._group, id="0")
+        self.size = sum(map(client.xlen, self._topics))
+        self._unfinished = [(t, client.xrevrange(t, count=1)[0][0]) for t in self._topics]
 
     def begun(self) -> bool:
-        [group] = self._client.xinfo_groups(INPUT)
+        [group] = self._client.xinfo_groups(self._topics[0])
         return group["last-delivered-id"] != b"0-0"
 
     def drained(self) -> bool:
-        [group] = self._client.xinfo_groups(INPUT)
-        if group["pending"] or group["last-delivered-id"] != self._last_id:
-            return False
-        if (outputs := self._client.xlen(OUTPUT)) != self._outputs:
-            raise RuntimeError(f"all is acked with {outputs} outputs stored, not {self._outputs}")
+        # One stream at a time, so that watching a hundred costs no more than watching one.
+        while self._unfinished:
+            topic, last_id = self._unfinished[-1]
+            [group] = self._client.xinfo_groups(topic)
+            if group["pending"] or group["last-delivered-id"] != last_id:
+                return False
+            self._unfinished.pop()
+        if (outputs := self._client.xlen(OUTPUT)) != (expected := self.size if self._relay else 0):
+            raise RuntimeError(f"all is acked with {outputs} outputs stored, not {expected}")
         return True
 
 
 @contextmanager
-def redis_backlog(size: int, *, relay: bool = False) -> Iterator[RedisBacklog]:
+def redis_backlog(
+    count: int = 0,
+    payload: bytes = PAYLOAD,
+    *,
+    keys: int = 0,
+    topics: Sequence[str] = (INPUT,),
+    group: str = GROUP,
+    relay: bool = False,
+) -> Iterator[RedisBacklog]:
+    """A new Redis with `count` entries in each of `topics`."""
     with RedisServer() as server, Redis.from_url(server.url) as client:
-        yield RedisBacklog(server.url, client, size, relay=relay)
+        backlog = RedisBacklog(server.url, client, topics, group, relay=relay)
+        backlog.add(count, payload, keys=keys)
+        yield backlog
+
+
+def race(
+    rounds: int,
+    entrants: Mapping[str, tuple[Callable, int]],
+    backlog_of: Callable = redis_backlog,
+) -> dict[str, list[float]]:
+    """Messages a second for each contender, over as many messages as stand beside it.
+
+    A slow one gets fewer of the same messages, so that every trial lasts a second or two.
+    """
+    with ExitStack() as servers:
+        trials = {}
+        for name, (contender, count) in entrants.items():
+            backlog = servers.enter_context(backlog_of(count))
+            trials[name] = partial(throughput, partial(contender, backlog.url), backlog)
+        return paired(rounds, trials)

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
-from benchmarks.rounds import Comparison
+from benchmarks.rounds import Comparison, rounded
 
 _HEADINGS = ["Scenario", "headrace", "Against", "Its figure", "Ratio (range)", "Target"]
 
@@ -39,9 +39,16 @@ def _cells(row: Comparison) -> list[str]:
     target = ", ".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None)
     return [
         row.scenario,
-        f"{median(row.ours):,.0f} {row.unit}",
-        row.against,
-        f"{median(row.theirs):,.0f} {row.unit}",
-        f"{row.ratio:.2f} ({min(row.ratios):.2f} to {max(row.ratios):.2f})",
+        f"{rounded(median(row.ours))} {row.unit}",
+        *(_other_side(row) if row.theirs else ["", "", ""]),
         target and f"{target}: {'MISSED' if row.missed else 'met'}",
+    ]
+
+
+def _other_side(row: Comparison) -> list[str]:
+    ratios = row.ratios
+    return [
+        row.against,
+        f"{rounded(median(row.theirs))} {row.unit}",
+        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
     ]

@@ -3,19 +3,26 @@
 import asyncio
 import multiprocessing
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
 
 Contender = Callable[[], Coroutine[None, None, None]]
 """Consumes until it is killed. It must pickle: a module's function, or a `partial` of one."""
 
 _POLL = 0.005
 _PATIENCE = 600.0
+_SHORTEST = 1.0  # seconds, below which a trial is mostly warm-up and noise
 
 
 class Backlog(Protocol):
@@ -33,22 +40,45 @@ class Backlog(Protocol):
         """Whether the last one is acked. Raises if it is, and work was left undone."""
 
 
+@dataclass(frozen=True)
+class Cost:
+    """What it took to drain a backlog: seconds, and the most resident memory in MiB."""
+
+    seconds: float
+    peak: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.peak:.1f} MiB"
+
+
 def throughput(contender: Contender, backlog: Backlog) -> float:
     """Messages a second from first delivery to last ack, which leaves everyone's start-up out."""
     backlog.rewind()
     with running(contender) as process:
-        start = time_when(backlog.begun, process)
-        return backlog.size / (time_when(backlog.drained, process) - start)
+        seconds = _time_to_drain(backlog, process)
+    if seconds < _SHORTEST:
+        print(f"  the next trial lasted only {seconds:.2f} s: enlarge its backlog", file=sys.stderr)
+    return backlog.size / seconds
 
 
-def peak_memory(contender: Contender, backlog: Backlog) -> float:
-    """The most resident memory that the contender used, in MiB. Linux only."""
+def cost(contender: Contender, backlog: Backlog) -> Cost:
+    """The time from first delivery to last ack, and the contender's peak memory. Linux only."""
     backlog.rewind()
     with running(contender) as process:
-        time_when(backlog.drained, process)
+        seconds = _time_to_drain(backlog, process)
         # Not getrusage: a child's figure there starts from its parent's.
         status = Path(f"/proc/{process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    return Cost(seconds, int(status.partition("VmHWM:")[2].split()[0]) / 1024)
+
+
+def reported(measure: Callable[[], Awaitable[T]]) -> T:
+    """What `measure` returns in a fresh process, for figures that a broker cannot see."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    with receiver, sender, running(partial(_report, measure, sender)) as process:
+        wait([receiver, process.sentinel], _PATIENCE)
+        if not receiver.poll():
+            raise RuntimeError(f"the contender reported nothing; its status is {process.exitcode}")
+        return receiver.recv()
 
 
 def time_when(condition: Callable[[], bool], process: BaseProcess) -> float:
@@ -71,6 +101,15 @@ def running(contender: Contender) -> Iterator[BaseProcess]:
     finally:
         process.kill()
         process.join()
+
+
+def _time_to_drain(backlog: Backlog, process: BaseProcess) -> float:
+    start = time_when(backlog.begun, process)
+    return time_when(backlog.drained, process) - start
+
+
+async def _report(measure: Callable[[], Awaitable[object]], sender: Connection) -> None:
+    sender.send(await measure())
 
 
 def _compete(contender: Contender) -> None:

@@ -1,0 +1,41 @@
+"""Redis Streams: the processor time of a router that has nothing to do"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.redis_contenders import ignore
+from benchmarks.rounds import Comparison, paired
+from benchmarks.trial import reported
+from tests.support import RedisServer
+
+PACKAGES = ["headrace", "redis", "hiredis"]
+
+_HANDLERS = 100
+_SETTLING = 0.5
+_WATCHED = 10.0  # a third of the default lease, so that the slowest chore comes round
+
+
+async def share_of_a_core(url: str) -> float:
+    from headrace import Router
+    from headrace.pubsub import from_url
+
+    router = Router("bench", from_url(url))
+    for number in range(_HANDLERS):
+        router.add_handler(f"work-{number}", ignore, topic=f"input-{number}")
+    async with router:
+        await asyncio.sleep(_SETTLING)
+        before = time.process_time()
+        await asyncio.sleep(_WATCHED)
+        return 100 * (time.process_time() - before) / _WATCHED
+
+
+def run(rounds: int) -> Iterator[Comparison]:
+    [shares] = paired(rounds, {"headrace": _trial}).values()
+    yield Comparison(f"Redis, {_HANDLERS} idle handlers", "% of a core", shares, at_most=2)
+
+
+def _trial() -> float:
+    with RedisServer() as server:
+        return reported(partial(share_of_a_core, server.url))
