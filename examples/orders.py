@@ -4,6 +4,7 @@ python examples/orders.py                       # in memory
 python examples/orders.py redis://localhost     # the same on a broker
 """
 
+import os
 import sys
 from dataclasses import dataclass
 
@@ -41,6 +42,11 @@ def billing(bus) -> Router:
     router.add_plugin(SignalsHandler())
     router.add_handler("invoice", invoice, topic="orders", publish_to="invoices", concurrency=32)
     return router
+
+
+def service() -> Router:
+    """For `headrace run orders:service`, on the broker that $HEADRACE_URL names."""
+    return billing(from_url(os.environ.get("HEADRACE_URL", "memory://")))
 
 
 async def main(url: str = "memory://") -> None:

@@ -1,0 +1,73 @@
+"""How a command ends: a status for scripts, and one line for people."""
+
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from enum import IntEnum
+
+import click
+
+from headrace import BrokerError, HeadraceError
+from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace.cli._text import printable, printable_lines
+
+# A bracket begins the form of a URL, as an error message spells it out.
+_SECRET = re.compile(r"(?<=://)(?!\[)\S*(?=@)|(?<=[?&]password=)[^&\s]*")
+
+
+class Status(IntEnum):
+    """The exit statuses. Scripts rely on them."""
+
+    OK = 0
+    FAILED = 1
+    MISTAKE = 2
+    BROKER = 3
+    INTERRUPTED = 130
+
+
+def status_of(error: BaseException) -> Status:
+    """The status for a command that `error` ended."""
+    if isinstance(error, BaseExceptionGroup):
+        return status_of(error.exceptions[0])
+    if isinstance(error, KeyboardInterrupt | click.Abort):
+        return Status.INTERRUPTED
+    if isinstance(error, ArgumentError | ArgumentTypeError | click.UsageError):
+        return Status.MISTAKE
+    return Status.BROKER if isinstance(error, BrokerError) else Status.FAILED
+
+
+def reported(command: Callable[[], int | None]) -> int:
+    """Call `command` and return its status. If it fails, say why on standard error."""
+    try:
+        return command() or Status.OK
+    except (Exception, KeyboardInterrupt) as error:
+        _explain(error)
+        return status_of(error)
+
+
+def note(line: str) -> None:
+    """Tell the user something, on standard error."""
+    print(printable(without_secrets(line)), file=sys.stderr, flush=True)
+
+
+def without_secrets(text: str) -> str:
+    """The text with the login of any URL in it masked."""
+    return _SECRET.sub("***", text)
+
+
+def _explain(error: BaseException) -> None:
+    match error:
+        case KeyboardInterrupt() | click.Abort():
+            pass
+        case click.exceptions.NoArgsIsHelpError():
+            error.show()
+        case click.UsageError(ctx=click.Context(command_path=command)):
+            note(f"headrace: {error.format_message().rstrip('.')}. See '{command} --help'.")
+        case click.ClickException():
+            note(f"headrace: {error.format_message()}")
+        case HeadraceError():
+            note("; ".join([f"headrace: {error}", *getattr(error, "__notes__", ())]))
+        case _:
+            trace = "".join(traceback.format_exception(error))
+            sys.stderr.write(printable_lines(without_secrets(trace)))

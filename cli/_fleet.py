@@ -1,0 +1,130 @@
+"""Keeping a number of replicas alive."""
+
+import os
+import signal
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+import anyio
+from anyio.abc import Process
+
+from headrace import Backoff
+from headrace._log import default_logger
+from headrace._tasks import Bell, background, task_group
+from headrace.cli._exit import Status
+from headrace.cli._replica import ENDED, RUNNING, Settings, command
+
+_RESTART = Backoff(initial=0.5, maximum=30.0)
+_STABLE_AFTER = 60.0
+_MOST_FAILED_STARTS = 10
+_FORCE_GRACE = 10.0
+
+
+@dataclass(slots=True)
+class _Life:
+    """What became of one process."""
+
+    ran: bool = False
+    ended: bool = False
+    status: int = 0
+
+
+class Fleet:
+    """Replaces a replica that crashes, and stops them all when one meets a fatal error."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._log = default_logger()
+        self._changed = Bell()
+        self._has_run = self._draining = self._forcing = False
+        self._status: int = Status.OK
+
+    async def run(self) -> int:
+        """Wait until every replica has ended for good, and return the first failure's status."""
+        async with task_group() as tasks:
+            # The first goes alone, so that a mistake in the program is reported once.
+            tasks.start_soon(self._keep_alive, 1)
+            await self._changed.until(lambda: self._has_run or self._draining)
+            for number in range(2, self._settings.workers + 1):
+                tasks.start_soon(self._keep_alive, number)
+        return self._status
+
+    def drain(self) -> None:
+        """Have each replica finish its running calls and exit."""
+        self._draining = True
+        self._changed.ring()
+
+    def force(self) -> None:
+        """Have each replica cancel its running calls. One that does not exit is killed."""
+        self._forcing = True
+        self.drain()
+
+    async def _keep_alive(self, number: int) -> None:
+        has_run, crashes, failed_starts = False, 0, 0
+        while not self._draining:
+            began = monotonic()
+            life = await self._live(number)
+            has_run |= life.ran
+            failed_starts = 0 if life.ran else failed_starts + 1
+            if life.ran and life.ended and life.status == Status.OK:
+                return
+            # A replacement that cannot start may be meeting an outage that the others ride out.
+            fatal = life.ended if life.ran else not has_run or failed_starts >= _MOST_FAILED_STARTS
+            if fatal or self._draining:
+                self._status = self._status or (Status.FAILED if life.status < 0 else life.status)
+                if life.status < 0:
+                    self._log.error("worker was killed", worker=number, status=life.status)
+                self.drain()
+                return
+            crashes = 1 if monotonic() - began > _STABLE_AFTER else crashes + 1
+            self._log.error("worker died; starting another", worker=number, status=life.status)
+            with anyio.move_on_after(_RESTART.delay(crashes)):
+                await self._changed.until(lambda: self._draining)
+
+    async def _live(self, number: int) -> _Life:
+        life = _Life()
+        link, theirs = socket.socketpair()
+        with link:
+            with theirs:
+                process = await anyio.open_process(
+                    command(self._settings, number, theirs),
+                    stdin=None,
+                    stdout=None,
+                    stderr=None,
+                    env=os.environ | {"HEADRACE_WORKER": str(number)},
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the supervisor alone.
+                )
+            self._log.info("worker started", worker=number, pid=process.pid)
+            link.setblocking(False)
+            async with process, background() as tasks:
+                tasks.start_soon(self._listen, link, life)
+                tasks.start_soon(self._stop_when_asked, process, link)
+                life.status = await process.wait()
+            self._take_news(link, life)
+        return life
+
+    async def _listen(self, link: socket.socket, life: _Life) -> None:
+        await anyio.wait_readable(link)
+        self._take_news(link, life)
+
+    def _take_news(self, link: socket.socket, life: _Life) -> None:
+        with suppress(OSError):
+            news = link.recv(len(RUNNING + ENDED))
+            life.ran |= RUNNING in news
+            life.ended |= ENDED in news
+        self._has_run |= life.ran
+        self._changed.ring()
+
+    async def _stop_when_asked(self, process: Process, link: socket.socket) -> None:
+        await self._changed.until(lambda: self._draining)
+        with suppress(OSError):  # It may have exited this instant.
+            link.shutdown(socket.SHUT_WR)
+            await self._changed.until(lambda: self._forcing)
+            # It takes two signals to force a close, and two of a kind may arrive as one.
+            process.send_signal(signal.SIGTERM)
+            process.send_signal(signal.SIGINT)
+            await anyio.sleep(_FORCE_GRACE)
+            process.kill()

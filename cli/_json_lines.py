@@ -1,0 +1,111 @@
+"""JSON Lines as people save them, turned into messages."""
+
+import codecs
+import io
+import json
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+import anyio
+import anyio.lowlevel
+import msgspec
+
+from headrace import Message
+from headrace._errors import ArgumentError
+
+_CHUNK_BYTES = 256 * 1024
+_LONGEST_LINE = 64 * 1024 * 1024
+_PADDING = " \t\ufeff"  # Files that were joined have a byte order mark in the middle.
+
+_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_key = msgspec.json.Decoder(str | int).decode
+
+
+class Line(NamedTuple):
+    """A message, and where it came from."""
+
+    number: int
+    message: Message
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Envelope:
+    """What each payload is sent with."""
+
+    key: str | None
+    key_field: str | None
+    metadata: Mapping[str, str]
+
+    def around(self, payload: bytes) -> Message:
+        """The message. Raises `ArgumentError` if the payload lacks the key's field."""
+        key = self.key if self.key_field is None else _key_in(payload, self.key_field)
+        return Message(payload, key=key, metadata=self.metadata)
+
+
+async def read_lines(source: IO[bytes], envelope: Envelope) -> AsyncIterator[list[Line]]:
+    """The lines that are not blank, in batches as they arrive. `source` must be unbuffered.
+
+    A bad line raises `ArgumentError`, after every line before it has been given.
+    """
+    number = 0
+    async for texts in _text_lines(source):
+        batch: list[Line] = []
+        for text in texts:
+            number += 1
+            if not text.strip(_PADDING).strip():
+                continue
+            try:
+                batch.append(Line(number, envelope.around(_payload_of(text))))
+            except ArgumentError as error:
+                yield batch
+                raise ArgumentError(f"line {number}: {error}") from None
+        yield batch
+
+
+async def _text_lines(source: IO[bytes]) -> AsyncIterator[list[str]]:
+    async def read() -> bytes:
+        # Not in a thread: one that waits on a quiet pipe would outlast Ctrl-C.
+        await (anyio.lowlevel.checkpoint() if source.seekable() else anyio.wait_readable(source))
+        return source.read(_CHUNK_BYTES)
+
+    chunk, rest = await read(), ""
+    # What cannot be decoded becomes a lone surrogate, which fails later, with its line's number.
+    characters = codecs.getincrementaldecoder(json.detect_encoding(chunk))("headrace.mark")
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+    while chunk and len(rest) <= _LONGEST_LINE:
+        *lines, rest = (rest + decoder.decode(chunk)).split("\n")
+        yield lines
+        chunk = await read()
+    yield (rest + decoder.decode(b"", final=True)).split("\n")
+
+
+def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return "\udcff", error.end
+
+
+codecs.register_error("headrace.mark", _mark_undecodable)
+
+
+def _payload_of(text: str) -> bytes:
+    if len(text) > _LONGEST_LINE:
+        raise ArgumentError(f"longer than {_LONGEST_LINE:,} characters")
+    try:
+        payload = text.strip(_PADDING).encode()
+        _check_syntax(payload)
+    except UnicodeEncodeError:
+        raise ArgumentError("not Unicode text; save the file as UTF-8") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ArgumentError(f"{error}; each line must be one whole JSON value") from None
+    return payload
+
+
+def _key_in(payload: bytes, field: str) -> str:
+    try:
+        return str(_decode_key(_decode_fields(payload)[field]))
+    except (KeyError, ValueError, RecursionError, msgspec.DecodeError):
+        raise ArgumentError(
+            f"--key-field needs a JSON object whose {field!r} is a string or a whole number"
+        ) from None

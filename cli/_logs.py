@@ -1,0 +1,55 @@
+"""The log: for people on a terminal, and JSON anywhere else."""
+
+import logging
+import sys
+
+import structlog
+from structlog.typing import EventDict, Processor
+
+from headrace.cli._exit import without_secrets
+from headrace.cli._text import printable, printable_lines
+
+
+def configure(level: str, *, as_json: bool) -> None:
+    """Send the log to standard error. What the user's own code configures later takes over."""
+    as_json = as_json or not sys.stderr.isatty()
+    clock = "iso" if as_json else "%H:%M:%S"
+    steps: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(clock, utc=as_json),
+        structlog.processors.format_exc_info,  # As plain text: the default shows local variables.
+        _hide_secrets,
+    ]
+    rendering: list[Processor] = [structlog.processors.JSONRenderer()]
+    if not as_json:
+        plain = structlog.dev.plain_traceback
+        rendering = [_disarm, structlog.dev.ConsoleRenderer(exception_formatter=plain)]
+    structlog.configure(
+        processors=[*steps, *rendering],
+        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+    # A handler on the root logger would turn the user's own `basicConfig` into a no-op.
+    formatter = structlog.stdlib.ProcessorFormatter
+    logging.lastResort = handler = logging.StreamHandler()
+    handler.setLevel(logging.WARNING)
+    handler.setFormatter(
+        formatter(
+            processors=[formatter.remove_processors_meta, *rendering], foreign_pre_chain=steps
+        )
+    )
+
+
+def _hide_secrets(_logger: object, _method: str, line: EventDict) -> EventDict:
+    for name in ("error", "exception"):
+        if isinstance(text := line.get(name), str):
+            line[name] = without_secrets(text)
+    return line
+
+
+def _disarm(_logger: object, _method: str, line: EventDict) -> EventDict:
+    for name, value in line.items():
+        if isinstance(value, str):
+            line[name] = printable_lines(value) if name == "exception" else printable(value)
+    return line

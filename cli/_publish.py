@@ -1,0 +1,87 @@
+"""`headrace publish`: one message, or many."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from headrace import Message, Publisher, PublishError
+from headrace._errors import ArgumentError
+from headrace.cli._broker import connected
+from headrace.cli._console import progress_bar
+from headrace.cli._json_lines import Envelope, Line, read_lines
+from headrace.cli._text import counted, print_json, printable
+
+
+async def publish_one(url: str, topic: str, message: Message, as_json: bool) -> None:
+    """Publish the message, and print its uuid."""
+    async with connected(url) as bus:
+        await bus.publish(topic, message)
+    if as_json:
+        print_json({"topic": topic, "published": 1, "uuid": message.uuid})
+    else:
+        print(printable(f"Published {message.uuid} to {topic}."))
+
+
+async def publish_lines(
+    url: str, topic: str, path: Path | None, envelope: Envelope, as_json: bool
+) -> None:
+    """Publish each line of the file, or with None of standard input, and print how many."""
+    published = 0
+    with _opened(path) as source:
+        total = await _checked_count(source, envelope) if source.seekable() else None
+        async with connected(url) as bus:
+            try:
+                with progress_bar("Publishing", total) as advance:
+                    async for lines in read_lines(source, envelope):
+                        await _send(bus, topic, lines)
+                        published += len(lines)
+                        advance(len(lines))
+            except ArgumentError as error:
+                error.add_note(f"{counted(published, 'message', 'messages')} went before it")
+                raise
+    if as_json:
+        print_json({"topic": topic, "published": published})
+    else:
+        print(printable(f"Published {counted(published, 'message', 'messages')} to {topic}."))
+
+
+@contextmanager
+def _opened(path: Path | None) -> Iterator[IO[bytes]]:
+    if path is None:
+        with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as source:
+            yield source
+        return
+    with path.open("rb", buffering=0) as source:
+        if source.seekable():
+            yield source
+            return
+        with tempfile.TemporaryFile() as copy:  # A named pipe cannot be read twice.
+            shutil.copyfileobj(source, copy)
+            copy.seek(0)
+            yield copy
+
+
+async def _checked_count(source: IO[bytes], envelope: Envelope) -> int:
+    start, count = source.tell(), 0
+    try:
+        async for lines in read_lines(source, envelope):
+            count += len(lines)
+    except ArgumentError as error:
+        error.add_note("nothing was published")
+        raise
+    source.seek(start)
+    return count
+
+
+async def _send(bus: Publisher, topic: str, lines: list[Line]) -> None:
+    try:
+        await bus.publish(topic, *(line.message for line in lines))
+    except PublishError as error:
+        unsent = set(map(id, error.unsent))
+        first = next((line for line in lines if id(line.message) in unsent), lines[0])
+        error.add_note(f"resume from line {first.number}: all before it are published")
+        raise

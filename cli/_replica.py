@@ -1,0 +1,110 @@
+"""One supervised process. It shares a socket with its supervisor, and drains when that ends.
+
+So a supervisor that is killed leaves no orphans, and one that stops sends no signal, which would
+count as the second where a service manager signals every process at once.
+"""
+
+import socket
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+import msgspec
+from structlog.contextvars import bind_contextvars
+
+from headrace import Router
+from headrace._tasks import background
+from headrace.cli import _logs
+from headrace.cli._exit import reported
+from headrace.cli._run import run
+
+RUNNING = b"r"
+ENDED = b"e"
+"""Sent once the router has closed, even with an error. A crash sends nothing."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """What `headrace run` was asked for."""
+
+    reference: str
+    workers: int
+    reload: bool
+    log_level: str
+    as_json: bool
+
+
+def command(settings: Settings, number: int, link: socket.socket) -> list[str]:
+    """The command line that starts a replica."""
+    # Cached bytecode is dated to the second, so it could hide a quick edit from a reload.
+    python = [sys.executable, "-PB" if settings.reload else "-P"]
+    arguments = msgspec.json.encode([settings, number, link.fileno()]).decode()
+    return [*python, "-m", "headrace.cli._replica", arguments]
+
+
+def _main() -> int:
+    settings, number, descriptor = msgspec.json.decode(sys.argv[1], type=tuple[Settings, int, int])
+    _logs.configure(settings.log_level, as_json=settings.as_json)
+    link = socket.socket(fileno=descriptor)
+    link.set_inheritable(False)
+    if settings.workers > 1:
+        bind_contextvars(worker=number)
+    warnings = [_warn_of_replicas] if settings.workers > 1 and number == 1 else []
+    status = run(settings.reference, *warnings, partial(_supervised, link))
+    _report(link, ENDED)
+    return status
+
+
+@asynccontextmanager
+async def _supervised(link: socket.socket, router: Router) -> AsyncIterator[None]:
+    async def report_running() -> None:
+        await router._life.changed.until(lambda: router._life.has_run)
+        _report(link, RUNNING)
+
+    async def drain_when_told() -> None:
+        await anyio.wait_readable(link)
+        await router.close()
+
+    async with background(report_running, drain_when_told):
+        yield
+
+
+def _report(link: socket.socket, news: bytes) -> None:
+    with suppress(OSError):  # The supervisor is gone.
+        link.send(news)
+
+
+def _warn_of_replicas(router: Router) -> None:
+    affected: dict[str, list[str]] = {}
+    for warning, handler in _changed_guarantees(router):
+        affected.setdefault(warning, []).append(handler)
+    for warning, handlers in affected.items():
+        router._log.warning(warning, handlers=handlers)
+
+
+def _changed_guarantees(router: Router) -> Iterator[tuple[str, str]]:
+    for name, handler in router.handlers.items():
+        source = handler._source
+        # By name, since a backend's class cannot be imported without its extra.
+        kinds = {kind.__name__ for kind in type(source.subscriber).__mro__}
+        if "MemoryPubSub" in kinds:
+            yield "each worker has its own memory backend and sees no other's messages", name
+        if "RedisPubSub" in kinds and source.group and source.order_by:
+            yield (
+                "on Redis, order by key holds only within one worker: use one worker or Kafka, "
+                "or pass order_by=None if order does not matter",
+                name,
+            )
+        if "TelegramSubscriber" in kinds:
+            yield (
+                "Telegram allows a bot one poller, so the workers will conflict: poll in one "
+                "process and relay to a broker with by_kind",
+                name,
+            )
+
+
+if __name__ == "__main__":
+    sys.exit(reported(_main))

@@ -1,0 +1,62 @@
+"""The parent process of `--workers` and `--reload`: it answers to signals and to edits."""
+
+import signal
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import anyio
+import watchfiles
+
+from headrace._log import default_logger
+from headrace._tasks import Bell, background
+from headrace.cli._fleet import Fleet
+from headrace.cli._replica import Settings
+
+
+class Supervisor:
+    """Runs a fleet of replicas, and with `reload` a new fleet after each edit."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._log = default_logger()
+        self._fleet = Fleet(settings)
+        self._changed = Bell()
+        self._edited = self._stopping = False
+
+    async def run(self) -> int:
+        """Return the status of the last fleet."""
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with background() as tasks:
+                tasks.start_soon(self._stop_on, signals)
+                if self._settings.reload:
+                    tasks.start_soon(self._watch_files)
+                status = await self._fleet.run()
+                while self._settings.reload and await self._wait_for_edit():
+                    self._fleet, self._edited = Fleet(self._settings), False
+                    status = await self._fleet.run()
+        return status
+
+    async def _wait_for_edit(self) -> bool:
+        if not (self._edited or self._stopping):
+            self._log.info("waiting for a file to change")
+        await self._changed.until(lambda: self._edited or self._stopping)
+        return not self._stopping
+
+    async def _watch_files(self) -> None:
+        edits = watchfiles.awatch(
+            Path.cwd(), watch_filter=watchfiles.PythonFilter(), ignore_permission_denied=True
+        )
+        async for changes in edits:
+            self._log.info("reloading", changed=min(path for _, path in changes))
+            self._edited = True
+            self._fleet.drain()
+            self._changed.ring()
+
+    async def _stop_on(self, signals: AsyncIterator[int]) -> None:
+        name = signal.Signals(await anext(signals)).name
+        self._log.info("draining; send the signal again to force", signal=name)
+        self._stopping = True
+        self._fleet.drain()
+        self._changed.ring()
+        await anext(signals)
+        self._fleet.force()

@@ -1,0 +1,90 @@
+import re
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from headrace.cli._commands import headrace as root
+from tests.cli.command import Command
+from tests.support import RedisServer
+from tests.support.ports import free_port
+
+pytestmark = pytest.mark.anyio
+
+COMMANDS = {name: command for name, command in root.commands.items() if name != "poison"} | {
+    f"poison {name}": command for name, command in root.commands["poison"].commands.items()
+}
+FLAGS = {
+    "run": "--workers --reload --log-level --json",
+    "publish": "--file --key --key-field --metadata --json",
+    "tail": "--from-start --count --json",
+    "stats": "--watch --json",
+    "graph": "--json",
+    "poison list": "--handler --json",
+    "poison show": "--json",
+    "poison requeue": "--all --handler --to --broadcast --json",
+    "poison drop": "--all --handler --json",
+}
+
+
+def test_the_commands_and_flags_stay_as_released_and_are_in_the_manual(pytestconfig):
+    assert {
+        name: " ".join(flag for p in command.params for flag in p.opts if flag.startswith("-"))
+        for name, command in COMMANDS.items()
+    } == FLAGS
+    manual = (pytestconfig.rootpath / "docs" / "cli.md").read_text()
+    for name, flags in FLAGS.items():
+        [synopsis] = re.findall(rf"^headrace {name} +[A-Z].*$", manual, re.MULTILINE)
+        assert re.findall(r"--[a-z-]+", synopsis) == flags.split()
+
+
+@pytest.mark.parametrize("words", [[], ["run"], ["poison"], ["poison", "requeue"]])
+async def test_there_is_help_at_every_level(headrace, words):
+    command = await headrace(*words, "--help").ended()
+    assert command.out.startswith(" ".join(["Usage: headrace", *words]))
+
+
+async def test_it_runs_as_a_module(tmp_path):
+    command = Command(sys.executable, "-m", "headrace.cli", "--version", cwd=tmp_path)
+    assert (await command.ended()).out == f"headrace {version('headrace')}\n"
+
+
+async def test_without_the_extra_one_line_names_it(tmp_path):
+    code = "import sys; sys.modules['click'] = None; from headrace.cli import main; main()"
+    assert "headrace[cli]" in await Command(sys.executable, "-c", code, cwd=tmp_path).refused(1)
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["tial"], "No such command"),
+        (["tail", "memory://"], "Missing argument 'TOPIC'"),
+        (["tail", "memory://", "orders"], "inside one process"),
+        (["tail", "redis://:hunter2@@127.0.0.1:1", "orders"], "://[user:password@]host"),
+        (["tail", "memory://", ""], "not empty"),
+        (["tail", "orders", "redis://:hunter2@127.0.0.1:1"], "must begin with"),
+        (["tail", "memory://", "orders", "redis://:hunter2@127.0.0.1:1"], "extra argument"),
+        (["publish", "memory://", "orders", "x", "--metadata", "a"], "NAME=VALUE"),
+        (["publish", "memory://", "orders", "--file", "absent"], "does not exist"),
+        (["poison", "drop", "memory://", "poison"], "either IDs or --all"),
+    ],
+)
+async def test_a_mistake_gets_one_line(headrace, words, complaint):
+    line = await headrace(*words).refused(2)
+    assert complaint in line
+    assert "hunter2" not in line
+
+
+@pytest.mark.parametrize("scheme", ["redis", "kafka"])
+async def test_a_broker_out_of_reach_is_named_without_its_password(headrace, scheme):
+    address = f"127.0.0.1:{free_port()}"
+    line = await headrace("stats", f"{scheme}://ada:hunter2@{address}").refused(3)
+    assert address in line
+    assert "hunter2" not in line
+
+
+async def test_a_wrong_password_is_told_as_such(headrace):
+    with RedisServer(password="right") as server:
+        line = await headrace("tail", server.url.replace("right", "hunter2"), "t").refused(3)
+    assert "refused the login" in line
+    assert "hunter2" not in line
