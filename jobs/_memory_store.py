@@ -6,11 +6,20 @@ from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from time import monotonic
 
 from headrace.jobs._errors import IntakePaused
 from headrace.jobs._status import FINAL_STATES, State
-from headrace.jobs._store import BUCKET_SECONDS, BUCKETS, WORKER_DIED, Outcome, Record, Tally
+from headrace.jobs._store import (
+    BUCKET_SECONDS,
+    BUCKETS,
+    NEVER_RAN,
+    WORKER_DIED,
+    Outcome,
+    Record,
+    Tally,
+)
 
 
 @dataclass(slots=True)
@@ -41,6 +50,7 @@ class MemoryStore:
         self._queued: list[int] = []
         self._running: set[str] = set()
         self._forgettable: deque[tuple[float, _Job]] = deque()
+        self._deadlines: list[tuple[float, str]] = []
         self._tallies: dict[int, defaultdict[str, float]] = {}
         self._last_end = 0.0
         self._paused: str | None = None
@@ -63,10 +73,12 @@ class MemoryStore:
         job.uuid = job.uuid or uuid
         if job.uuid != uuid:
             return None
+        if job.state in FINAL_STATES:
+            self._forget_later(job)
         if job.state in FINAL_STATES or job.run == run:
             return self._record(job)
         if job.attempts >= max_attempts:
-            job.error = WORKER_DIED if job.state == "running" else job.error
+            job.error = WORKER_DIED if job.state == "running" else job.error or NEVER_RAN
             self._end(job, "failed")
             return self._record(job)
         if job.started is None:
@@ -86,7 +98,7 @@ class MemoryStore:
         if (job := self._find(job_id)) is None:
             return None
         if job.state in FINAL_STATES:
-            pass
+            self._forget_later(job)
         elif outcome == "done":
             job.result, job.error = detail, None
             self._end(job, "done", interrupt=job.run != run)
@@ -114,6 +126,7 @@ class MemoryStore:
         return None if job is None else (self._record(job), self._tally())
 
     async def overview(self) -> tuple[int, int, str | None, Tally]:
+        self._catch_up()
         return len(self._queued), len(self._running), self._paused, self._tally()
 
     async def set_paused(self, reason: str | None) -> None:
@@ -135,18 +148,27 @@ class MemoryStore:
     def _add(self, job_id: str, ttl: float | None) -> _Job:
         now = monotonic()
         job = self._jobs[job_id] = _Job(job_id, next(self._numbers), now, ttl and now + ttl)
+        if job.deadline is not None:
+            heappush(self._deadlines, (job.deadline, job_id))
         return job
 
     def _find(self, job_id: str) -> _Job | None:
+        self._catch_up()
+        return self._jobs.get(job_id)
+
+    def _catch_up(self) -> None:
         now = monotonic()
         while self._forgettable and self._forgettable[0][0] <= now:
             when, old = self._forgettable.popleft()
             if old.forget_at == when:
                 self._jobs.pop(old.id, None)
-        job = self._jobs.get(job_id)
-        if job and job.state == "queued" and job.deadline is not None and job.deadline <= now:
-            self._end(job, "expired")
-        return job
+        while self._deadlines and self._deadlines[0][0] <= now:
+            deadline, late_id = heappop(self._deadlines)
+            if (late := self._jobs.get(late_id)) and (late.state, late.deadline) == (
+                "queued",
+                deadline,
+            ):
+                self._end(late, "expired")
 
     def _move(self, job: _Job, state: State) -> None:
         index = bisect_left(self._queued, job.number)
@@ -169,12 +191,14 @@ class MemoryStore:
             self._count(ended=1, attempts=job.attempts, ran=now - job.started, busy=busy)
             self._count(failed=state == "failed")
             self._last_end = now
-        self._forget_later(job)
+        if state in ("done", "failed"):
+            self._forget_later(job)
         self._move(job, state)
 
     def _forget_later(self, job: _Job) -> None:
-        job.forget_at = monotonic() + self._keep_for
-        self._forgettable.append((job.forget_at, job))
+        if job.forget_at is None:
+            job.forget_at = monotonic() + self._keep_for
+            self._forgettable.append((job.forget_at, job))
 
     def _count(self, **amounts: float) -> None:
         bucket = int(monotonic() // BUCKET_SECONDS)

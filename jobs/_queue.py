@@ -77,7 +77,7 @@ class JobQueue:
         check_count("max_attempts", max_attempts)
 
         def register(func: F) -> F:
-            worker = Worker(func, self._name, self._store, concurrency, max_attempts)
+            worker = Worker(func, self._name, self._bus, self._store, concurrency, max_attempts)
             worker.handler = router.add_handler(
                 self._name,
                 worker,
@@ -88,6 +88,7 @@ class JobQueue:
                 concurrency=concurrency,
                 middlewares=middlewares,
             )
+            router.observe(worker)
             with suppress(ArgumentTypeError):
                 self._decode_result = decoder_for(worker.signature.returns())
             return func

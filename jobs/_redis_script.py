@@ -5,7 +5,7 @@ milliseconds, then five values for each step: its name, a job id and three argum
 listed in docs/jobs.md; a change to them needs a new version in the prefix.
 """
 
-from headrace.jobs._store import BUCKET_SECONDS, BUCKETS, WORKER_DIED
+from headrace.jobs._store import BUCKET_SECONDS, BUCKETS, NEVER_RAN, WORKER_DIED
 from headrace.pubsub.redis._server import Script
 
 EVENTS_KEPT = 1000
@@ -13,11 +13,12 @@ EVENTS_KEPT = 1000
 STEPS = Script(
     f"""
 local BUCKET, BUCKETS, EVENTS_KEPT = {BUCKET_SECONDS * 1000}, {BUCKETS}, {EVENTS_KEPT}
-local WORKER_DIED = '{WORKER_DIED}'
+local WORKER_DIED, NEVER_RAN = '{WORKER_DIED}', '{NEVER_RAN}'
 """
     """
 local prefix, keep_for = KEYS[1], ARGV[1]
 local queued, running, meta = prefix .. 'queued', prefix .. 'running', prefix .. 'meta'
+local deadlines = prefix .. 'deadlines'
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local FINAL = {done = true, failed = true, cancelled = true, expired = true}
@@ -36,6 +37,10 @@ end
 local function move(job, state, ...)
   if job.state == 'running' then redis.call('SREM', running, job.id)
   else redis.call('ZREM', queued, job.id) end
+  if job.deadline ~= '' then
+    if state == 'queued' then redis.call('ZADD', deadlines, job.deadline, job.id)
+    else redis.call('ZREM', deadlines, job.id) end
+  end
   if state == 'running' then redis.call('SADD', running, job.id)
   elseif state == 'queued' then redis.call('ZADD', queued, job.number, job.id) end
   set(job, 'state', state, ...)
@@ -54,7 +59,7 @@ local function end_as(job, state, interrupt, ...)
     last_end = now
   end
   move(job, state, ...)
-  redis.call('PEXPIRE', job.key, keep_for)
+  if state == 'done' or state == 'failed' then redis.call('PEXPIRE', job.key, keep_for) end
 end
 
 local function add(id, ttl)
@@ -115,8 +120,10 @@ function steps.claim(id, uuid, run, max_attempts)
   if job.uuid and job.uuid ~= uuid then return end
   if FINAL[job.state] or job.run == run then
     if not job.uuid then set(job, 'uuid', uuid) end
+    if FINAL[job.state] then redis.call('PEXPIRE', job.key, keep_for, 'NX') end
   elseif tonumber(job.attempts) >= tonumber(max_attempts) then
-    end_as(job, 'failed', true, 'error', job.state == 'running' and WORKER_DIED or job.error or '')
+    local reason = job.state == 'running' and WORKER_DIED or job.error or NEVER_RAN
+    end_as(job, 'failed', true, 'error', reason, 'uuid', uuid)
   else
     if not job.started then
       count('started', 1)
@@ -141,6 +148,7 @@ function steps.finish(id, run, outcome, detail)
   local job = find(id)
   if not job then return end
   if FINAL[job.state] then
+    redis.call('PEXPIRE', job.key, keep_for, 'NX')
   elseif outcome == 'done' then
     end_as(job, 'done', job.run ~= run, 'result', detail, 'error', '')
   elseif job.run == run and outcome == 'failed' then
@@ -176,6 +184,11 @@ end
 function steps.pause(_, reason)
   if reason == '' then redis.call('HDEL', meta, 'paused')
   else redis.call('HSET', meta, 'paused', reason) end
+end
+
+for _, id in ipairs(redis.call('ZRANGEBYSCORE', deadlines, '-inf', now, 'LIMIT', 0, 200)) do
+  redis.call('ZREM', deadlines, id)
+  find(id)  -- which expires it, so that it no longer counts as ahead of others
 end
 
 local replies = {}

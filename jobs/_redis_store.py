@@ -18,6 +18,7 @@ from headrace.pubsub.redis._server import Argument, Server
 
 _FORMAT_VERSION = 1
 _STEPS_PER_CALL = 200
+_FOR_EVER = 100 * 365 * 86400  # Much more would overflow in Redis.
 _IN_MILLISECONDS = frozenset({"waited", "ran", "busy"})
 
 
@@ -134,7 +135,7 @@ def _summed(pairs: list[bytes]) -> Tally:
 
 
 def _milliseconds(seconds: float) -> int:
-    return max(round(seconds * 1000), 1)
+    return max(round(min(seconds, _FOR_EVER) * 1000), 1)
 
 
 def _raw(text: str) -> bytes:

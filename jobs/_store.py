@@ -4,7 +4,8 @@
       |  ^-------'|
       '-> expired '-> cancelled (also from queued)
 
-Each method is one atomic step, and a final state is never changed.
+Each method is one atomic step, and a final state is never changed. It is kept for `keep_for` from
+when a worker has seen it, since until then the job's message is still in the queue.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,6 +19,7 @@ BUCKET_SECONDS = 300
 BUCKETS = 12
 
 WORKER_DIED = "its worker died, or lost its lease, during the last attempt"
+NEVER_RAN = "middleware acked it without letting it run"
 
 Outcome = Literal["done", "failed", "retry", "refund"]
 """How an attempt ended. After "retry" and "refund" the job is queued; "refund" uncounts it."""

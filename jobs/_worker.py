@@ -8,14 +8,24 @@ from typing import Any, TypeVar
 
 import anyio
 
-from headrace import BrokerError, Handler, Message, Reject, RetryLater
+from headrace import (
+    BrokerError,
+    Handler,
+    HandlerInfo,
+    Message,
+    Observer,
+    Publisher,
+    Reject,
+    RetryLater,
+)
 from headrace._arguments import check_name
 from headrace._backoff import RECONNECT
-from headrace._errors import ArgumentTypeError, describe
+from headrace._errors import ArgumentTypeError, describe, printable
 from headrace._json import decoder_for, encode
 from headrace._log import SparingLog, default_logger
 from headrace._signature import Signature
-from headrace._tasks import Bell, background
+from headrace._tasks import Bell, background, task_group
+from headrace._uuids import derived_uuid
 from headrace.jobs._status import FINAL_STATES
 from headrace.jobs._store import Outcome, Record, Store
 
@@ -51,8 +61,11 @@ class Job:
             await self._store.progress(self.id, self._run, stage)
 
 
-class Worker:
-    """Claims a job, runs the function, and records how that went before the message is acked."""
+class Worker(Observer):
+    """Claims a job, runs the function, and records how that went before the message is acked.
+
+    It observes its handler, to end the jobs whose messages middleware acks in its place.
+    """
 
     handler: Handler
 
@@ -60,19 +73,26 @@ class Worker:
         self,
         func: Callable[..., Any],
         queue: str,
+        bus: Publisher,
         store: Store,
         concurrency: int,
         max_attempts: int,
     ) -> None:
+        if hasattr(func, "handler_defaults"):
+            raise ArgumentTypeError(
+                "a job's function cannot be wrapped: add worker processes instead"
+            )
         self.signature = signature = Signature(func, second=Job)
         self._decode = decoder_for(Any if signature.takes is Message else signature.takes)
         self._queue = queue
+        self._bus = bus
         self._store = store
         self._concurrency = concurrency
         self._max_attempts = max_attempts
         self._running: dict[str, set[Job]] = {}
         self._in_doubt: set[str] = set()
         self._doubt = Bell()
+        self._seen_through: set[Message] = set()
         self._log = SparingLog(default_logger(), queue=queue)
 
     async def __aenter__(self) -> None:
@@ -81,24 +101,45 @@ class Worker:
         self._exits = AsyncExitStack()
         await self._exits.enter_async_context(self._store.listening("interrupts", self._hear))
         await self._exits.enter_async_context(background(self._interrupt_ended_jobs))
+        self._chores = await self._exits.enter_async_context(task_group())
 
     async def __aexit__(self, *exc_info: Any) -> bool | None:
         return await self._exits.__aexit__(*exc_info)
 
     async def __call__(self, message: Message) -> list[Message]:
-        job = Job(message.metadata.get(JOB_ID) or message.uuid, self._store)
+        job = Job(_job_id_of(message), self._store)
         runs = self._running.setdefault(job.id, set())
         runs.add(job)
         try:
             record = await self._attempt(job, message)
         except anyio.get_cancelled_exc_class():
-            await self._note_interruption(job, message)
+            await self._note_interruption(job)
             raise
         finally:
             runs.remove(job)
             if not runs:
                 del self._running[job.id]
+        if message._acked is None:
+            self._seen_through.add(message)
         return [] if record is None else self._endings(job, message, record)
+
+    def settled(self, handler: HandlerInfo, message: Message, acked: bool) -> None:
+        if message in self._seen_through:
+            self._seen_through.remove(message)
+        elif acked and handler.name == self.handler.name:
+            self._chores.start_soon(self._end_dropped_job, message)
+
+    async def _end_dropped_job(self, message: Message) -> None:
+        job = Job(_job_id_of(message), self._store)
+        if job.id in self._running:  # It was acked early, and will end by itself.
+            return
+        claim = partial(self._store.claim, job.id, message.uuid, job._run, max_attempts=0)
+        try:
+            if (record := await self._insist(claim)) is not None:
+                for ending in self._endings(job, message, record):
+                    await self._bus.publish(ending.to or "", ending)
+        except BrokerError as error:
+            self._log.error("could not announce a job's end", job_id=job.id, error=str(error))
 
     async def _attempt(self, job: Job, message: Message) -> Record | None:
         """The job's final state, or None if this message is a spare copy. Raises to be retried."""
@@ -115,7 +156,7 @@ class Worker:
             if record is None or record.state not in FINAL_STATES:
                 raise
         except Exception as error:
-            record = await self._fail(job, message, describe(error), isinstance(error, Reject))
+            record = await self._fail(job, describe(error), isinstance(error, Reject))
             if record is None or record.state not in FINAL_STATES:
                 raise
             if record.state == "failed":
@@ -133,24 +174,17 @@ class Worker:
         except ArgumentTypeError as error:
             raise Reject(f"the job's result cannot be stored: {error}") from None
 
-    async def _fail(self, job: Job, message: Message, reason: str, hopeless: bool) -> Record | None:
+    async def _fail(self, job: Job, reason: str, hopeless: bool) -> Record | None:
         detail = reason[:_LONGEST_ERROR].encode(errors="replace")
-        if hopeless or job.attempt >= self._max_attempts:
-            return await self._finish(job, "failed", detail)
+        is_last = hopeless or job.attempt >= self._max_attempts
+        return await self._finish(job, "failed" if is_last else "retry", detail)
 
-        async def fail_if_taken(acked: bool) -> None:
-            if acked:  # Middleware, such as a PoisonQueue, has ruled out another attempt.
-                await self._finish(job, "failed", detail)
-
-        message.on_settled(fail_if_taken)
-        return await self._finish(job, "retry", detail)
-
-    async def _note_interruption(self, job: Job, message: Message) -> None:
+    async def _note_interruption(self, job: Job) -> None:
         with anyio.move_on_after(_LAST_WORD_TIMEOUT, shield=True), suppress(BrokerError):
             if self.handler.state == "stopping" or not job.attempt:
                 await self._finish(job, "refund", b"")
             else:
-                await self._fail(job, message, "it timed out, or was interrupted", hopeless=False)
+                await self._fail(job, "it timed out, or was interrupted", hopeless=False)
 
     async def _finish(self, job: Job, outcome: Outcome, detail: bytes) -> Record | None:
         return await self._insist(partial(self._store.finish, job.id, job._run, outcome, detail))
@@ -182,6 +216,8 @@ class Worker:
                 "error": record.error or "",
             }
             outputs.append(Message(message.payload, metadata=details, to=f"{self._queue}.failed"))
+        for output in outputs:
+            output.uuid = derived_uuid(f"{output.to}\0{message.uuid}")
         return outputs
 
     def _hear(self, job_id: str | None) -> None:
@@ -196,3 +232,7 @@ class Worker:
             if found is not None and found[0].state in FINAL_STATES:
                 for job in self._running.get(job_id, ()):
                     job._scope.cancel()
+
+
+def _job_id_of(message: Message) -> str:
+    return printable(message.metadata.get(JOB_ID) or message.uuid)

@@ -8,6 +8,7 @@ from headrace._errors import ArgumentError, is_hopeless
 from headrace._flow import Flow
 from headrace._message import Message
 from headrace._outbox import OnPublished, Outbox, Parcel
+from headrace._tasks import STRAYS_AS_ERRORS
 from headrace.backend import CommitsAtomically
 
 _BATCH = 500
@@ -45,14 +46,20 @@ class AtomicOutbox(Outbox):
     async def _commit_waiting(self) -> None:
         while parcels := self._waiting[:_BATCH]:
             del self._waiting[:_BATCH]
-            await self._commit(parcels)
+            # Apart by topics, so that one which refuses writes fails only the inputs that use it.
+            alike: defaultdict[frozenset[str], list[Parcel]] = defaultdict(list)
+            for parcel in parcels:
+                alike[frozenset([parcel.topic, *(to for to, _ in parcel.later)])].append(parcel)
+            for group in alike.values():
+                await self._commit(group)
         self._busy = False
 
     async def _commit(self, parcels: list[Parcel]) -> None:
         batch = [(parcel.source, _addressed(parcel)) for parcel in parcels]
         began, error = monotonic(), None
         try:
-            await self._subscription.commit_with(batch)
+            with STRAYS_AS_ERRORS:
+                await self._subscription.commit_with(batch)
         except Exception as failure:
             error = failure
         by_topic: defaultdict[str, list[Message]] = defaultdict(list)

@@ -1,7 +1,7 @@
 """Calling a function with many messages at once."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, get_args, get_origin
 
 import anyio
@@ -13,7 +13,8 @@ from headrace._errors import ArgumentTypeError, HeadraceError, RetryLater
 from headrace._function import reader_for
 from headrace._message import Message
 from headrace._signature import Signature
-from headrace._tasks import Bell, background
+from headrace._tasks import STRAYS_AS_ERRORS, Bell, background
+from headrace._wrapper import Wrapper
 
 
 def in_batches(
@@ -46,7 +47,7 @@ class _Batch:
         self.scope = anyio.CancelScope()
 
 
-class _Batcher:
+class _Batcher(Wrapper):
     def __init__(self, signature: Signature, size: int, wait: float) -> None:
         self.handler_defaults = {"concurrency": size, "order_by": None}
         self._signature = signature
@@ -55,20 +56,19 @@ class _Batcher:
         self._wait = wait
         self._gathering: dict[HandlerContext, _Batch] = {}
 
-    async def __aenter__(self) -> None:
-        self._running: AbstractAsyncContextManager[Any] = background()
-        self._tasks = await self._running.__aenter__()
-
-    async def __aexit__(self, *exc_info: Any) -> bool | None:
-        return await self._running.__aexit__(*exc_info)
+    @asynccontextmanager
+    async def _run(self) -> AsyncIterator[None]:
+        async with background() as self._tasks:
+            yield
 
     async def __call__(self, message: Message) -> Any:
+        self._require_entered()
         value = message if self._decode is None else self._decode(message)
         context = handler_context()
         if (batch := self._gathering.get(context)) is None:
             batch = self._gathering[context] = _Batch()
             # In a task of its own, so that one member's timeout does not fail the others.
-            self._tasks.start_soon(self._run, batch, context)
+            self._tasks.start_soon(self._gather_and_call, batch, context)
         batch.inputs[message] = value
         # No more can come when every worker is waiting here.
         if len(batch.inputs) >= min(self._size, context.concurrency):
@@ -99,7 +99,7 @@ class _Batcher:
         with anyio.CancelScope(shield=True), context.overdue.scope():
             await batch.changed.until(lambda: batch.results is not None)
 
-    async def _run(self, batch: _Batch, context: HandlerContext) -> None:
+    async def _gather_and_call(self, batch: _Batch, context: HandlerContext) -> None:
         unbind_contextvars("uuid")
         results: Sequence[object] = ()
         try:
@@ -116,7 +116,8 @@ class _Batcher:
 
     async def _call(self, values: list[object]) -> Sequence[object]:
         try:
-            results = await self._signature.as_async(threads=1)(values)
+            with STRAYS_AS_ERRORS:
+                results = await self._signature.as_async(threads=1)(values)
             if results is None:
                 return [None] * len(values)
             if not isinstance(results, list | tuple) or len(results) != len(values):

@@ -89,9 +89,17 @@ def is_hopeless(error: BaseException | None) -> bool:
     return isinstance(error, Reject) or (isinstance(error, PublishError) and error.permanent)
 
 
+def printable(text: str) -> str:
+    """The text with its surrogates spelt out, since no output stream would take them."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
 def describe(error: BaseException) -> str:
     """An error's type and text, on the pattern of a traceback's last line."""
-    text = str(error)
+    try:
+        text = printable(str(error))
+    except Exception:
+        text = "(its text cannot be shown)"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 

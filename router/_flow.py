@@ -21,14 +21,15 @@ from headrace._link import Link
 from headrace._log import SparingLog
 from headrace._message import REQUEUED_FOR, Message
 from headrace._source import Source
-from headrace._tasks import Bell, EventLoop, background, task_group
+from headrace._tasks import STRAYS_AS_ERRORS, Bell, EventLoop, background, task_group
 from headrace._window import Window
-from headrace.backend import HoldsLeases, Subscription, WatchesFailures
+from headrace.backend import HoldsLeases, SharesWindow, Subscription, WatchesFailures
 
 _SHORTEST_DELAY = 0.002  # so that no failure becomes a hot loop
 _LEASE_CHECK_INTERVAL = 0.01
 _STALL_AFTER = 0.5
-_HOW_TO_END_IT = "it comes back until it succeeds: fix the cause, or add a PoisonQueue"
+_ERRORS_KEPT = 8
+_HOW_TO_END_IT = "it comes back until it succeeds, unless a PoisonQueue takes it"
 
 
 def _ignore(*_: object) -> None:
@@ -76,6 +77,8 @@ class Flow:
         self._to_commit: list[Delivery] = []
         self._commit_due = Bell()
         self._open = True
+        if isinstance(subscription, SharesWindow):
+            subscription.share_window(self.window.free)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -182,8 +185,9 @@ class Flow:
         with bound_contextvars(uuid=message.uuid):
             for callback in callbacks or ():
                 try:
-                    if inspect.isawaitable(result := callback(bool(message._acked))):
-                        await result
+                    with STRAYS_AS_ERRORS:
+                        if inspect.isawaitable(result := callback(bool(message._acked))):
+                            await result
                 except Exception as failure:
                     self._log.error("an on_settled callback failed", failure, uuid=message.uuid)
         if delivery is not None:
@@ -218,6 +222,9 @@ class Flow:
         hopeless = raised_in_call or (is_hopeless(error) and is_hopeless(delivery.last_error))
         delivery.failures += 1
         delivery.last_error = error
+        if delivery.failures % _ERRORS_KEPT == 0:
+            # Each error's traceback holds its message, which holds the error before. Cut the chain.
+            message.last_error = None
         backoff = self._source.redelivery
         if (delay := message._delay) is None:
             delay = backoff.maximum if hopeless else backoff.delay(delivery.failures)

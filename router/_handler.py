@@ -16,7 +16,7 @@ from headrace._observer import Audience, Observer, State
 from headrace._pipeline import RELEASE_GRACE, Pipeline, compose
 from headrace._resources import Resources
 from headrace._source import Source
-from headrace._tasks import Bell, EventLoop
+from headrace._tasks import STRAYS_AS_ERRORS, Bell, EventLoop
 from headrace.backend import Backlog, ChecksConnection, ReportsBacklog, Subscription
 
 
@@ -141,7 +141,7 @@ class Handler:
         running_handler.set(context)
         bind_contextvars(handler=self.name, topic=source.topic)
         try:
-            with context.overdue.scope(RELEASE_GRACE):
+            with STRAYS_AS_ERRORS, context.overdue.scope(RELEASE_GRACE):
                 await self._subscribe_and_work(resources)
         except Exception as error:
             self._error = self._error or error
@@ -189,6 +189,8 @@ class Handler:
 
     def _source_ended(self, error: Exception | None) -> None:
         self._error = error
+        if error is None and not self._stopping:
+            self._context.log.warning("stopping, since the subscriber has closed or has no more")
         self._stop(self._close_timeout)
 
     def _stop(self, timeout: float) -> None:

@@ -8,7 +8,13 @@ from headrace._backoff import RECONNECT
 from headrace._errors import BrokerError, describe
 from headrace._log import SparingLog
 from headrace._message import Message
+from headrace._tasks import STRAYS_AS_ERRORS
 from headrace.backend import Subscription
+
+# Sizes are not known before a fetch, and one that was too big to arrive in time must not be
+# repeated as it was. So fetches start small, also after a failure, and grow as they fill.
+_FIRST_FETCH = 32
+_GROWTH = 2
 
 
 class Link:
@@ -21,6 +27,7 @@ class Link:
         self._log = log
         self._on_change = on_change
         self._failures: dict[str, int] = {}
+        self._ceiling = _FIRST_FETCH
 
     @property
     def down(self) -> bool:
@@ -30,13 +37,16 @@ class Link:
     async def fetch(self, limit: int) -> Sequence[Message]:
         """Up to `limit` messages, and none if the broker failed or has only just come back."""
         try:
-            records = await self._subscription.fetch(limit)
+            with STRAYS_AS_ERRORS:
+                records = await self._subscription.fetch(min(limit, self._ceiling))
         except anyio.EndOfStream:
             self._succeeded("fetch")
             raise
         except Exception as error:
+            self._ceiling = 1
             await self._back_off("fetch", error)
             return ()
+        self._ceiling = max(self._ceiling, _GROWTH * len(records))
         if self._failures:
             self._succeeded("fetch")
         elif not records:
@@ -46,7 +56,8 @@ class Link:
     async def commit(self, records: Sequence[Message]) -> bool:
         """Whether the broker took the commit."""
         try:
-            await self._subscription.commit(records)
+            with STRAYS_AS_ERRORS:
+                await self._subscription.commit(records)
         except Exception as error:
             await self._back_off("commit", error)
             return False

@@ -2,12 +2,13 @@
 
 import time
 import traceback
+from contextlib import suppress
 from typing import Any
 
 import structlog
 from structlog.typing import FilteringBoundLogger as Logger
 
-from headrace._errors import describe
+from headrace._errors import describe, printable
 
 __all__ = ["Logger", "SparingLog", "default_logger", "error_fields"]
 
@@ -63,4 +64,6 @@ class SparingLog:
             fields["similar_lines_suppressed"] = suppressed
         if cause is not None:
             fields |= error_fields(cause)
-        getattr(self._logger, level)(event, **(self._fields | fields))
+        fields = {k: printable(v) if type(v) is str else v for k, v in fields.items()}
+        with suppress(Exception):  # A log that cannot be written must not stop the messages.
+            getattr(self._logger, level)(event, **(self._fields | fields))

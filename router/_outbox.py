@@ -10,7 +10,7 @@ from headrace._errors import HeadraceError, PublishError, Undeliverable
 from headrace._flow import Flow
 from headrace._function import stamped
 from headrace._message import Message, check_outgoing
-from headrace._tasks import task_group
+from headrace._tasks import STRAYS_AS_ERRORS, task_group
 from headrace.backend import MergesPublishes, Publisher
 
 OnPublished = Callable[[str, Sequence[Message], float, Exception | None], None]
@@ -32,13 +32,9 @@ class Outbox:
 
     A publisher that merges gets one call at a time for each topic, with all that has gathered
     meanwhile. So batches grow with the load, and a lone output waits for no timer.
-
-    Attributes:
-        unpublished: How many inputs are waiting for their outputs to be stored.
     """
 
     def __init__(self, flow: Flow, context: HandlerContext, on_published: OnPublished) -> None:
-        self.unpublished = 0
         self._flow = flow
         self._identity = context.identity
         self._publisher = publisher = context.info.publisher
@@ -63,7 +59,7 @@ class Outbox:
         except Undeliverable as error:
             self._flow.settle(source, error)
         else:
-            self.unpublished += 1
+            self._flow.window.unpublished += 1
             self._dispatch(parcel)
 
     def _pack(self, source: Message, outputs: Sequence[Message]) -> Parcel:
@@ -135,7 +131,8 @@ class Outbox:
     ) -> Exception | None:
         began, failure = monotonic(), None
         try:
-            await publisher.publish(topic, *messages)
+            with STRAYS_AS_ERRORS:
+                await publisher.publish(topic, *messages)
         except Exception as error:
             failure = error
         self._on_published(topic, messages, monotonic() - began, failure)
@@ -148,7 +145,8 @@ class Outbox:
             self._settle(parcel, None)
 
     def _settle(self, parcel: Parcel, error: Exception | None) -> None:
-        self.unpublished -= 1
+        self._flow.window.unpublished -= 1
+        self._flow.changed.ring()
         self._flow.settle(parcel.source, error)
 
 

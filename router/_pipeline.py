@@ -6,7 +6,7 @@ from functools import partial
 
 from headrace._atomic import AtomicOutbox
 from headrace._context import HandlerContext, HandlerFunc, Middleware
-from headrace._errors import ArgumentTypeError
+from headrace._errors import ArgumentTypeError, HeadraceError
 from headrace._flow import Flow
 from headrace._message import Message
 from headrace._observer import Audience
@@ -78,6 +78,8 @@ class Pipeline:
                                 on_end(error)
                             else:
                                 on_end(None)
+        if not closing.passed:
+            raise HeadraceError("one of the handler's tasks was cancelled from outside")
 
     def hold(self, held: bool) -> None:
         """Stop or resume fetching and starting calls."""
@@ -91,8 +93,10 @@ class Pipeline:
         if calls := self._workers.interrupted:
             more = f" and {len(calls) - _NAMED_CALLS} more" if len(calls) > _NAMED_CALLS else ""
             undone.append(f"was still running {', '.join(calls[:_NAMED_CALLS])}{more}")
-        if count := self._outbox.unpublished:
-            undone.append(f"had not published the outputs of {count} message(s)")
+        if count := self.flow.window.unpublished:
+            undone.append(
+                f"had not published the outputs of {count} message(s), lost if acked early"
+            )
         if count := self.flow.window.uncommitted:
             undone.append(f"had not committed {count} ack(s)")
         return undone

@@ -6,7 +6,6 @@ and then ("returned", number, outputs), ("raised", number, error, traceback) or 
 number).
 """
 
-import asyncio
 import os
 import pickle
 import signal
@@ -24,11 +23,11 @@ from structlog.contextvars import bind_contextvars
 
 from headrace import _frames
 from headrace._context import HandlerContext, HandlerFunc, HandlerInfo, running_handler
-from headrace._errors import HeadraceError, LifecycleError, describe
+from headrace._errors import LifecycleError, describe
 from headrace._function import Function
 from headrace._log import SparingLog, default_logger
 from headrace._message import Message
-from headrace._tasks import EventLoop, is_cancelled, task_group
+from headrace._tasks import STRAYS_AS_ERRORS, EventLoop, task_group
 
 EXIT_GRACE = 1.0
 """How long a worker gets to end by itself once its parent has hung up."""
@@ -40,8 +39,9 @@ Caller = tuple[HandlerInfo, str, int]
 def main(connection: socket.socket, pickled_function: bytes) -> None:
     """Serve calls until the parent hangs up."""
     # A terminal or a service manager signals the whole group. Draining is the parent's job.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # SIG_IGN would be passed on to any program that the function starts.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
     connection.setblocking(True)
     connection.set_inheritable(False)
     try:
@@ -116,14 +116,12 @@ class _Worker:
         bind_contextvars(handler=info.name, topic=info.subscribe_topic, uuid=message.uuid)
         with self._scopes[number] as scope:
             try:
-                outputs = await handle(message)
+                with STRAYS_AS_ERRORS:
+                    outputs = await handle(message)
                 self._send("returned", number, [_frames.pack_message(m) for m in outputs])
-            except (Exception, asyncio.CancelledError) as error:
-                if isinstance(error, asyncio.CancelledError) and is_cancelled():
-                    raise
-                failure = error if isinstance(error, Exception) else HeadraceError(describe(error))
+            except Exception as error:
                 trace = "".join(traceback.format_exception(error))
-                self._send("raised", number, _frames.pack_error(failure), trace)
+                self._send("raised", number, _frames.pack_error(error), trace)
         del self._scopes[number]
         if scope.cancelled_caught:
             self._send("cancelled", number)

@@ -11,6 +11,8 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from headrace._errors import HeadraceError
+
 
 class Bell:
     """Wakes the tasks that wait for something to change. Ringing is cheap when none does."""
@@ -165,6 +167,30 @@ async def supervised(
 def is_cancelled() -> bool:
     """Whether a scope around the caller is cancelled. If not, a `CancelledError` is a stray."""
     return anyio.current_effective_deadline() == -math.inf
+
+
+class _StraysAsErrors:
+    """Turns a stray `CancelledError` into an error, before anyio cancels a task group over it.
+
+    Code raises one when it awaits a task or a future that something else has cancelled.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, asyncio.CancelledError) and not is_cancelled():
+            raise stray_error(error)
+
+
+STRAYS_AS_ERRORS = _StraysAsErrors()
+
+
+def stray_error(cancellation: BaseException) -> HeadraceError:
+    """The error that stands for a stray `CancelledError`."""
+    error = HeadraceError("CancelledError was raised, though nothing here was cancelled")
+    error.__cause__ = cancellation
+    return error
 
 
 def raise_all(errors: list[Exception]) -> None:

@@ -17,12 +17,13 @@ class Window:
         held: Messages that are neither acked nor withdrawn.
         uncommitted: Messages that are acked and not yet committed.
         bytes: The size of both kinds together.
+        unpublished: Messages, acked or not, whose outputs are on their way.
         running: Calls in progress.
     """
 
     def __init__(self, concurrency: int, prefetch: int | None) -> None:
         self.concurrency = concurrency
-        self.held = self.uncommitted = self.bytes = self.running = 0
+        self.held = self.uncommitted = self.unpublished = self.bytes = self.running = 0
         self._cap = prefetch or max(DEFAULT_PREFETCH, 2 * concurrency)
         self._call_time: float | None = None
         self._message_size = 1
@@ -31,6 +32,10 @@ class Window:
     def full(self) -> bool:
         """Whether a hard cap forbids another fetch."""
         return self.held >= self._cap or self.bytes >= MAX_BYTES
+
+    def free(self) -> int:
+        """How many more messages fit under the hard caps."""
+        return min(self._cap - self.held, (MAX_BYTES - self.bytes) // self._message_size + 1)
 
     def admit(self, count: int, size: int) -> None:
         """Count a fetched batch of `size` bytes in all."""
@@ -47,18 +52,14 @@ class Window:
 
     def room(self, runnable: int) -> int:
         """How many messages to fetch now; 0 to wait."""
-        if self.full or self.uncommitted >= self._cap:
+        if self.full or max(self.uncommitted, self.unpublished) >= self._cap:
             return 0
         aim = self.concurrency
         if self._call_time is not None:
             aim = int(aim * (1 + _LOOKAHEAD / self._call_time))
         fitting = MAX_BYTES // self._message_size + 1
         active = runnable + self.running
-        room = min(
-            aim - active,
-            self._cap - self.held,
-            fitting - self.bytes // self._message_size,
-        )
+        room = min(aim - active, self.free())
         # Refilling when a third is free keeps batches big, yet lets reading overlap handling.
         if active < self.concurrency or 3 * room >= min(aim, self._cap, fitting):
             return max(room, 0)

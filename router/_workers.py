@@ -13,11 +13,11 @@ import anyio.lowlevel
 from structlog.contextvars import bind_contextvars
 
 from headrace._context import HandlerFunc
-from headrace._errors import HeadraceError, RetryLater
+from headrace._errors import RetryLater
 from headrace._flow import Flow
 from headrace._message import Message
 from headrace._outbox import Outbox
-from headrace._tasks import is_cancelled, task_group
+from headrace._tasks import is_cancelled, stray_error, task_group
 
 _Call = Coroutine[Any, Any, Sequence[Message]]
 
@@ -79,14 +79,26 @@ class Workers:
 
     async def _work(self) -> None:
         while self._open:
-            if await self._work_one_slice():
-                continue
-            if self._flow.lanes.runnable and not self._flow.paused:
-                await anyio.lowlevel.checkpoint()
-            elif self._open:
-                self._seeking -= 1
-                self._asleep.append(alarm := anyio.Event())
+            try:
+                if not await self._work_one_slice():
+                    await self._rest()
+            except asyncio.CancelledError:
+                # A function may keep `asyncio.current_task()`, and cancel it long after its call.
+                if is_cancelled():
+                    raise
+
+    async def _rest(self) -> None:
+        if self._flow.lanes.runnable and not self._flow.paused:
+            await anyio.lowlevel.checkpoint()
+        elif self._open:
+            self._seeking -= 1
+            self._asleep.append(alarm := anyio.Event())
+            try:
                 await alarm.wait()
+            finally:
+                if not alarm.is_set():
+                    self._asleep.remove(alarm)
+                    self._seeking += 1
 
     async def _work_one_slice(self) -> bool:
         """Make calls until one has waited (True), time is up or nothing is runnable."""
@@ -126,6 +138,7 @@ class Workers:
         return waited
 
     async def _finish(self, call: _Call, context: Context, awaited: object) -> Sequence[Message]:
+        self._flow.changed.ring()  # Earlier calls of this slice may have made room.
         self._seeking -= 1
         self._wake(2)  # The number of busy workers doubles with each turn of the event loop.
         try:
@@ -138,10 +151,7 @@ class Workers:
             self.interrupted.append(message.uuid)
             self._flow.settle(message, None if message._acked else RetryLater(0))
             raise cancellation
-        # Nobody cancelled this worker: the function awaited something that was cancelled.
-        error = HeadraceError("the function raised CancelledError, though it was not cancelled")
-        error.__cause__ = cancellation
-        self._flow.settle(message, error)
+        self._flow.settle(message, stray_error(cancellation))
 
 
 @types.coroutine

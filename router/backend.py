@@ -3,7 +3,7 @@
 Redelivery, back-off, ordering and back-pressure are the router's work, not a backend's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
@@ -149,6 +149,14 @@ class HoldsLeases(Protocol):
         It is called before messages start, because after a freeze a worker can wake up ahead of
         the backend's own tasks.
         """
+
+
+@runtime_checkable
+class SharesWindow(Protocol):
+    """A subscription with several sources, none of which may fill the window alone."""
+
+    def share_window(self, free: Callable[[], int]) -> None:
+        """Called before the first fetch. `free()` is how many more messages the window can hold."""
 
 
 @runtime_checkable

@@ -177,7 +177,9 @@ class GroupMember(Reader):
         reply: Any = await lease.run(
             _scripts.CLAIM, int(lease.seconds * 1000), limit, int(lease.spares_bystanders)
         )
-        more, entries = reply
+        more, entries, deleted = reply
+        if deleted:
+            self._log.error("entries were trimmed or deleted before their ack", entries=deleted)
         if not more:
             self._claim_due = monotonic() + self._claim_interval
         return [_wire.decode(self._topic, *entry) for entry in entries]

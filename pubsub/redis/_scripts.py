@@ -78,7 +78,9 @@ for i = 2, #KEYS do redis.call('XLEN', KEYS[i]) end
 local i = 2
 while i <= #ARGV do
   local id, after = ARGV[i], i + 2 + 5 * ARGV[i + 1]
-  if #redis.call('XPENDING', KEYS[1], ARGV[1], id, id, 1) > 0 then
+  -- A deleted entry drops off the pending list unacked, and then a repeat is better than a loss.
+  if #redis.call('XPENDING', KEYS[1], ARGV[1], id, id, 1) > 0
+    or #redis.call('XRANGE', KEYS[1], id, id) == 0 then
     for output = i + 2, after - 1, 5 do
       local reply = add_entry(KEYS[tonumber(ARGV[output])], output + 1)
       if type(reply) == 'table' then return reply end
@@ -127,13 +129,14 @@ return {is_new and 1 or 0, groups()[group]['last-delivered-id'], redis.call('XLE
 )
 
 # ARGV: group, consumer, lease in ms, count, whether the claim goes uncounted.
-# Returns whether there may be more, and {id, fields, deliveries} for each entry, oldest first.
+# Returns whether there may be more; {id, fields, deliveries} for each entry, oldest first; and how
+# many were found deleted.
 CLAIM = Script(
     _COMMON
     + """
 local group, consumer, lease, count = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
 local expired = redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', count)
-local claimed = {}
+local claimed, deleted = {}, 0
 for _, pending in ipairs(expired) do
   local id, deliveries = pending[1], pending[4] + 1
   local counted = ARGV[5] == '1' and deliveries - 1 or deliveries
@@ -142,6 +145,7 @@ for _, pending in ipairs(expired) do
     claimed[#claimed + 1] = {id, entry[2], deliveries}
   else
     redis.call('XACK', stream, group, id)
+    deleted = deleted + 1
   end
 end
 for _, fields in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
@@ -151,7 +155,7 @@ for _, fields in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
     redis.call('XGROUP', 'DELCONSUMER', stream, group, member.name)
   end
 end
-return {#expired == count and 1 or 0, claimed}
+return {#expired == count and 1 or 0, claimed, deleted}
 """
 )
 

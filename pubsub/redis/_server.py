@@ -122,7 +122,9 @@ def entries_of(reply: Any) -> list[tuple[bytes, list[bytes]]]:
 def _reply_of(error: ResponseError) -> str:
     if isinstance(error, NoScriptError):
         return "NOSCRIPT"
-    return _CROSS_SLOT if isinstance(error, ClusterCrossSlotError) else str(error)
+    if isinstance(error, ClusterCrossSlotError):
+        return _CROSS_SLOT
+    return str(error).partition(", with args")[0]  # The arguments may be a login.
 
 
 def _deadline(seconds: float) -> asyncio.Timeout:

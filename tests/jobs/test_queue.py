@@ -7,7 +7,7 @@ import pytest
 
 from headrace import CloseTimeoutError, HeadraceError, Message, Reject, RetryLater, Router, consume
 from headrace.jobs import IntakePaused, Job, JobError, JobQueue, UnknownJob
-from headrace.middlewares import PoisonQueue, Timeout
+from headrace.middlewares import Filter, PoisonQueue, Timeout
 from headrace.pubsub import from_url
 from tests.support.waiting import drained, until
 
@@ -190,16 +190,27 @@ async def test_retry_later_spends_no_attempt(jobs, router):
 
 
 @without_kafka
-@pytest.mark.parametrize("middleware", [Timeout(0.3), PoisonQueue("poison", max_attempts=1)])
-async def test_a_job_that_middleware_cuts_off_still_ends(jobs, router, middleware):
-    @jobs.worker(router, max_attempts=2, middlewares=[middleware])
+@pytest.mark.parametrize(
+    ("middleware", "error"),
+    [
+        (Timeout(0.3), "timed out"),
+        (PoisonQueue("poison", max_attempts=1), "poisoned"),
+        (Filter(lambda _: False), "without letting it run"),
+    ],
+)
+async def test_a_job_that_middleware_cuts_off_still_ends(
+    bus, jobs, router, topic, middleware, error
+):
+    @jobs.worker(router, max_attempts=2)
     async def work(request):
         await anyio.sleep(600 if isinstance(middleware, Timeout) else 0)
         raise ValueError("poisoned")
 
+    router.add_middleware(middleware)
     async with router:
-        with pytest.raises(JobError, match=r"timed out|poisoned"):
+        with pytest.raises(JobError, match=error):
             await jobs.result(await jobs.submit(None))
+        assert error in (await first_of(bus, f"{topic}.failed")).metadata["error"]
 
 
 @without_kafka
@@ -207,7 +218,7 @@ async def test_a_cancelled_or_expired_job_is_never_started(bus, jobs, router, to
     calls = []
     jobs.worker(router)(calls.append)
     cancelled, unseen = await jobs.submit(1), await jobs.submit(2, ttl=0.01)
-    watched, kept = await jobs.submit(3, ttl=0.2), await jobs.submit(4, ttl=600)
+    watched, kept = await jobs.submit(3, ttl=0.2), await jobs.submit(4, ttl=2**63)
     await jobs.cancel(cancelled)
     assert [status.state async for status in jobs.watch(watched)][-1] == "expired"
     async with router:
@@ -296,15 +307,20 @@ async def test_intake_is_paused_for_every_process(bus, jobs, topic):
 
 
 @without_kafka
-async def test_an_ended_job_is_forgotten_after_keep_for_and_a_queued_one_is_not(bus, topic):
-    jobs = JobQueue(topic, bus, keep_for=0.3)
-    ended, queued = await jobs.submit(1), await jobs.submit(2)
-    await jobs.cancel(ended)
+async def test_a_job_is_forgotten_keep_for_after_a_worker_has_seen_its_end(bus, router, topic):
+    jobs, calls = JobQueue(topic, bus, keep_for=0.3), []
+    cancelled, _, done = await jobs.submit(1), await jobs.submit(2, ttl=0.1), await jobs.submit(3)
+    await jobs.cancel(cancelled)
     await anyio.sleep(0.4)
-    assert (await jobs.status(queued)).position == 0
-    for call in (jobs.status, jobs.result, jobs.cancel):
+    assert ((await jobs.status(done)).position, (await jobs.stats()).queued) == (0, 1)
+    jobs.worker(router)(calls.append)
+    async with router:
+        await drained(bus, topic, f"{topic}.workers")
+    assert calls == [3]
+    await anyio.sleep(0.4)
+    for call, job_id in [(jobs.status, cancelled), (jobs.result, done), (jobs.cancel, done)]:
         with pytest.raises(UnknownJob, match="keep_for"):
-            await call(ended)
+            await call(job_id)
 
 
 @without_kafka

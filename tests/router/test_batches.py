@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from headrace import HeadraceError, Message, Reject, current_handler, in_batches
+from headrace import HeadraceError, Message, Reject, Router, current_handler, in_batches
 from tests.support.messages import QUICKLY, numbered, numbers
 from tests.support.waiting import until
 
@@ -109,3 +109,15 @@ def test_wrong_arguments_say_what_to_change():
         in_batches(single)
     with pytest.raises(HeadraceError, match="size must be 1 or more"):
         in_batches(print, size=0)
+
+
+async def test_a_wrapper_serves_one_router_at_a_time_and_only_as_its_function(router, bus):
+    batcher, other = in_batches(lambda batch: None), Router("other", bus, close_pubsubs=False)
+    with pytest.raises(HeadraceError, match="straight to add_handler"):
+        await batcher(Message())
+    for each in (router, other):
+        each.add_handler("h", batcher, topic="in")
+    async with router:
+        with pytest.raises(HeadraceError, match="wrap it for each"):
+            await other.run()
+        assert router.is_running

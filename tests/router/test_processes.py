@@ -9,7 +9,7 @@ import traceback
 import anyio
 import pytest
 
-from headrace import HeadraceError, Message, Reject, in_processes
+from headrace import Backoff, HeadraceError, Message, Reject, in_processes
 from tests.support import process_functions as functions
 from tests.support.messages import QUICKLY, numbered, numbers
 from tests.support.waiting import until
@@ -59,12 +59,18 @@ async def test_an_error_crosses_with_its_type_and_traceback(router, bus):
 @asyncio_only
 @pytest.mark.parametrize(
     ("how", "last_error"),
-    [("unpicklable", "1 and 2"), ("die", "status 3"), ("nack", "None"), ("hang", "TimeoutError")],
+    [
+        ("unpicklable", "1 and 2"),
+        ("die", "status 3"),
+        ("nack", "None"),
+        ("hang", "TimeoutError"),
+        ("block", "TimeoutError"),
+    ],
 )
 async def test_a_call_that_goes_wrong_is_retried(router, bus, how, last_error):
     def impatient(handle):
         async def wrapped(message):
-            with anyio.fail_after(0.1 if (how, message.attempt) == ("hang", 1) else 60):
+            with anyio.fail_after(0.1 if how in ("hang", "block") and message.attempt == 1 else 60):
                 return await handle(message)
 
         return wrapped
@@ -72,6 +78,21 @@ async def test_a_call_that_goes_wrong_is_retried(router, bus, how, last_error):
     func = in_processes(functions.misbehave, workers=1)
     (output,) = await outputs_of(router, bus, func, Message(how), middlewares=[impatient])
     assert last_error in output.payload.decode()
+
+
+@asyncio_only
+async def test_a_message_that_kills_its_worker_costs_the_others_there_no_attempt(router, bus):
+    func, never = in_processes(functions.crash_on_zero, workers=1), Backoff(600, 600)
+    handler = router.add_handler("h", func, topic="in", publish_to="out", redelivery=never)
+    await bus.publish("in", *numbered(5))
+    async with router:
+        await until(lambda: (handler.stats().acked, handler.stats().nacked) == (4, 1), timeout=60)
+
+
+@asyncio_only
+async def test_a_program_that_a_worker_starts_still_obeys_signals(router, bus):
+    func = in_processes(functions.terminate_a_child, workers=1)
+    assert numbers(await outputs_of(router, bus, func, Message())) == [-signal.SIGTERM]
 
 
 @asyncio_only

@@ -1,12 +1,25 @@
 """Acks, nacks, errors and redelivery."""
 
 import asyncio
+import gc
+import io
 import threading
+import weakref
 
 import anyio
 import pytest
+import structlog
 
-from headrace import Backoff, BrokerError, Message, PublishError, Reject, RetryLater, Router
+from headrace import (
+    Backoff,
+    BrokerError,
+    Message,
+    PublishError,
+    Reject,
+    RetryLater,
+    Router,
+    in_batches,
+)
 from tests.support.messages import QUICKLY, numbered, numbers
 from tests.support.spy import SpyPubSub
 from tests.support.waiting import drained, lines, until
@@ -23,7 +36,8 @@ def bus():
 
 async def handle_all(router, bus, func, *inputs, **options):
     handler = router.add_handler("h", func, **{"topic": "in", "redelivery": QUICKLY} | options)
-    await bus.publish("in", *inputs)
+    if inputs:
+        await bus.publish("in", *inputs)
     async with router:
         await bus.join(max_failures=100)
     return handler.stats()
@@ -321,3 +335,104 @@ async def test_a_message_requeued_for_one_group_is_passed_over_by_the_others(rou
         await drained(bus, "in", "test.succeeded")
         await bus.join()
     assert seen == [{"a": "1"}]
+
+
+@pytest.mark.parametrize("place", ["publish", "fetch", "commit", "callback", "batch"])
+async def test_a_stray_cancellation_anywhere_else_stops_nothing(router, bus, place):
+    strays = [asyncio.CancelledError()]
+
+    def stray(*_):
+        if strays:
+            raise strays.pop()
+
+    async def func(message):
+        message.on_settled(stray if place == "callback" else lambda _: None)
+        return "output"
+
+    async def batched(messages):
+        stray()
+
+    await bus.publish("in", *numbered(3))
+    bus.before[place] = stray
+    chosen = in_batches(batched, wait=0) if place == "batch" else func
+    stats = await handle_all(router, bus, chosen, publish_to="out", topic="in")
+    assert (strays, stats.acked) == ([], 3)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_cancelling_the_task_of_an_earlier_call_stops_nothing(router, bus):
+    tasks = []
+
+    async def func(message):
+        tasks.append(asyncio.current_task())
+
+    handler = router.add_handler("h", func, topic="in")
+    async with router:
+        for _ in range(3):
+            await bus.publish("in", Message())
+            await bus.join()
+            tasks[-1].cancel()
+            await anyio.wait_all_tasks_blocked()
+        assert (handler.state, handler.stats().acked) == ("running", 3)
+
+
+class Unspeakable(Exception):
+    def __str__(self):
+        raise RuntimeError
+
+
+@pytest.mark.parametrize("error", [ValueError("caf\udce9"), Unspeakable()])
+async def test_an_error_that_is_hard_to_print_is_logged_all_the_same(bus, error):
+    async def func(message):
+        if message.attempt == 1:
+            raise error
+
+    strict = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
+    logger = structlog.wrap_logger(structlog.PrintLogger(strict))
+    await handle_all(Router("test", bus, logger=logger), bus, func, Message())
+    assert b"message failed" in strict.buffer.getvalue()
+
+
+async def test_endless_failure_holds_no_endless_chain_of_errors(router, bus):
+    class Local: ...
+
+    alive = weakref.WeakSet()
+
+    async def func(message):
+        alive.add(local := Local())  # noqa: F841
+        raise ValueError("always")
+
+    handler = router.add_handler("h", func, topic="in", redelivery=Backoff(0, 0))
+    await bus.publish("in", Message())
+    async with router:
+        await until(lambda: handler.stats().nacked > 60)
+        gc.collect()
+        assert len(alive) <= 10
+
+
+async def test_acking_first_does_not_let_outputs_pile_up(router, bus):
+    async def func(message):
+        message.ack()
+        return "output"
+
+    release = anyio.Event()
+    handler = router.add_handler("h", func, topic="in", publish_to="out", prefetch=10)
+    await bus.publish("in", *numbered(100))
+    bus.before["publish"] = lambda *_: release.wait()
+    async with router:
+        await until(lambda: handler.stats().acked >= 10)
+        await anyio.wait_all_tasks_blocked()
+        assert handler.stats().acked <= 20
+        release.set()
+        await until(lambda: len(bus.messages("out")) == 100)
+
+
+async def test_a_fetch_that_is_too_big_to_succeed_is_tried_smaller(router, bus):
+    def refuse_big():
+        if bus.limits[-1] > 50:
+            raise BrokerError("timed out")
+
+    async def func(message): ...
+
+    bus.before["fetch"] = refuse_big
+    assert (await handle_all(router, bus, func, *numbered(200))).acked == 200

@@ -1,6 +1,7 @@
 """Handler functions that a worker process can import."""
 
 import os
+import subprocess
 import time
 
 import anyio
@@ -38,9 +39,24 @@ async def misbehave(how: str, message: Message):
             os._exit(3)
         case "nack":
             message.nack(0)
+        case "block":
+            time.sleep(600)
         case "hang":
             await anyio.sleep_forever()
     return "first time"
+
+
+async def crash_on_zero(number: int):
+    await anyio.sleep(0.05 if number == 0 else 0.1)
+    if number == 0:
+        os._exit(3)
+    return number
+
+
+def terminate_a_child(message):
+    with subprocess.Popen(["sleep", "60"]) as child:
+        child.terminate()
+    return child.returncode
 
 
 @in_processes

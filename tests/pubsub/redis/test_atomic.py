@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from headrace import HeadraceError, Message, PublishError, Router
+from headrace import Backoff, HeadraceError, Message, PublishError, Router
 from headrace.pubsub.memory import MemoryPubSub
 from headrace.pubsub.redis import RedisPubSub
 from tests.support.messages import QUICKLY, numbered
@@ -95,3 +95,31 @@ async def test_other_pairs_refuse_it_at_start(bus, own_redis, topic, pair):
     router.add_handler("h", relay, topic=topic, publish_to="out", atomic=True, **options)
     with pytest.raises(HeadraceError, match="cannot be atomic"):
         await router.run()
+
+
+async def test_an_input_that_was_trimmed_in_mid_call_still_has_its_output(
+    bus, client, topic, service
+):
+    async def func(number: int):
+        ((entry_id, _),) = await client.xrange(topic)
+        await client.xtrim(topic, maxlen=0, approximate=False)
+        await client.xclaim(topic, "g", "anyone", 0, [entry_id])
+        return number
+
+    await bus.publish(topic, Message("1"))
+    async with service(bus, func, publish_to=f"{topic}.out", atomic=True) as router:
+        await until(lambda: router.handlers["h"].stats().acked)
+    assert await stored(client, f"{topic}.out") == [1]
+
+
+async def test_a_topic_that_refuses_writes_fails_only_the_inputs_that_use_it(
+    bus, client, topic, service
+):
+    async def func(number: int):
+        return Message(str(number), to=f"{topic}.{'good' if number % 10 else 'bad'}")
+
+    await client.set(f"{topic}.bad", "not a stream")
+    await bus.publish(topic, *numbered(200))
+    async with service(bus, func, atomic=True, redelivery=Backoff(600, 600)) as router:
+        stats = router.handlers["h"].stats
+        await until(lambda: (stats().acked, stats().nacked) == (180, 20))

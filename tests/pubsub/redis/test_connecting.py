@@ -191,3 +191,17 @@ async def test_a_full_redis_refuses_a_publish_but_can_still_be_drained(own_redis
             await bus.publish(topic, Message())
         router.handlers["h"].resume()
         await until(lambda: router.handlers["h"].stats().acked == 3000)
+
+
+async def test_a_server_that_echoes_the_login_does_not_leak_it():
+    with or_skip(), RedisServer("--rename-command", "HELLO", "", password="hunter2") as server:
+        with pytest.raises(BrokerError, match="HELLO") as caught:
+            await RedisPubSub(f"{server.url}?protocol=3").publish("t", Message())
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_one_backend_serves_one_event_loop_after_another(redis_url, topic):
+    bus = RedisPubSub(redis_url)
+    for _ in range(2):
+        asyncio.run(bus.publish(topic, Message()))
+    assert redis.from_url(redis_url).xlen(topic) == 2

@@ -25,7 +25,7 @@ def collecting(seen):
 
 
 async def test_what_dead_consumers_held_is_recovered_and_then_they_are_removed(
-    redis_url, client, topic, service
+    redis_url, client, topic, service, logs
 ):
     async with RedisPubSub(redis_url, lease=1) as bus:
         await bus.publish(topic, *numbered(3500))
@@ -44,6 +44,7 @@ async def test_what_dead_consumers_held_is_recovered_and_then_they_are_removed(
     assert sorted(numbers(seen)) == list(range(3499))
     assert Counter(message.deliveries for message in seen) == {3: 1200, 2: 2299}
     assert await client.xinfo_consumers(topic, "g") == []
+    assert [line["entries"] for line in lines(logs, "before their ack")] == [1]
 
 
 async def test_a_call_that_lasts_five_leases_runs_once_and_so_do_those_behind_it(

@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import HeadraceError, Message, PublishError
+from headrace.middlewares import PoisonQueue
 from headrace.pubsub.redis import RedisPubSub, _wire
+from tests.support.waiting import drained
 
 pytestmark = pytest.mark.anyio
 
@@ -93,3 +95,22 @@ async def test_what_cannot_be_stored_is_refused_for_good_and_nothing_is_sent(
         with pytest.raises(HeadraceError, match="str to str"):
             await bus.publish(topic, changed)
     assert not await client.exists(topic)
+
+
+async def test_input_past_the_limits_is_poisoned_and_the_handler_goes_on(
+    redis_url, client, topic, service
+):
+    async def func(request: list):
+        return Message(metadata={"big": "x" * 300_000}) if request == ["big"] else "fine"
+
+    await client.xadd(topic, {"payload": b"[" * 100_000})
+    await client.xadd(topic, {"payload": b'["big"]'})
+    await client.xadd(topic, {"payload": b"[]", "metadata": b"\x91" * 100_000})
+    poison = PoisonQueue(f"{topic}.poison", max_attempts=100)
+    async with RedisPubSub(redis_url, max_size=200_000) as bus:
+        async with service(bus, func, publish_to=f"{topic}.out", middlewares=[poison]):
+            await drained(bus, topic, "g")
+    entries = await client.xrange(f"{topic}.poison")
+    deep, big = (msgpack.unpackb(fields[b"metadata"])["reason_poisoned"] for _, fields in entries)
+    assert ("recursion" in deep, "max_size" in big) == (True, True)
+    assert await client.xlen(f"{topic}.out") == 1

@@ -1,0 +1,124 @@
+"""The parent's end of a worker process."""
+
+import multiprocessing
+import pickle
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+from anyio.abc import SocketStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from headrace import _frames, _process_worker
+from headrace._errors import HeadraceError
+from headrace._message import Message
+from headrace._tasks import Bell, background
+
+_CANCEL_GRACE = 2.0
+_HUNG_UP = (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError)
+
+
+class WorkerTraceback(Exception):
+    """Stands as the cause of an error from a worker process, to show where it was raised."""
+
+
+@dataclass(slots=True)
+class Call:
+    """A message in a worker's hands, and how that ended."""
+
+    message: Message
+    alone: bool = False
+    died_in_company: bool = False
+    ended: anyio.Event = field(default_factory=anyio.Event)
+    outputs: Sequence[Message] = ()
+    error: Exception | None = None
+
+
+class WorkerProcess:
+    """One process, and the calls that it has been given."""
+
+    def __init__(self) -> None:
+        self.calls: dict[int, Call] = {}
+        self.fate = "a worker process died"
+        self._unsent: list[bytes] = []
+        self._more_to_send = Bell()
+
+    @asynccontextmanager
+    async def running(self, pickled: bytes) -> AsyncIterator["WorkerProcess"]:
+        ours, theirs = socket.socketpair()
+        # Spawned, since a fork would copy the event loop, its sockets and any lock that is held.
+        self._process = process = multiprocessing.get_context("spawn").Process(
+            target=_process_worker.main, args=(theirs, pickled), name="headrace-worker"
+        )
+        with ours:
+            with theirs:
+                process.start()
+            try:
+                async with await SocketStream.from_socket(ours) as self._stream:
+                    self._frames = BufferedByteReceiveStream(self._stream)
+                    async with background(self._keep_sending):
+                        yield self
+            finally:
+                ours.close()
+                with anyio.move_on_after(_process_worker.EXIT_GRACE, shield=True):
+                    while process.is_alive():
+                        await anyio.sleep(0.005)
+                process.kill()
+                process.join()
+                self.fate = f"worker process {process.pid} died, with status {process.exitcode}"
+                for call in self.calls.values():
+                    call.error = HeadraceError(self.fate)
+                    call.died_in_company = len(self.calls) > 1
+                    call.ended.set()
+
+    def send(self, *parts: object) -> None:
+        self._unsent.append(_frames.frame(*parts))
+        self._more_to_send.ring()
+
+    async def cancel(self, number: int, call: Call) -> None:
+        """Have a call end, by killing the process if it does not react."""
+        self.send("cancel", number)
+        with anyio.move_on_after(_CANCEL_GRACE):
+            await call.ended.wait()
+            return
+        self._process.kill()
+        await call.ended.wait()
+
+    async def wait_ready(self) -> str | None:
+        """None once the worker can take calls, else why it cannot."""
+        try:
+            kind, *reason = await self._next_frame()
+        except _HUNG_UP:
+            return "it exited while starting; its own error is on standard error"
+        return None if kind == "ready" else reason[0]
+
+    async def receive(self) -> None:
+        """Act on what the worker sends, until it dies."""
+        with suppress(*_HUNG_UP):
+            while True:
+                kind, number, *details = await self._next_frame()
+                if (call := self.calls.get(number)) is None:
+                    continue
+                if kind == "decided":
+                    call.message._decide(*details)
+                    continue
+                if kind == "returned":
+                    call.outputs = [_frames.unpack_message(Message(), m) for m in details[0]]
+                elif kind == "raised":
+                    call.error = _frames.unpack_error(details[0])
+                    call.error.__cause__ = WorkerTraceback(f"\n{details[1].rstrip()}")
+                self.calls.pop(number).ended.set()
+
+    async def _next_frame(self) -> Any:
+        (size,) = _frames.HEADER.unpack(await self._frames.receive_exactly(_frames.HEADER.size))
+        return pickle.loads(await self._frames.receive_exactly(size))
+
+    async def _keep_sending(self) -> None:
+        with suppress(*_HUNG_UP):
+            while True:
+                await self._more_to_send.until(lambda: self._unsent)
+                frames, self._unsent = self._unsent, []
+                await self._stream.send(b"".join(frames))
