@@ -3,9 +3,12 @@
 from headrace import Message, RetryLater
 
 
-def is_undecided(message: Message) -> bool:
-    """Whether the message is still this call's to settle: not acked, nacked or withdrawn."""
-    return message._acked is None and not _is_withdrawn(message)
+def is_undecided(message: Message, acked_before: bool | None = None) -> bool:
+    """Whether the message has not been acked, nacked or withdrawn since it was `acked_before`.
+
+    An ack from further out, as by `InstantAck`, is not the function's word that it has finished.
+    """
+    return message._acked is acked_before and not _is_withdrawn(message)
 
 
 def stop_if_withdrawn(message: Message) -> None:

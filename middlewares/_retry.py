@@ -48,21 +48,21 @@ class Retry:
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
         async def retry(message: Message) -> Sequence[Message]:
-            began, failures = monotonic(), 0
+            began, failures, acked = monotonic(), 0, message._acked
             while True:
                 try:
                     return await handle(message)
                 except Exception as error:
                     failures += 1
-                    if not await self._wait_to_retry(message, error, failures, began):
+                    if not await self._wait_to_retry(message, error, failures, began, acked):
                         raise
 
         return retry
 
     async def _wait_to_retry(
-        self, message: Message, error: Exception, failures: int, began: float
+        self, message: Message, error: Exception, failures: int, began: float, acked: bool | None
     ) -> bool:
-        if failures > self._max_retries or not is_undecided(message):
+        if failures > self._max_retries or not is_undecided(message, acked):
             return False
         if isinstance(error, RetryLater) or is_hopeless(error) or not self._covers(error):
             return False
@@ -76,7 +76,7 @@ class Retry:
         await self._on_retry(message, error)
         with context.unless_closing():
             await anyio.sleep(delay)
-        if not is_undecided(message):
+        if not is_undecided(message, acked):
             return False
         if message._delivery is not None:
             message._delivery.retries += 1

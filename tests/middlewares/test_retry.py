@@ -2,7 +2,7 @@ import anyio
 import pytest
 
 from headrace import Backoff, Reject, RetryLater
-from headrace.middlewares import Retry
+from headrace.middlewares import InstantAck, Retry
 from tests.middlewares.functions import AT_ONCE, Flaky
 from tests.support.waiting import until
 
@@ -54,6 +54,14 @@ async def test_a_call_that_acked_is_not_repeated(service):
     service.add(hasty, Retry(backoff=AT_ONCE))
     await service.run("x")
     assert len(calls) == 1
+
+
+async def test_it_retries_inside_instant_ack(service):
+    func = Flaky(2)
+    service.add(func, InstantAck(), Retry(backoff=AT_ONCE))
+    async with service.router:
+        await service.send("x")
+        await until(lambda: len(func.calls) == 3)
 
 
 async def test_a_close_does_not_wait_for_the_back_off(service):
