@@ -8,6 +8,7 @@ from types import FrameType
 Frames = list[tuple[FrameType, int]]
 
 _EVENT_LOOPS = ("asyncio.events", "asyncio.base_events", "asyncio.runners", "trio._core._run")
+_IDLING = ("selectors", "trio._core._io_")
 _PLUMBING = sys.stdlib_module_names | {"headrace", "anyio", "trio"}
 _DEEPEST = 20
 
@@ -18,7 +19,7 @@ def running_frames(innermost: FrameType | None) -> Frames:
     for frame, line in traceback.walk_stack(innermost) if innermost else ():
         if (module := _module_of(frame)) in _EVENT_LOOPS:
             break
-        if module != "selectors" or frames:
+        if frames or not module.startswith(_IDLING):
             frames.append((frame, line))
     return frames
 

@@ -73,6 +73,22 @@ async def test_calls_that_await_or_run_in_threads_are_not_blamed(service, logs):
     assert not blamed(logs)
 
 
+@pytest.mark.parametrize(
+    ("backend", "options"), [("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})]
+)
+def test_an_idle_loop_that_cannot_get_the_cpu_is_starved(backend, options, service, logs):
+    def hog(message):
+        while not lines(logs, "is starved") and time.monotonic() < deadline:
+            re.match("(a+)+b", "a" * 20)
+
+    deadline = time.monotonic() + 20
+    service.router.add_plugin(LoopMonitor(0.02))
+    service.add(hog, concurrency=4)
+    # Not on the test runner's loop, which idles in the runner's own code.
+    anyio.run(service.run, *"abcd", backend=backend, backend_options=options)
+    assert "take the CPU" in lines(logs, "is starved")[0]["hint"]
+
+
 BUSY_SERVICE = """
 import anyio, structlog
 from headrace import Message, Router
