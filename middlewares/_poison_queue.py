@@ -2,7 +2,15 @@
 
 from collections.abc import Sequence
 
-from headrace import HandlerFunc, HandlerInfo, HeadraceError, Message, Publisher, RetryLater
+from headrace import (
+    BrokerError,
+    HandlerFunc,
+    HandlerInfo,
+    HeadraceError,
+    Message,
+    Publisher,
+    RetryLater,
+)
 from headrace._arguments import check_backend, check_count, check_name
 from headrace._context import HandlerContext, handler_context
 from headrace._errors import ArgumentError, describe, is_hopeless
@@ -78,11 +86,11 @@ class PoisonQueue:
 
     def _publisher_for(self, context: HandlerContext) -> Publisher:
         for publisher in (self._publisher, context.router_publisher, context.info.publisher):
-            if publisher is not None:
+            if publisher is not None and getattr(publisher, "_keeps_messages", True):
                 return publisher
         raise ArgumentError(
-            f"the PoisonQueue of handler {context.info.name!r} has nothing to publish with: "
-            "pass it publisher=, or give the Router a pubsub"
+            f"the PoisonQueue of handler {context.info.name!r} has no broker to publish to: "
+            "pass it publisher=, or give the Router a pubsub that stores messages"
         )
 
     def _check_order(self, context: HandlerContext) -> None:
@@ -127,13 +135,19 @@ class PoisonQueue:
         return ()
 
 
-class _NotStoredError(HeadraceError):
-    """Carries a verdict to the next attempt, which then has only to store the entry."""
+class _NotStoredError(BrokerError):
+    """Carries a verdict to the next attempt, which then has only to store the entry.
+
+    It is a `BrokerError` so that a backend that gives up on failing messages sees the outage.
+    """
 
     def __init__(
         self, queue: PoisonQueue, verdict: tuple[Exception, int], failure: Exception
     ) -> None:
-        super().__init__(f"the poison topic {queue._topic!r} took no entry: {describe(failure)}")
+        super().__init__(
+            f"the poison topic {queue._topic!r} took no entry: {describe(failure)}",
+            permanent=isinstance(failure, BrokerError) and failure.permanent,
+        )
         self.queue = queue
         self.verdict = verdict
 

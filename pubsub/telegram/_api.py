@@ -2,6 +2,7 @@
 
 import re
 from http import HTTPStatus
+from importlib.util import find_spec
 
 import anyio
 import httpx
@@ -9,7 +10,7 @@ import msgspec
 
 from headrace import BrokerError
 from headrace._arguments import check_name, check_seconds
-from headrace._errors import ArgumentError, describe
+from headrace._errors import ArgumentError, MissingExtraError, describe
 from headrace.pubsub.telegram._updates import UNREADABLE, decode_leniently
 
 DEFAULT_API_URL = "https://api.telegram.org"
@@ -64,8 +65,6 @@ class BotApi:
         url = _checked_url("api_url", api_url, ("http", "https"))
         if url.userinfo or url.query or url.fragment or token in api_url:
             raise ArgumentError("api_url must be the server's address alone, with no credentials")
-        if proxy is not None:
-            _checked_url("proxy", proxy, ("http", "https", "socks5", "socks5h"))
         self.bot_id = int(match[1])
         self.address = url.netloc.decode()
         self.closed = False
@@ -73,6 +72,9 @@ class BotApi:
         self._prefix = f"{api_url.rstrip('/')}/bot{token}/"
         self._timeout = check_seconds("timeout", timeout)
         self._proxy = proxy
+        self._route = self.address
+        if proxy is not None:
+            self._route += f" by the proxy at {_checked_proxy(proxy).netloc.decode()}"
         self._transport: httpx.AsyncHTTPTransport | None = None
 
     async def call(self, method: str, body: bytes = b"{}", *, wait: float = 0.0) -> msgspec.Raw:
@@ -110,7 +112,7 @@ class BotApi:
             except (httpx.HTTPError, OSError) as error:
                 reason = self._redact(describe(error))
         # Outside the except block, so that no error that knows the URL becomes this one's context.
-        raise BrokerError(f"{method} did not get through to Telegram at {self.address}: {reason}")
+        raise BrokerError(f"{method} did not get through to Telegram at {self._route}: {reason}")
 
     def _redact(self, text: str) -> str:
         return re.sub(rf"(:|%3[Aa]){self._secret}", ":<token>", text)
@@ -121,6 +123,15 @@ def _read_answer(content: bytes) -> _Answer | None:
         return decode_leniently(_decode_answer, content)
     except UNREADABLE:
         return None
+
+
+def _checked_proxy(proxy: str) -> httpx.URL:
+    url = _checked_url("proxy", proxy, ("http", "https", "socks5", "socks5h"))
+    if b"@" in url.raw_path or url.fragment:  # Part of a password was taken for the address.
+        raise ArgumentError("percent-encode any of / ? # @ in the proxy's password")
+    if url.scheme.startswith("socks") and find_spec("socksio") is None:
+        raise MissingExtraError("a SOCKS proxy needs httpx[socks]: install that", name="socksio")
+    return url
 
 
 def _checked_url(argument: str, value: str, schemes: tuple[str, ...]) -> httpx.URL:

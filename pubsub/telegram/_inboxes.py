@@ -6,14 +6,15 @@ import inspect
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from itertools import product
 from time import monotonic
 
 from anyio.abc import TaskGroup
 
-from headrace import BrokerError, Message
+from headrace import BrokerError, HeadraceError, Message
 from headrace._arguments import check_callable, check_count
 from headrace._context import running_handler
-from headrace._errors import describe
+from headrace._errors import ArgumentTypeError, describe
 from headrace._log import SparingLog
 from headrace._tasks import Bell, background
 from headrace.pubsub.telegram._pacing import ChatLimited
@@ -32,6 +33,8 @@ class Inbox:
         waiting: Those not yet fetched.
         held: Those fetched, each with the failures that count against it.
         reader: The subscription, or None if it has left.
+        orphans: Those that it left unfinished, and that have not passed to another since.
+        abandoned: Whether it has been vacant for too long to take any more.
     """
 
     def __init__(self, topic: str) -> None:
@@ -39,7 +42,9 @@ class Inbox:
         self.waiting: deque[Update] = deque()
         self.held: dict[Update, int] = {}
         self.reader: Reader | None = None
+        self.orphans: set[Update] = set()
         self.vacated_at = 0.0
+        self.abandoned = False
 
     @property
     def attended(self) -> bool:
@@ -47,11 +52,16 @@ class Inbox:
         return self.reader is not None and not self.reader.stopping
 
     def takes(self, kind: str) -> bool:
-        return self.topic in (kind, EVERY_KIND)
+        return self.topic in (kind, EVERY_KIND) and not self.abandoned
+
+    def occupy(self, reader: Reader) -> None:
+        self.reader, self.abandoned = reader, False
+        self.orphans.clear()
 
     def vacate(self) -> None:
         self.waiting.extendleft(reversed(self.held))
         self.held.clear()
+        self.orphans = set(self.waiting)
         self.reader = None
         self.vacated_at = monotonic()
 
@@ -70,7 +80,7 @@ class Inboxes:
         if give_up_after is not None:
             check_count("give_up_after, unless None,", give_up_after)
         if on_give_up is not None:
-            check_callable("on_give_up", on_give_up)
+            _check_on_give_up(on_give_up)
         self.bot = bot
         self.log = log
         self.give_up_after = give_up_after
@@ -78,6 +88,7 @@ class Inboxes:
         self.all: list[Inbox] = []
         self.changed = Bell()
         self.ignored: Counter[str] = Counter()
+        self._releasing = False
 
     @asynccontextmanager
     async def reading(
@@ -91,41 +102,112 @@ class Inboxes:
             self.all.append(inbox := Inbox(topic))
         try:
             async with background() as tasks:
-                inbox.reader = Reader(self, inbox, wait, tasks)
-                yield inbox.reader
+                inbox.occupy(reader := Reader(self, inbox, wait, tasks))
+                self._pass_on()
+                yield reader
         finally:
             inbox.vacate()
             if not any(other.reader for other in self.all):
                 self.all.clear()  # What they owe stays unconfirmed, and Telegram sends it again.
+            self._pass_on()
             self.changed.ring()
 
     def deliver(self, update: Update) -> None:
         for inbox in self.all:
             if inbox.takes(update.kind):
                 inbox.waiting.append(update)
-                update.owed += 1
+                update.owe(inbox)
         if not update.owed:
-            self.ignored[update.kind] += 1
-            if self.ignored[update.kind] == 1:
-                self.log.info("ignoring a kind of update that has no handler", kind=update.kind)
+            self._ignore(update)
         self.changed.ring()
 
-    def drop_abandoned(self) -> None:
+    def message_for(self, update: Update) -> Message:
+        return Message.received(
+            update.payload,
+            uuid=f"{self.bot}:{update.id}",
+            key=update.key,
+            receipt=update,
+            published_at=update.event.sent_at,
+        )
+
+    async def give_up(self, update: Update, error: Exception | None, **details: object) -> None:
+        """Tell the log and `on_give_up`. The update is the caller's to finish afterwards."""
+        self.log.error(
+            "gave up on an update",
+            update_id=update.id,
+            kind=update.kind,
+            key=update.key,
+            error="nacked" if error is None else describe(error),
+            **details,
+        )
+        if self.on_give_up is None:
+            return
+        try:
+            if inspect.isawaitable(result := self.on_give_up(self.message_for(update), error)):
+                await result
+        except Exception as failure:
+            self.log.error("on_give_up failed", failure, update_id=update.id)
+
+    async def release_abandoned(self) -> None:
         """Stop keeping updates for handlers that are gone, lest they hold up those that run."""
-        long_ago = monotonic() - _VACANCY
-        for inbox in [i for i in self.all if i.reader is None and i.vacated_at < long_ago]:
-            if not any(other.attended for other in self.all):
-                return  # The router is closing, and its successor will want them.
+        if self._releasing:
+            return
+        self._releasing = True
+        try:
+            for inbox in list(self.all):
+                if self._is_forsaken(inbox):
+                    await self._release(inbox)
+        finally:
+            self._releasing = False
+
+    def _is_forsaken(self, inbox: Inbox) -> bool:
+        # With nobody attending, the router is closing, and its successor will want the updates.
+        return (
+            inbox.reader is None
+            and inbox.vacated_at < monotonic() - _VACANCY
+            and inbox in self.all
+            and any(other.attended for other in self.all)
+        )
+
+    async def _release(self, inbox: Inbox) -> None:
+        if inbox.orphans and not inbox.abandoned:
+            self.log.warning(
+                "a handler stopped and was not replaced, so its updates hold up the bot",
+                topic=inbox.topic,
+                count=len(inbox.orphans),
+                hint="start another for that topic",
+            )
+        inbox.abandoned = True
+        for update in list(inbox.waiting):
+            if update in inbox.orphans:
+                if self.give_up_after is None:
+                    continue
+                await self.give_up(update, HeadraceError("its handler stopped before finishing it"))
+                if not self._is_forsaken(inbox):
+                    return
+            elif len(update.given_to) == 1:
+                self._ignore(update)
+            inbox.waiting.remove(update)
+            update.owed -= 1
+            self.changed.ring()
+        if not inbox.waiting:
             self.all.remove(inbox)
-            for update in inbox.waiting:
-                update.owed -= 1
-                self.ignored[update.kind] += 1
-            if inbox.waiting:
-                self.log.warning(
-                    "ignoring the updates of a handler that stopped and was not replaced",
-                    topic=inbox.topic,
-                    count=len(inbox.waiting),
-                )
+
+    def _pass_on(self) -> None:
+        """Give what stopped handlers still owe to those that subscribed too late to get it."""
+        for vacant, heir in product(self.all, repeat=2):
+            if vacant.reader is not None or not heir.attended:
+                continue
+            for update in reversed(vacant.waiting):
+                if heir.takes(update.kind) and heir not in update.given_to:
+                    heir.waiting.appendleft(update)
+                    update.owe(heir)
+                    vacant.orphans.discard(update)
+
+    def _ignore(self, update: Update) -> None:
+        self.ignored[update.kind] += 1
+        if self.ignored[update.kind] == 1:
+            self.log.info("ignoring a kind of update that has no handler", kind=update.kind)
 
 
 class Reader:
@@ -154,16 +236,7 @@ class Reader:
         await self._wait(inbox)
         updates = [inbox.waiting.popleft() for _ in range(min(limit, len(inbox.waiting)))]
         inbox.held.update(dict.fromkeys(updates, 0))
-        return [
-            Message.received(
-                update.payload,
-                uuid=f"{self._inboxes.bot}:{update.id}",
-                key=update.key,
-                receipt=update,
-                published_at=update.event.sent_at,
-            )
-            for update in updates
-        ]
+        return list(map(self._inboxes.message_for, updates))
 
     async def commit(self, messages: Sequence[Message]) -> None:
         for message in messages:
@@ -178,34 +251,28 @@ class Reader:
         held[message.receipt] += 1
         if hopeless or held[message.receipt] >= limit:
             message.withdraw()
-            self._inboxes.log.error(
-                "gave up on an update",
-                update_id=message.receipt.id,
-                kind=message.receipt.kind,
-                key=message.key,
-                attempts=attempt,
-                error="nacked" if error is None else describe(error),
-                hint="to keep such updates, add a PoisonQueue with fewer attempts, or on_give_up",
-            )
-            if (callback := self._inboxes.on_give_up) is None:
-                self._finish(message.receipt)
-            else:
-                self._tasks.start_soon(self._hand_over, callback, message, error)
+            self._tasks.start_soon(self._give_up, message.receipt, error, attempt)
 
-    async def _hand_over(
-        self, callback: OnGiveUp, message: Message, error: Exception | None
-    ) -> None:
-        try:
-            if inspect.isawaitable(result := callback(message.copy(), error)):
-                await result
-        except Exception as failure:
-            self._inboxes.log.error("on_give_up failed", failure, update_id=message.receipt.id)
-        self._finish(message.receipt)
+    async def _give_up(self, update: Update, error: Exception | None, attempts: int) -> None:
+        hint = "to keep such updates, add a PoisonQueue with fewer attempts, or on_give_up"
+        await self._inboxes.give_up(update, error, attempts=attempts, hint=hint)
+        self._finish(update)
 
     def _finish(self, update: Update) -> None:
         if self._inbox.held.pop(update, None) is not None:
             update.owed -= 1
             self._inboxes.changed.ring()
+
+
+def _check_on_give_up(callback: OnGiveUp) -> None:
+    """A slip that showed only at the first call would cost the update that it was to save."""
+    check_callable("on_give_up", callback)
+    try:
+        inspect.signature(callback).bind(None, None)
+    except ValueError:
+        pass  # Some built-ins have no signature to read.
+    except TypeError:
+        raise ArgumentTypeError("on_give_up must take (message, error)") from None
 
 
 def _is_outage(error: Exception | None) -> bool:

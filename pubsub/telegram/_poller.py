@@ -95,11 +95,14 @@ class Poller:
         self._told_of_failure.clear()
         if not unconfirmed.confirmable:
             return
-        body = msgspec.json.encode({"offset": unconfirmed.offset, "limit": 1, "timeout": 0})
+        # Telegram would keep a repeated offset waiting, so another is sent in between.
+        offsets = [0, self._offset] if unconfirmed.offset == self._offset else [unconfirmed.offset]
         reason = "no answer in time"
         with anyio.move_on_after(_LAST_CONFIRMATION, shield=True):
             try:
-                await self._api.call("getUpdates", body)
+                for offset in offsets:
+                    request = {"offset": offset, "limit": 1, "timeout": 0}
+                    await self._api.call("getUpdates", msgspec.json.encode(request))
                 return
             except BrokerError as error:
                 reason = describe(error)
@@ -123,11 +126,11 @@ class Poller:
             self._inboxes.changed.ring()
 
     async def _wait_until_due(self) -> None:
-        self._inboxes.drop_abandoned()
+        await self._inboxes.release_abandoned()
         while (delay := self._due() - monotonic()) > 0 and not self._api.closed:
             with anyio.move_on_after(min(delay, _SAME_OFFSET_GAP)):
                 await self._inboxes.changed.wait()
-            self._inboxes.drop_abandoned()
+            await self._inboxes.release_abandoned()
 
     def _due(self) -> float:
         unconfirmed = self._unconfirmed

@@ -50,6 +50,8 @@ class TelegramPublisher:
         proxy: The URL of a proxy to connect through.
     """
 
+    _keeps_messages = False  # So a PoisonQueue will not take it for a broker.
+
     def __init__(
         self,
         token: str,

@@ -98,9 +98,10 @@ class Update:
     Attributes:
         key: The chat's id, else the user's.
         owed: How many subscriptions have yet to finish with it.
+        given_to: Every inbox that it was put in.
     """
 
-    __slots__ = ("id", "kind", "event", "key", "payload", "owed")
+    __slots__ = ("id", "kind", "event", "key", "payload", "owed", "given_to")
 
     def __init__(self, update_id: int, kind: str, event: Event, payload: bytes) -> None:
         self.id = update_id
@@ -110,6 +111,12 @@ class Update:
         self.key = None if party is None else str(party)
         self.payload = payload
         self.owed = 0
+        self.given_to: list[object] = []
+
+    def owe(self, inbox: object) -> None:
+        """Note that one more inbox has it to finish."""
+        self.given_to.append(inbox)
+        self.owed += 1
 
 
 def read_update(payload: bytes) -> Update | None:

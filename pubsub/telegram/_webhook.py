@@ -160,7 +160,7 @@ class TelegramWebhook:
         if not self._started:
             with anyio.move_on_after(_FIRST_FETCH):
                 await inboxes.changed.until(lambda: self._started or not inboxes.all)
-        inboxes.drop_abandoned()
+        await inboxes.release_abandoned()
         if update.id in self._unanswered:
             update = self._unanswered[update.id]
         elif self._is_open_to(update.kind) and self._make_room():
@@ -168,7 +168,7 @@ class TelegramWebhook:
             inboxes.deliver(update)
         else:
             return False
-        owing = [inbox for inbox in inboxes.all if inbox.takes(update.kind)]
+        owing = [inbox for inbox in inboxes.all if inbox in update.given_to]
         await inboxes.changed.until(
             lambda: (
                 not update.owed

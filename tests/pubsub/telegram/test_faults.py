@@ -102,6 +102,19 @@ async def test_a_close_ends_though_the_last_confirmation_hangs(telegram, bot, lo
     assert lines(logs, "could not confirm")[0]["count"] == telegram.unconfirmed == 1
 
 
+async def test_a_close_just_after_a_confirmation_confirms_again(telegram, subscriber, logs):
+    with Proxy(telegram.port) as proxy:
+        telegram.say(1, "hello")
+        dropped = proxy.drop_reply_to(b'"offset":101')
+        updates = subscriber(api_url=f"http://127.0.0.1:{proxy.port}")
+        async with updates, updates.subscribe("message") as subscription:
+            await subscription.commit(await subscription.fetch(1))
+            with pytest.raises(BrokerError):
+                await subscription.fetch(1)
+    assert dropped.is_set()
+    assert not lines(logs, "could not confirm")
+
+
 async def test_a_wrong_token_fails_the_start(telegram, bot):
     router = bot()
     with_handler(router)
@@ -236,6 +249,27 @@ async def test_a_poison_queue_keeps_the_update_instead(telegram, bot, publisher,
     assert not lines(logs, "gave up")
 
 
+async def test_an_update_outlasts_an_outage_of_its_poison_queue(telegram, bot):
+    bus, router = MemoryPubSub(capacity=1, publish_timeout=0.001), bot(give_up_after=2)
+    router.add_middleware(PoisonQueue("poison", max_attempts=1, publisher=bus))
+    failing(router, ValueError())
+    telegram.say(1, "fills the topic")
+    telegram.say(1, "has to wait")
+    async with bus.subscribe("poison", group="idle"), router:
+        await until(lambda: router.handlers["work"].stats().nacked > 10)
+        await bus.delete_group("poison", "idle")
+        await until(lambda: not telegram.unconfirmed)
+    assert bus.messages("poison")[-1].uuid == "4242:101"
+
+
+async def test_a_poison_queue_with_only_telegram_to_publish_to_fails_the_start(bot, publisher):
+    router = bot()
+    router.add_middleware(PoisonQueue("poison", max_attempts=3))
+    failing(router, ValueError(), publisher=publisher())
+    with pytest.raises(HeadraceError, match="publisher="), anyio.fail_after(20):
+        await router.run()
+
+
 async def test_a_brokers_outage_is_no_reason_to_give_up(telegram, bot):
     bus, router = MemoryPubSub(capacity=1, publish_timeout=0.001), bot(give_up_after=2)
     router.add_handler("relay", by_kind("tg"), topic="*", publisher=bus, redelivery=QUICKLY)
@@ -283,8 +317,10 @@ async def test_the_token_shows_nowhere(telegram, subscriber, publisher, logs, ca
         (TelegramSubscriber, {"allowed_updates": ["*"]}, "name each kind"),
         (TelegramSubscriber, {"give_up_after": 0}, "1 or more"),
         (TelegramSubscriber, {"on_give_up": "log"}, "callable"),
+        (TelegramSubscriber, {"on_give_up": lambda message: None}, r"\(message, error\)"),
         (TelegramPublisher, {"chat_limit": 1}, r"\(calls, seconds\)"),
         (TelegramPublisher, {"overall_limit": (0, 1)}, "1 or more"),
+        (TelegramPublisher, {"proxy": "http://me:12/34@127.0.0.1"}, "percent-encode"),
         (TelegramPublisher, {"proxy": "127.0.0.1"}, "proxy must be a URL"),
     ],
 )

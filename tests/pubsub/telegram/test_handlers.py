@@ -1,11 +1,14 @@
+import os
 import re
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from headrace import HeadraceError, Message, Reject, Router, consume
+from headrace import HeadraceError, Message, Reject, Router, consume, in_processes
+from headrace.middlewares import Filter
 from headrace.pubsub import from_url
 from headrace.pubsub.telegram import by_kind, chat_and_user, reply
 from tests.support.waiting import drained, until
@@ -151,14 +154,21 @@ async def test_by_kind_rejects_what_is_no_update():
         await by_kind("tg")(Message("hello"))
 
 
+@pytest.fixture(params=["redis", "kafka"])
+def broker(request):
+    """Makes backends on a real broker."""
+    options = {"create_topics": True} if request.param == "kafka" else {}
+    return partial(from_url, request.getfixturevalue(f"{request.param}_url"), **options)
+
+
 @pytest.mark.anyio
 async def test_a_relay_lifts_the_window_and_the_same_handler_answers(
-    telegram, bot, publisher, redis_url, topic
+    telegram, bot, publisher, broker, topic
 ):
-    relay, workers, stuck = bot(), Router("workers", bus := from_url(redis_url)), True
-    relay.add_handler("relay", by_kind(topic), topic="*", publisher=from_url(redis_url))
+    relay, workers, stuck = bot(), Router("workers", bus := broker()), True
+    relay.add_handler("relay", by_kind(topic), topic="*", publisher=broker())
 
-    @workers.handler("echo", topic=f"{topic}.message", publisher=publisher(), group="g")
+    @workers.handler("echo", topic=f"{topic}.message", publisher=publisher(), group=topic)
     async def echo(message: Message) -> list[Message]:
         if stuck and message.key == "1":
             message.nack(0.05)
@@ -170,5 +180,28 @@ async def test_a_relay_lifts_the_window_and_the_same_handler_answers(
         assert await telegram.wait_for(150) == "4242:249"
         await until(lambda: not telegram.unconfirmed)
         stuck = False
-        await drained(bus, f"{topic}.message", "g")
+        await drained(bus, f"{topic}.message", topic)
     assert telegram.texts(1) == ["4242:100"]
+
+
+def answer_with_pid(update: dict, message: Message) -> list[Message]:
+    return reply(message, f"{update['message']['text']} {os.getpid()}")
+
+
+@pytest.mark.anyio
+async def test_worker_processes_reply_to_what_a_filter_lets_through(telegram, bot, publisher):
+    router, asked = bot(), []
+
+    def wanted(message):
+        asked.append(message.uuid)
+        return message.json()["message"]["text"] != "spam"
+
+    work = in_processes(answer_with_pid, workers=2)
+    router.add_handler("work", work, topic="*", publisher=publisher(), middlewares=[Filter(wanted)])
+    for text in ("one", "spam", "two", "three"):
+        telegram.say(1, text)
+    async with router:
+        await until(lambda: not telegram.unconfirmed, timeout=60)
+    texts, pids = zip(*map(str.split, telegram.texts(1)), strict=True)
+    assert (texts, len(asked)) == (("one", "two", "three"), 4)
+    assert str(os.getpid()) not in pids

@@ -236,42 +236,6 @@ async def test_a_close_confirms_what_finished_and_leaves_the_rest(telegram, bot)
     assert seen == list(range(106, 300))
 
 
-async def test_a_stopped_handlers_updates_pass_to_its_successor(telegram, bot):
-    router = bot()
-    others = collect(router, "callback_query")
-
-    @router.handler("old", topic="message")
-    async def old(_: Message) -> None:
-        handler.stop()
-
-    handler = router.handlers["old"]
-    numbers = [telegram.say(1, "hello") for _ in range(3)]
-    async with router:
-        await handler.wait_stopped()
-        numbers.append(telegram.say(1, "between the two"))
-        telegram.press(1, "still served")
-        await until(lambda: others)
-        seen = collect(router, "message", "new")
-        await router.run_handlers()
-        await until(lambda: not telegram.unconfirmed)
-    assert seen == numbers[1:]
-
-
-async def test_a_handler_that_is_never_replaced_holds_nothing_up(telegram, bot, logs, monkeypatch):
-    monkeypatch.setattr("headrace.pubsub.telegram._inboxes._VACANCY", 0.0)
-    router = bot()
-    collect(router, "callback_query")
-    collect(router, "message", "old")
-    handler = router.handlers["old"]
-    async with router:
-        await until(lambda: offsets(telegram))
-        handler.stop()
-        await handler.wait_stopped()
-        telegram.say(1, "hello")
-        await until(lambda: not telegram.unconfirmed)
-    assert lines(logs, "ignoring")
-
-
 async def test_a_handler_for_an_opt_in_kind_gets_it_and_the_usual_ones_still_come(telegram, bot):
     router = bot()
     members = collect(router, "chat_member")
