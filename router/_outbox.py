@@ -6,7 +6,7 @@ from itertools import groupby
 from time import monotonic
 
 from headrace._context import HandlerContext
-from headrace._errors import HeadraceError, PublishError, Undeliverable
+from headrace._errors import HeadraceError, PublishError, RetryLater, Undeliverable
 from headrace._flow import Flow
 from headrace._function import stamped
 from headrace._message import Message, check_outgoing
@@ -41,13 +41,18 @@ class Outbox:
         self._topic = context.info.publish_topic
         self._merges = isinstance(publisher, MergesPublishes) and publisher.merges_publishes
         self._on_published = on_published
+        self._unsettled: set[Message] = set()
         self._gathering: dict[str, list[Parcel]] = {}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Publish during the block. Leaving it waits for all that was put."""
-        async with task_group() as self._tasks:
-            yield
+        try:
+            async with task_group() as self._tasks:
+                yield
+        finally:
+            for source in self._unsettled:  # A close ran out of time.
+                self._flow.settle(source, None if source._acked else RetryLater(0))
 
     def put(self, source: Message, outputs: Sequence[Message]) -> None:
         """Publish the outputs and then settle `source`."""
@@ -60,6 +65,7 @@ class Outbox:
             self._flow.settle(source, error)
         else:
             self._flow.window.unpublished += 1
+            self._unsettled.add(source)
             self._dispatch(parcel)
 
     def _pack(self, source: Message, outputs: Sequence[Message]) -> Parcel:
@@ -146,6 +152,7 @@ class Outbox:
 
     def _settle(self, parcel: Parcel, error: Exception | None) -> None:
         self._flow.window.unpublished -= 1
+        self._unsettled.discard(parcel.source)
         self._flow.changed.ring()
         self._flow.settle(parcel.source, error)
 

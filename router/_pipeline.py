@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from functools import partial
 
 from headrace._atomic import AtomicOutbox
@@ -17,7 +18,8 @@ from headrace.backend import Subscription
 
 # Once calls are out of time, clean-up gets five more seconds. Each step must end by its own mark,
 # so that one that hangs leaves time for the next.
-COMMIT_GRACE = 2.0
+PUBLISH_GRACE = 1.5
+COMMIT_GRACE = 2.5
 RELEASE_GRACE = 4.0
 PLUGIN_GRACE = 4.5
 CLEAN_UP_GRACE = 5.0
@@ -67,17 +69,21 @@ class Pipeline:
         `on_end` is told if the source ends or fails for good.
         """
         closing, overdue = self._context.closing, self._context.overdue
-        with overdue.scope(COMMIT_GRACE):
-            async with self.flow.running(), self._outbox.running():
-                with overdue.scope():
-                    async with self._workers.running():
-                        with closing.scope():
-                            try:
-                                await self.flow.fill()
-                            except Exception as error:
-                                on_end(error)
-                            else:
-                                on_end(None)
+        async with AsyncExitStack() as stages:
+            for stage, grace in (
+                (self.flow, COMMIT_GRACE),
+                (self._outbox, PUBLISH_GRACE),
+                (self._workers, 0.0),
+            ):
+                stages.enter_context(overdue.scope(grace))
+                await stages.enter_async_context(stage.running())
+            with closing.scope():
+                try:
+                    await self.flow.fill()
+                except Exception as error:
+                    on_end(error)
+                else:
+                    on_end(None)
         if not closing.passed:
             raise HeadraceError("one of the handler's tasks was cancelled from outside")
 

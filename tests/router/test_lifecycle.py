@@ -155,7 +155,13 @@ async def test_a_forced_close_abandons_a_thread_and_names_it(router, bus):
 @pytest.mark.parametrize(("action", "words"), [("commit", "committed"), ("publish", "published")])
 async def test_a_broker_that_hangs_cannot_hold_up_a_close(bus, action, words):
     router = Router("test", bus, close_timeout=0)
-    handler = router.add_handler("h", lambda _: "output", topic="in", publish_to="out")
+    verdicts = []
+
+    async def func(message):
+        message.on_settled(verdicts.append)
+        return "output"
+
+    handler = router.add_handler("h", func, topic="in", publish_to="out")
     await bus.publish("in", Message())
     hanging = anyio.Event()
     bus.before[action] = lambda *_: (hanging.set(), anyio.sleep_forever())[1]
@@ -163,6 +169,7 @@ async def test_a_broker_that_hangs_cannot_hold_up_a_close(bus, action, words):
         async with router:
             await hanging.wait()
     assert (handler.state, bus.names[-2:]) == ("stopped", ["unsubscribe", "close"])
+    assert verdicts == [action == "commit"]
 
 
 async def test_close_inside_a_handler_only_asks_for_it(router, bus):
