@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench brokers
+.PHONY: install demo test lint docs matrix bench brokers
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -22,6 +22,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --quiet --strict
+
+matrix: install
+	.ci/matrix
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
