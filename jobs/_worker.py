@@ -38,7 +38,7 @@ _LAST_WORD_TIMEOUT = 1.0
 
 
 class Job:
-    """What a worker function knows of its job.
+    """What a worker function knows of its job. The queue makes it.
 
     Attributes:
         id: What `submit` returned.

@@ -26,6 +26,9 @@ MODULES = [
     "headrace.pubsub.telegram",
 ]
 
+# Users are given these and never make them.
+GIVEN_OUT = {"headrace.Handler", "headrace.jobs.Job"}
+
 
 def call_of(name, function):
     """How it is called. Annotations are left out, as their text differs between Pythons."""
@@ -43,7 +46,7 @@ def members_of(name, cls):
         names |= {field.name for field in dataclasses.fields(cls)}
     for member in sorted(names):
         value = getattr(cls, member, None)
-        if member == "__init__" and not getattr(cls, "_is_protocol", False):
+        if member == "__init__" and not (getattr(cls, "_is_protocol", 0) or name in GIVEN_OUT):
             yield call_of(name, value)
         elif not member.startswith(("_", "test_")):
             is_method = inspect.isfunction(value) or inspect.ismethod(value)
