@@ -98,7 +98,8 @@ def _payload_of(text: str) -> bytes:
     except UnicodeEncodeError:
         raise ArgumentError("not Unicode text; save the file as UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise ArgumentError(f"{error}; each line must be one whole JSON value") from None
+        hint = " (`jq -c '.[]'` makes such lines of an array)" if payload.startswith(b"[") else ""
+        raise ArgumentError(f"{error}; each line must be one whole JSON value{hint}") from None
     return payload
 
 

@@ -61,6 +61,7 @@ async def test_files_work_as_people_save_them(
     [
         (b'{"id": 1,}', "one whole JSON value"),
         ('{"id": "é"}'.encode("cp1252"), "save the file as UTF-8"),
+        (b"[", "jq -c"),
         (b'{"id": null}', "'id' is a string or a whole number"),
     ],
 )
