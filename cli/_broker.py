@@ -20,11 +20,9 @@ _RECONNECT = Backoff(maximum=5.0)
 @asynccontextmanager
 async def connected(url: str) -> AsyncIterator[PubSub]:
     """The backend at `url`, once it has answered."""
-    if not url.startswith(("redis://", "rediss://", "unix://", "kafka://")):
+    if url.startswith("memory://"):
         raise ArgumentError(
             "memory:// lives inside one process, where no command can reach it: give a broker's URL"
-            if url.startswith("memory://")
-            else "URL must begin with redis://, rediss://, unix:// or kafka://"
         )
     async with from_url(url) as bus:
         if isinstance(bus, ChecksConnection):

@@ -3,7 +3,7 @@ import pytest
 from headrace import Message, Router
 from headrace.middlewares import Deduplicate, PoisonQueue
 from headrace.pubsub import from_url
-from tests.cli.topics import stored
+from tests.cli.topics import refuse_writes, stored
 from tests.support.waiting import drained, until
 
 pytestmark = pytest.mark.anyio
@@ -133,9 +133,9 @@ async def test_an_entry_stays_until_its_own_broker_has_taken_it(
 
     async with from_url(own_redis.url) as source:
         await join(source, topic)
-        await source._server.call("CONFIG", "SET", "maxmemory", 1)
+        refuse_writes(own_redis)
         await headrace(*requeue, "--to", own_redis.url).refused(3)
-        await source._server.call("CONFIG", "SET", "maxmemory", 0)
+        refuse_writes(own_redis, False)
         await headrace(*requeue, "--to", own_redis.url).ended()
         assert [message.payload for message in await stored(source, topic)] == [b"hello"]
     assert await stored(redis_bus, topic) == []

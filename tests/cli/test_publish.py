@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from headrace.pubsub import from_url
-from tests.cli.topics import stored
+from tests.cli.topics import refuse_writes, stored
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
@@ -113,7 +113,7 @@ async def test_a_failed_publish_says_where_to_resume(headrace, own_redis, topic)
         with command.process.stdin as pipe:
             os.write(pipe.fileno(), b"1\n\n")
             await until(lambda: stored(bus, topic))
-            await bus._server.call("CONFIG", "SET", "maxmemory", 1)
+            refuse_writes(own_redis)
             os.write(pipe.fileno(), b"3\n")
     assert "resume from line 3" in await command.refused(3)
 

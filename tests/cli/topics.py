@@ -1,6 +1,7 @@
-"""Looking into a topic."""
+"""Looking into a topic, and keeping messages out of one."""
 
 import anyio
+import redis
 
 from headrace import Message
 
@@ -17,3 +18,9 @@ async def take(subscription, count: int) -> list[Message]:
         while len(messages) < count:
             messages += await subscription.fetch(count - len(messages))
     return messages
+
+
+def refuse_writes(server, refuse: bool = True) -> None:
+    """Make a Redis answer reads and fail writes, as one that is out of memory does."""
+    with redis.Redis.from_url(server.url) as client:
+        client.config_set("maxmemory", int(refuse))
