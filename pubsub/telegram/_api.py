@@ -104,6 +104,7 @@ class BotApi:
             # A bare transport, since httpx's client logs every URL.
             self._transport = httpx.AsyncHTTPTransport(limits=_CONNECTIONS, proxy=self._proxy)
         request = httpx.Request("POST", self._prefix + method, headers=_HEADERS, content=body)
+        request.extensions["trace"] = self._redact_trace
         reason = f"no answer in {timeout:g} s"
         with anyio.move_on_after(timeout):
             try:
@@ -113,6 +114,11 @@ class BotApi:
                 reason = self._redact(describe(error))
         # Outside the except block, so that no error that knows the URL becomes this one's context.
         raise BrokerError(f"{method} did not get through to Telegram at {self._route}: {reason}")
+
+    async def _redact_trace(self, step: str, details: dict[str, object]) -> None:
+        """httpcore goes on to log `details` at DEBUG, and a redirect's headers quote the URL."""
+        if step.endswith(("receive_response_headers.complete", ".failed")):
+            details.update({name: self._redact(repr(value)) for name, value in details.items()})
 
     def _redact(self, text: str) -> str:
         return re.sub(rf"(:|%3[Aa]){self._secret}", ":<token>", text)

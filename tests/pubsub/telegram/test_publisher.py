@@ -1,3 +1,4 @@
+import logging
 from itertools import pairwise
 
 import anyio
@@ -6,6 +7,7 @@ import pytest
 from examples.fake_telegram import FakeTelegram
 from headrace import Backoff, BrokerError, Message, PublishError
 from headrace.pubsub.telegram import TelegramPublisher, reply
+from tests.support import free_port
 from tests.support.waiting import lines, until
 
 pytestmark = pytest.mark.anyio
@@ -184,3 +186,27 @@ async def test_idle_chats_are_forgotten(publisher):
         for chat in range(1, 100):
             await api.publish("sendMessage", text(chat))
         assert len(api._pacer._lanes) <= 2
+
+
+async def test_a_redirect_that_quotes_the_url_puts_the_token_in_no_log(telegram, publisher, caplog):
+    async def redirect(client):
+        async with client:
+            path = (await client.receive()).split()[1]
+            await client.send(
+                b"HTTP/1.1 301 Moved\r\nLocation: %b\r\nContent-Length: 0\r\n\r\n" % path
+            )
+            async for _ in client:
+                pass
+
+    caplog.set_level(logging.DEBUG)
+    server = await anyio.create_tcp_listener(
+        local_host="127.0.0.1", local_port=(port := free_port())
+    )
+    async with server, anyio.create_task_group() as tasks:
+        tasks.start_soon(server.serve, redirect)
+        async with publisher(api_url=f"http://127.0.0.1:{port}") as api:
+            with pytest.raises(BrokerError, match="HTTP 301"):
+                await api.check_connection()
+        tasks.cancel_scope.cancel()
+    assert "receive_response_headers" in caplog.text
+    assert telegram.token.partition(":")[2] not in caplog.text
