@@ -96,6 +96,7 @@ class Appender:
         self._id = -1
         self._epoch = _LAST_EPOCH + 1  # so that the first batch asks for an id
         self._sequence = 0
+        self._doubts_leader = False
 
     def put(self, records: list[Record]) -> None:
         """Queue records. Each one's call hears how it went."""
@@ -107,8 +108,7 @@ class Appender:
     async def _send_waiting(self) -> None:
         try:
             while self._waiting:
-                if records := self._next_batch():
-                    await self._store(records)
+                await self._store(self._next_batch())
         finally:
             self.task = None
 
@@ -116,14 +116,15 @@ class Appender:
         records: list[Record] = []
         waiting, room = self._waiting, self._batch_bytes
         while waiting and (waiting[0].size <= room or not records):
-            record = waiting.popleft()
-            if not record.call.ended.is_set():
-                records.append(record)
-                room -= record.size
+            records.append(record := waiting.popleft())
+            room -= record.size
         return records
 
     async def _store(self, records: list[Record]) -> None:
         """Settle the records. If the broker objects to one of them, find out which."""
+        # What is left of a call that has failed must not overtake the part that failed.
+        if not (records := [record for record in records if not record.call.ended.is_set()]):
+            return
         try:
             await self._append(records)
         except Exception as error:
@@ -157,8 +158,9 @@ class Appender:
         for failures in count():
             try:
                 batch = batch or await self._build(records)
-                await self._send(batch, fresh_leader=failures > 0)
+                await self._send(batch)
             except BrokerError as error:
+                self._doubts_leader = True
                 if isinstance(error, RefusedError) and error.code in _FORGOTTEN:
                     self._begin_epoch()
                     batch = None
@@ -171,6 +173,7 @@ class Appender:
                 if all(call.ended.is_set() for call in calls):
                     raise
             else:
+                self._doubts_leader = False
                 self._sequence = (self._sequence + len(records)) % 2**31
                 return
 
@@ -185,10 +188,10 @@ class Appender:
             builder.append(index, now, record.key, record.value, record.headers)
         return bytes(builder.build())
 
-    async def _send(self, batch: bytes, *, fresh_leader: bool) -> None:
+    async def _send(self, batch: bytes) -> None:
         brokers, topic, partition = self._cluster.brokers, self._topic, self._partition
         leaders = await self._cluster.provide(
-            topic, max_age=0.0 if fresh_leader else LAYOUT_MAX_AGE
+            topic, max_age=0.0 if self._doubts_leader else LAYOUT_MAX_AGE
         )
         request = ProduceRequest(
             None, _ALL_REPLICAS, int(brokers.timeout * 1000), [(topic, [(partition, batch)])]

@@ -87,7 +87,7 @@ async def history(topic: Topic) -> AsyncIterator[list[Message]]:
             if not partition.ready:
                 await topic.cluster.patiently(partial(_peek, topic, partition, _PAGE_BYTES))
             page = [message for message in partition.take(_PAGE) if message.receipt.offset in span]
-            partition.watermark.finish(partition.watermark.unfinished.copy())
+            partition.watermark.finish_all()
             yield page
 
 

@@ -1,16 +1,21 @@
-"""Requests to single brokers, each sent once and answered by a deadline."""
+"""Requests to single brokers, each answered by a deadline."""
 
 import asyncio
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from aiokafka.conn import AIOKafkaConnection
-from aiokafka.errors import KafkaError, SaslAuthenticationFailed, UnsupportedSaslMechanismError
+from aiokafka.errors import (
+    KafkaConnectionError,
+    KafkaError,
+    SaslAuthenticationFailed,
+    UnsupportedSaslMechanismError,
+)
 from aiokafka.protocol.admin import SaslAuthenticateRequest
 
 from headrace import BrokerError
-from headrace._errors import LifecycleError
+from headrace._errors import LifecycleError, describe
 from headrace.pubsub.kafka._arguments import Address
 
 _SHARED_CONNECTIONS = 16
@@ -38,7 +43,10 @@ class Brokers:
         )
 
     async def ask(self, address: Address, request: Any, *, waits_for: float = 0.0) -> Any:
-        """The response. Raises `BrokerError`, within the timeout plus `waits_for`."""
+        """The response. Raises `BrokerError`, within the timeout plus `waits_for`.
+
+        The broker may get the request twice.
+        """
         try:
             async with (
                 deadline(self.timeout + waits_for),
@@ -61,24 +69,38 @@ class Brokers:
         except KafkaError as error:
             protocol = self._options["security_protocol"]
             reason = f"went down, or does not take the security_protocol {protocol} ({error})"
+        self._drop_idle(address)  # Or each of them would take a timeout to prove dead as well.
         raise BrokerError(f"Kafka at {address} {reason}")
 
     def close(self) -> None:
         """Drop the idle connections. From now on, each is dropped when its request ends."""
         self.closed = True
-        while self._idle:
-            for connection in self._idle.popitem()[1]:
-                connection.close()
+        for address in self._idle:
+            self._drop_idle(address)
+
+    def _drop_idle(self, address: Address) -> None:
+        idle = self._idle[address]
+        while idle:
+            idle.pop().close()
 
     async def _exchange(self, address: Address, request: Any) -> Any:
-        idle = self._idle[address]
-        while idle and not idle[-1].connected():
-            idle.pop().close()
-        if idle:
-            connection = idle.pop()
-        else:
-            connection = _Connection(*address, request_timeout_ms=_NEVER_MS, **self._options)
+        if idle := self._idle[address]:
+            # A broker hangs up on a connection that was idle for long, or whose login has expired.
+            with suppress(KafkaConnectionError):
+                return await self._send(address, idle.pop(), request)
+        return await self._send(address, await self._connect(address), request)
+
+    async def _connect(self, address: Address) -> "_Connection":
+        connection = _Connection(*address, request_timeout_ms=_NEVER_MS, **self._options)
+        try:
             await connection.connect()
+        except (KafkaError, OSError):
+            raise
+        except Exception as error:  # A token provider may raise anything.
+            raise BrokerError(f"could not log in at {address}: {describe(error)}") from None
+        return connection
+
+    async def _send(self, address: Address, connection: "_Connection", request: Any) -> Any:
         try:
             response = await connection.send(request)
         except BaseException:
@@ -87,7 +109,7 @@ class Brokers:
         if self.closed:
             connection.close()
         else:
-            idle.append(connection)
+            self._idle[address].append(connection)
         return response
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import count
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 from aiokafka.protocol.admin import CreateTopicsRequest
@@ -19,18 +19,12 @@ from headrace.pubsub.kafka._protocol import Code, RefusedError, is_transient, re
 
 T = TypeVar("T")
 
+BROKERS_DEFAULT = -1  # as a number of partitions or replicas
 RETRY = Backoff(initial=0.02, maximum=1.0)
 LAYOUT_MAX_AGE = 30.0  # how long a publisher may overlook a new partition
 
 Leaders = dict[int, Address | None]
 """A topic's partitions, each with its leader if it has one."""
-
-
-class NewTopics(NamedTuple):
-    """The shape to give a missing topic. -1 stands for the broker's default."""
-
-    partitions: int
-    replication_factor: int
 
 
 class MissingTopicError(BrokerError):
@@ -44,14 +38,17 @@ class MissingTopicError(BrokerError):
 
 
 class Cluster:
-    """Finds leaders and coordinators, and remembers them until they prove wrong."""
+    """Finds leaders and coordinators, and remembers them until they prove wrong.
+
+    A missing topic is created with `new_partitions`, unless that is None.
+    """
 
     def __init__(
-        self, brokers: Brokers, bootstrap: list[Address], new_topics: NewTopics | None
+        self, brokers: Brokers, bootstrap: list[Address], new_partitions: int | None
     ) -> None:
         self.brokers = brokers
         self._bootstrap = bootstrap
-        self._new_topics = new_topics
+        self._new_partitions = new_partitions
         self._contacts = list(bootstrap)
         self._leaders: dict[str, tuple[float, Leaders]] = {}
         self._lookups: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
@@ -95,7 +92,7 @@ class Cluster:
         try:
             return await self.leaders(topic, max_age=max_age)
         except MissingTopicError:
-            if self._new_topics is None:
+            if self._new_partitions is None:
                 raise
             return await self.patiently(lambda: self._create(topic))
 
@@ -130,9 +127,9 @@ class Cluster:
         return {number: addresses.get(leader) for _, number, leader, *_ in partitions}
 
     async def _create(self, topic: str) -> Leaders:
-        assert self._new_topics is not None
+        shape = (topic, self._new_partitions, BROKERS_DEFAULT)
         timeout_ms = int(self.brokers.timeout * 1000)
-        request = CreateTopicsRequest([(topic, *self._new_topics, [], [])], timeout_ms, False)
+        request = CreateTopicsRequest([(*shape, [], [])], timeout_ms, False)
         overview = await self.metadata([])
         if (controller := addresses_in(overview).get(overview.controller_id)) is None:
             raise RefusedError(Code.LEADER_NOT_AVAILABLE, f"create topic {topic!r}")

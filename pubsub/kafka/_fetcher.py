@@ -1,12 +1,12 @@
 """Keeping a subscription's partitions supplied, ahead of the calls of `fetch`."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import anyio
 from anyio.abc import TaskGroup
 
-from headrace import BrokerError
+from headrace import BrokerError, Message
 from headrace._log import SparingLog
 from headrace._tasks import Bell, task_group
 from headrace.pubsub.kafka._arguments import Address
@@ -30,7 +30,7 @@ class Fetcher:
 
     Attributes:
         partitions: What to read, by number.
-        changed: Rings when records arrive or are taken, and when `partitions` changes.
+        changed: Rings when there may be something new to take or to report.
     """
 
     def __init__(self, topic: Topic, log: SparingLog, on_survey: Callable[[Leaders], None]) -> None:
@@ -43,12 +43,22 @@ class Fetcher:
         self._leaders: Leaders = {}
         self._followed: set[Address] = set()
         self._survey_due = anyio.Event()
-        self._vanished = False
+        self._appetite = Bell()  # rings when a partition may have come to want more
 
     def assign(self, partitions: dict[int, Partition]) -> None:
         """Read these from now on."""
         self.partitions = partitions
         self.changed.ring()
+        self._appetite.ring()
+
+    def take(self, partition: Partition, limit: int) -> Iterable[Message]:
+        """Up to `limit` of the partition's messages. More are fetched when its buffer runs low."""
+        was_full = partition.buffered >= self._share
+        try:
+            return partition.take(limit)
+        finally:
+            if was_full and partition.buffered < self._share:
+                self._appetite.ring()
 
     async def run(self) -> None:
         """Fetch until cancelled, following the leaders as they move."""
@@ -69,15 +79,17 @@ class Fetcher:
         try:
             leaders = await cluster.leaders(name)
         except MissingTopicError:
-            self._vanished, self._leaders = True, {}
+            if self._leaders:
+                self._log.warning("the topic was deleted; a new one will be read from its start")
+            # The offsets reached so far would skip records of the next topic with this name.
+            self._leaders = {}
+            self._on_survey({})
+            self.assign({})
             leaders = await cluster.provide(name)
-        if self._vanished:
-            self._vanished = False
-            self._log.warning("the topic was deleted and made again; reading it from the start")
-            self.assign({n: Partition(name, n, 0) for n in self.partitions if n in leaders})
         self._leaders = leaders
         self._on_survey(leaders)
         self.changed.ring()
+        self._appetite.ring()
         for leader in set(filter(None, leaders.values())) - self._followed:
             self._followed.add(leader)
             tasks.start_soon(self._follow, leader)
@@ -88,7 +100,7 @@ class Fetcher:
         while leader in self._leaders.values():
             if not (hungry := self._hungry(leader)):
                 self.trouble.clear(leader)
-                await self.changed.wait()
+                await self._appetite.wait()
                 continue
             # Those that come to want more during a long poll must not have to sit it out.
             polled = anyio.Event()
@@ -96,7 +108,7 @@ class Fetcher:
                 tasks.start_soon(self._serve_latecomers, leader, set(hungry), polled)
                 await self._read(leader, hungry, _LONG_POLL)
                 polled.set()
-                self.changed.ring()
+                self._appetite.ring()
         self.trouble.clear(leader)
         self._followed.remove(leader)
 
@@ -107,7 +119,7 @@ class Fetcher:
             if late := [p for p in self._hungry(leader) if p not in polling]:
                 await self._read(leader, late, _SHORT_POLL)
             else:
-                await self.changed.wait()
+                await self._appetite.wait()
 
     @property
     def _share(self) -> int:

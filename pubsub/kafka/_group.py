@@ -108,7 +108,8 @@ class Membership:
             self._id = joined.member_id
         self._require(joined.error_code, "let a member join")
         self._id, self._generation = joined.member_id, joined.generation_id
-        plan = await self._plan(joined.members) if joined.leader_id == self._id else []
+        is_leader = joined.leader_id == self._id
+        plan = await self._plan(joined.members, partition_count) if is_leader else []
         request = SyncGroupRequest(self._group.name, self._generation, self._id, None, plan)
         synced = await self._group.ask(request, waits_for=self._rebalance_timeout)
         self._require(synced.error_code, "assign partitions in")
@@ -150,13 +151,14 @@ class Membership:
         )
         return await self._group.ask(request, waits_for=self._rebalance_timeout)
 
-    async def _plan(self, members: list[Any]) -> list[tuple[str, bytes]]:
+    async def _plan(self, members: list[Any], partition_count: int) -> list[tuple[str, bytes]]:
         """The leader's task: every member's share of whichever topics it asked for."""
         wishes = {member[0]: ConsumerProtocol.METADATA.decode(member[-1]) for member in members}
         topics = {topic for wish in wishes.values() for topic in wish.subscription}
         layout = ClusterMetadata()
         layout.update_metadata(await self._group.cluster.metadata(sorted(topics)))
-        if layout.partitions_for_topic(self._topic) is None:
+        if len(layout.partitions_for_topic(self._topic) or ()) < partition_count:
+            # This broker is behind, and no later rebalance would make up for what it left out.
             raise RefusedError(Code.UNKNOWN_TOPIC_OR_PARTITION, f"describe {self._topic!r}")
         shares = RangePartitionAssignor.assign(layout, wishes)
         return [(member, share.encode()) for member, share in shares.items()]

@@ -77,10 +77,8 @@ class GroupMember(Reader):
             finished[position.partition][position.offset] = message
         for number, items in finished.items():
             if (partition := self._fetcher.partitions.get(number)) is not None:
-                was_paused = partition.paused
                 partition.watermark.finish(items)
-                if was_paused:
-                    self._fetcher.changed.ring()
+        self._fetcher.changed.ring()
         await self._group.cluster.patiently(self._store_marks)
 
     def withdraw_expired(self) -> None:
@@ -100,6 +98,12 @@ class GroupMember(Reader):
         if len(leaders) != self._partition_count:
             self._partition_count = len(leaders)
             self._end_generation()
+        if not leaders:
+            self._first_offsets = {}
+            self._withdraw(unless_started=False)
+
+    def _held(self, partition: Partition) -> int:
+        return len(partition.watermark.unfinished)
 
     async def _prepare(self, start: Start | None) -> None:
         topic = self._topic

@@ -19,7 +19,7 @@ from headrace.pubsub.kafka._arguments import (
     check_topic,
 )
 from headrace.pubsub.kafka._brokers import Brokers
-from headrace.pubsub.kafka._cluster import Cluster, NewTopics
+from headrace.pubsub.kafka._cluster import BROKERS_DEFAULT, Cluster
 from headrace.pubsub.kafka._group import Group
 from headrace.pubsub.kafka._member import GroupMember
 from headrace.pubsub.kafka._reader import PrivateReader
@@ -42,11 +42,9 @@ class KafkaPubSub:
         timeout: Seconds to wait for a response, and for a whole `publish`.
         create_topics: Create a missing topic, rather than raise an error that names it.
         partitions: For the topics created. None is the broker's default.
-        replication_factor: Likewise.
         read_committed: Hide the records of open and aborted transactions.
         key_hash: "murmur2" places keys as the Java client does, and "sarama" as Go's Sarama.
         compression: For published batches. All four are always read.
-        max_size: The most bytes that a published message may have.
         **connection: aiokafka's `client_id`, `security_protocol`, `ssl_context` and `sasl_*`
             options. The protocol defaults to what the others imply.
     """
@@ -62,11 +60,9 @@ class KafkaPubSub:
         timeout: float = 10.0,
         create_topics: bool = False,
         partitions: int | None = None,
-        replication_factor: int | None = None,
         read_committed: bool = True,
         key_hash: Literal["murmur2", "sarama"] = "murmur2",
         compression: Literal["gzip", "snappy", "lz4", "zstd"] | None = None,
-        max_size: int = 1024 * 1024,
         **connection: Any,
     ) -> None:
         self._session_timeout = check_seconds("session_timeout", session_timeout)
@@ -78,13 +74,12 @@ class KafkaPubSub:
         self._cluster = Cluster(
             self._brokers,
             check_servers(bootstrap_servers),
-            _new_topics(create_topics, partitions, replication_factor),
+            _new_partitions(create_topics, partitions),
         )
         self._writer = Writer(
             self._cluster,
             key_hash=check_choice("key_hash", key_hash, KEY_HASHES),
             compression=check_choice("compression", compression, CODECS),
-            max_size=check_count("max_size", max_size),
         )
         self._readers: dict[PrivateReader | GroupMember, tuple[str, str | None]] = {}
         self._closed = False
@@ -197,12 +192,9 @@ class KafkaPubSub:
             raise BrokerError("this KafkaPubSub is closed: make a new one", permanent=True)
 
 
-def _new_topics(create: bool, partitions: int | None, replicas: int | None) -> NewTopics | None:
+def _new_partitions(create: bool, partitions: int | None) -> int | None:
     if check_choice("create_topics", create, (True, False)):
-        return NewTopics(
-            -1 if partitions is None else check_count("partitions", partitions),
-            -1 if replicas is None else check_count("replication_factor", replicas),
-        )
-    if (partitions, replicas) != (None, None):
-        raise ArgumentError("partitions and replication_factor need create_topics=True")
+        return BROKERS_DEFAULT if partitions is None else check_count("partitions", partitions)
+    if partitions is not None:
+        raise ArgumentError("partitions needs create_topics=True")
     return None

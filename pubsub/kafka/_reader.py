@@ -1,7 +1,11 @@
 """Handing out what was fetched. On its own, this is a private reader."""
 
-from collections.abc import AsyncIterator, Sequence
+import math
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from time import monotonic
 from typing import Self
 
 import anyio
@@ -16,6 +20,8 @@ from headrace.pubsub.kafka._fetcher import Fetcher
 from headrace.pubsub.kafka._partition import Partition
 from headrace.pubsub.kafka._topic import Topic
 
+_CROWDED_AFTER = 1.0
+
 
 class Reader:
     """The `fetch` that both kinds of subscription share."""
@@ -26,6 +32,8 @@ class Reader:
         self._fetcher = Fetcher(topic, log, self._surveyed)
         self._failed = self._ended = False
         self._turn = 0
+        self._free: Callable[[], int] = lambda: sys.maxsize
+        self._crowded_since: dict[int, float] = {}
 
     async def fetch(self, limit: int) -> Sequence[Message]:
         """Wait for messages. After a failure it may return none, to show that Kafka is back."""
@@ -45,6 +53,10 @@ class Reader:
                 await self._fetcher.changed.wait()
         raise anyio.EndOfStream
 
+    def share_window(self, free: Callable[[], int]) -> None:
+        """Let no partition fill the window, which has `free()` places left."""
+        self._free = free
+
     def end(self) -> None:
         """Make `fetch` raise `EndOfStream`."""
         self._ended = True
@@ -53,8 +65,41 @@ class Reader:
     def _surveyed(self, leaders: Leaders) -> None:
         raise NotImplementedError
 
+    def _held(self, partition: Partition) -> int:
+        """How many of the partition's messages are handed out and not committed."""
+        raise NotImplementedError
+
+    def _allowance(self, partition: Partition, free: int) -> int:
+        """How many more it may hand out, so that it holds at most twice what then stays free.
+
+        Places are kept even while the others are quiet: those that a stuck key has taken would
+        not come back when they are needed.
+        """
+        if len(self._fetcher.partitions) == 1:
+            return sys.maxsize
+        return (2 * free - self._held(partition) + 2) // 3
+
     def _ready(self) -> list[Partition]:
-        return [partition for partition in self._fetcher.partitions.values() if partition.ready]
+        """The partitions that have records, and may hand them out."""
+        ready, free = [], self._free()
+        for partition in self._fetcher.partitions.values():
+            if partition.ready and self._allowance(partition, free) <= 0:
+                self._report_crowded(partition)
+                continue
+            self._crowded_since.pop(partition.number, None)
+            if partition.ready:
+                ready.append(partition)
+        return ready
+
+    def _report_crowded(self, partition: Partition) -> None:
+        now = monotonic()
+        if now - self._crowded_since.setdefault(partition.number, now) > _CROWDED_AFTER:
+            self._log.warning(
+                "partition stalled: its share of the window is full",
+                partition=partition.number,
+                held=self._held(partition),
+                hint="a message keeps failing or its call hangs: see PoisonQueue and Timeout",
+            )
 
     def _take(self, limit: int) -> list[Message]:
         """An even share from each partition, beginning with those that hold the least."""
@@ -63,15 +108,15 @@ class Reader:
             return messages
         self._turn += 1
         first = self._turn % len(ready)
-        ready = sorted(ready[first:] + ready[:first], key=lambda p: len(p.watermark.unfinished))
-        self._fetcher.changed.ring()
-        unreadable = None
-        while ready and (room := limit - len(messages)):
-            try:
-                messages += ready[0].take(-(-room // len(ready)))
-            except BrokerError as error:
-                unreadable = error
-            del ready[0]
+        ready = sorted(ready[first:] + ready[:first], key=self._held)
+        unreadable, free = None, self._free()
+        for index, partition in enumerate(ready):
+            even_share = math.ceil((limit - len(messages)) / (len(ready) - index))
+            if (count := min(even_share, self._allowance(partition, free - len(messages)))) > 0:
+                try:
+                    messages += self._fetcher.take(partition, count)
+                except BrokerError as error:
+                    unreadable = error
         if unreadable and not messages:
             self._failed = True
             raise unreadable
@@ -83,6 +128,10 @@ class Reader:
 class PrivateReader(Reader):
     """Reads every partition, and leaves no trace in Kafka."""
 
+    def __init__(self, topic: Topic, log: SparingLog) -> None:
+        super().__init__(topic, log)
+        self._unacked: Counter[int] = Counter()  # by partition
+
     @asynccontextmanager
     async def opened(self, start: Start | None) -> AsyncIterator[Self]:
         topic = self._topic
@@ -93,7 +142,12 @@ class PrivateReader(Reader):
             yield self
 
     async def commit(self, messages: Sequence[Message]) -> None:
-        """There is nothing to record."""
+        """Nothing is recorded, but the partitions get their places in the window back."""
+        self._unacked -= _count_by_partition(messages)
+        self._fetcher.changed.ring()
+
+    def _held(self, partition: Partition) -> int:
+        return self._unacked[partition.number]
 
     def _surveyed(self, leaders: Leaders) -> None:
         for number in leaders.keys() - self._fetcher.partitions:
@@ -101,6 +155,12 @@ class PrivateReader(Reader):
 
     def _take(self, limit: int) -> list[Message]:
         messages = super()._take(limit)
-        for partition in self._fetcher.partitions.values():
-            partition.watermark.finish(partition.watermark.unfinished.copy())
+        taken = _count_by_partition(messages)
+        self._unacked.update(taken)
+        for number in taken:  # With no offset to commit, nothing need wait for an earlier record.
+            self._fetcher.partitions[number].watermark.finish_all()
         return messages
+
+
+def _count_by_partition(messages: Sequence[Message]) -> Counter[int]:
+    return Counter([message.receipt.partition for message in messages])

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_NOTE = re.compile(r"headrace:([0-9]{1,19})((?: [0-9]{1,19}\+[0-9]{1,19})+)")
+_NOTE = re.compile(r"headrace/1 ([0-9]{1,19})((?: [0-9]{1,19}\+[0-9]{1,19})+)")
 _LONGEST_NOTE = 4000  # Brokers take 4,096 characters by default.
 
 
@@ -16,6 +16,10 @@ class Watermark(Generic[T]):
 
     Kafka stores one offset for a partition, and a little text beside it. That text, the note,
     lists what is finished above the offset, so that the next reader does not repeat it.
+
+    `headrace/1 5 1+4 2+3` is a note of version 1, for offset 5. Each further word passes over some
+    offsets and then counts finished ones: 6 to 9, and 12 to 14. Notes outlive a release, so any
+    change of meaning needs a new version.
 
     Attributes:
         position: Every record below it has been handed out or passed over.
@@ -64,6 +68,11 @@ class Watermark(Generic[T]):
         while uncommittable and uncommittable[0] not in unfinished:
             uncommittable.popleft()
 
+    def finish_all(self) -> None:
+        """Mark everything that was handed out as done."""
+        self.unfinished.clear()
+        self._uncommittable.clear()
+
     def note(self) -> str:
         """The text to commit with the offset. What does not fit is left out, and so repeated."""
         ranges = [(max(start, self.position), end) for start, end in self._finished_ahead]
@@ -73,7 +82,7 @@ class Watermark(Generic[T]):
         if not ranges:
             return ""
         reached = self.offset
-        words = [f"headrace:{reached}"]
+        words = [f"headrace/1 {reached}"]
         for start, end in ranges:
             words.append(f"{start - reached}+{end - start}")
             reached = end
@@ -88,7 +97,7 @@ class Watermark(Generic[T]):
 
 
 def _ranges_in(note: str, offset: int) -> list[tuple[int, int]]:
-    """A note's finished ranges. None if it is foreign, or the offset was moved without it."""
+    """A note's finished ranges. None if it is of another kind, or the offset was moved."""
     if not (parts := _NOTE.fullmatch(note)) or int(parts[1]) != offset:
         return []
     ranges = []

@@ -21,6 +21,7 @@ from headrace.pubsub.kafka._cluster import (
 )
 
 _CACHED_KEYS, _LONGEST_CACHED_KEY = 16_384, 128
+_LARGEST_RECORD = 100_000_000  # To a request over 100 MiB a broker gives no reason: it hangs up.
 
 _size_of = DefaultRecordBatchBuilder.estimate_size_in_bytes
 
@@ -43,12 +44,9 @@ KEY_HASHES: dict[str, Callable[[bytes], int]] = {"murmur2": _java_hash, "sarama"
 class Writer:
     """Chooses partitions: by the key's hash, or in turn for messages without one."""
 
-    def __init__(
-        self, cluster: Cluster, *, key_hash: str, compression: str | None, max_size: int
-    ) -> None:
+    def __init__(self, cluster: Cluster, *, key_hash: str, compression: str | None) -> None:
         self._cluster = cluster
         self._producer = Producer(cluster, compression)
-        self._max_size = max_size
         self._hash = KEY_HASHES[key_hash]
         # In Python, hashing a key costs more than all the rest of publishing its message.
         self._cached_hash = lru_cache(_CACHED_KEYS)(self._hash)
@@ -99,8 +97,8 @@ class Writer:
 
     def _encode(self, message: Message, call: Call) -> Record:
         key, value, headers = _wire.encode(message)
-        if (size := _size_of(key, value, headers)) > self._max_size:
-            raise ValueError(f"has {size:,} bytes, and max_size is {self._max_size:,}")
+        if (size := _size_of(key, value, headers)) > _LARGEST_RECORD:
+            raise ValueError(f"has {size:,} bytes, and the most is {_LARGEST_RECORD:,}")
         return Record(message, call, key, value, headers, size)
 
     async def _leaders(self, topic: str, call: Call) -> Leaders:

@@ -36,5 +36,17 @@ async def others(kafka_url):
 @pytest.fixture(scope="package")
 def own_kafka():
     """A broker that tests may break, if they mend it. Its plain listener is behind a proxy."""
-    with or_skip(), KafkaBroker.behind_proxy({"offset.metadata.max.bytes": 20}) as broker:
+    settings = {
+        "offset.metadata.max.bytes": 20,
+        "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512,OAUTHBEARER",
+        "listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config": (
+            "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required "
+            'unsecuredLoginStringClaim_sub="broker";'
+        ),
+        "listener.name.sasl_plaintext.scram-sha-512.sasl.jaas.config": (
+            "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+        ),
+        "listener.name.sasl_plaintext.scram-sha-512.connections.max.reauth.ms": 1000,
+    }
+    with or_skip(), KafkaBroker.behind_proxy(settings) as broker:
         yield broker

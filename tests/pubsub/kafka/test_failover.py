@@ -19,7 +19,11 @@ GROUPS = ["a", "b"]  # Their names hash to different partitions, and so to diffe
 
 @pytest.fixture
 def brokers():
-    settings = {"offsets.topic.num.partitions": 2, "offsets.topic.replication.factor": 2}
+    settings = {
+        "default.replication.factor": 2,
+        "offsets.topic.num.partitions": 2,
+        "offsets.topic.replication.factor": 2,
+    }
     with or_skip(), KafkaBroker(settings) as survivor, survivor.companion() as doomed:
         yield survivor, doomed
 
@@ -28,7 +32,7 @@ async def test_leaders_and_coordinators_are_followed_when_their_broker_is_killed
     brokers, record_property
 ):
     survivor, doomed = brokers
-    bus = KafkaPubSub(doomed.bootstrap, create_topics=True, partitions=4, replication_factor=2)
+    bus = KafkaPubSub(doomed.bootstrap, create_topics=True, partitions=4)
     router, calls = Router("r", bus), Counter()
     await bus.publish("in", *numbered(2000, keys=100))
 

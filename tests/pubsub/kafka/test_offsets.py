@@ -101,10 +101,35 @@ async def test_a_busy_partition_does_not_starve_a_quiet_one(bus, others, topic, 
             await anyio.sleep(0.02)
 
         async with router:
-            await until(lambda: router.handlers["h"].stats().received >= 1000)
+            await until(lambda: router.handlers["h"].stats().received >= 600)
             await producer.send_and_wait(topic, b"quiet", partition=1)
             await until(lambda: "quiet" in seen)
     assert seen.index("quiet") < 500
+
+
+@pytest.mark.parametrize(("private", "prefetch"), [(False, None), (False, 10), (True, None)])
+async def test_a_stuck_key_leaves_room_in_the_window_for_other_partitions(
+    bus, others, topic, group, logs, private, prefetch
+):
+    await others.create(topic, 2)
+    router, seen, release = Router("r", bus), Counter(), anyio.Event()
+
+    async def handle(text: str) -> None:
+        if text == "stuck":
+            await release.wait()
+        seen[text] += 1
+
+    options = {"group": None if private else group, "start": "earliest", "prefetch": prefetch}
+    router.add_handler("h", handle, topic=topic, concurrency=2, **options)
+    async with others.producer() as producer, router:
+        for _ in range(1500):
+            await producer.send(topic, b"stuck", b"one key", partition=0)
+        await until(lambda: lines(logs, "partition stalled"))
+        for _ in range(100):
+            await producer.send(topic, b"later", partition=1)
+        await until(lambda: seen["later"] == 100)
+        release.set()
+        await until(lambda: seen["stuck"] == 1500)
 
 
 async def test_backlog_tells_waiting_from_pending_and_gives_the_oldest_age(
@@ -160,10 +185,10 @@ async def test_a_missing_topic_is_named(connect, others, topic, group):
     assert topic not in await others.admin.list_topics()
 
 
-async def test_a_topic_that_cannot_be_created_gives_the_brokers_reason(connect, topic):
-    async with connect(replication_factor=99) as bus:
-        with pytest.raises(PublishError, match="INVALID_REPLICATION_FACTOR"):
-            await bus.publish(topic, Message())
+async def test_a_topic_that_cannot_be_created_gives_the_brokers_reason(bus, topic):
+    await bus.publish(f"{topic}.a", Message())
+    with pytest.raises(PublishError, match="collides"):
+        await bus.publish(f"{topic}_a", Message())
 
 
 async def test_a_deleted_topic_is_a_visible_wait_and_is_then_read_from_its_start(
@@ -188,6 +213,55 @@ async def test_a_deleted_topic_is_a_visible_wait_and_is_then_read_from_its_start
             await until(lambda: len(seen) == 8)
             await drained(bus, topic, group)
     assert seen == list(range(8))
+
+
+async def test_a_member_that_rebalanced_while_its_topic_was_gone_gets_it_back(
+    connect, others, topic, group, logs
+):
+    await others.create(topic)
+    async with connect(create_topics=False) as bus:
+        await others.create(other := f"{topic}.other")
+        router, seen = Router("r", bus), []
+
+        async def handle(number: int) -> None:
+            seen.append(number)
+
+        async with bus.subscribe(other, group=group):  # The first to join leads the group.
+            handler = router.add_handler("h", handle, topic=topic, group=group)
+            async with router:
+                await others.admin.delete_topics([topic])
+                await until(lambda: handler.state == "reconnecting")
+                async with bus.subscribe(other, group=group):
+                    await others.create(topic)
+                    await bus.publish(topic, *numbered(3))
+                    await until(lambda: seen == [0, 1, 2])
+
+
+@pytest.mark.parametrize(("offset", "keeps_note"), [(2, True), (7, True), (5, False)])
+async def test_resetting_a_groups_offsets_repeats_what_was_finished(
+    bus, others, topic, group, offset, keeps_note
+):
+    await bus.publish(topic, *numbered(10))
+    async with bus.subscribe(topic, group=group) as subscription:
+        await subscription.commit([m for m in await fetch(subscription, 10) if m.payload != b"5"])
+    [(partition, mark)] = (await others.admin.list_consumer_group_offsets(group)).items()
+    assert mark == (5, "headrace/1 5 1+4")
+    async with others.consumer(group_id=group) as operator:
+        operator.assign([partition])
+        await operator.commit({partition: (offset, mark.metadata if keeps_note else "")})
+    async with bus.subscribe(topic, group=group) as subscription:
+        assert numbers(await fetch(subscription, 10 - offset)) == list(range(offset, 10))
+
+
+async def test_an_offset_past_the_end_goes_back_to_the_start(bus, others, topic, group, logs):
+    await bus.publish(topic, *numbered(3))
+    async with others.consumer(group_id=group) as operator:
+        operator.assign([partition := TopicPartition(topic, 0)])
+        await operator.commit({partition: 100})
+    async with bus.subscribe(topic, group=group) as subscription:
+        await subscription.commit(await fetch(subscription, 3))
+    assert await others.committed(topic, group) == 3
+    assert lines(logs, "ends before this reader's offset")
 
 
 async def test_deleting_a_group_spares_its_other_topics_and_needs_it_stopped(bus, topic, group):

@@ -166,3 +166,22 @@ async def test_a_broker_killed_under_load_loses_nothing(
     assert set(stored) == set(range(3000))
     record_property("duplicates", len(stored) - 3000)
     print(f"{calls.total() - 3000} repeated calls and {len(stored) - 3000} duplicate outputs")
+
+
+async def test_what_follows_a_publish_that_was_given_up_is_not_taken_for_its_copy(
+    own_kafka, connect, others, topic
+):
+    async with connect(timeout=1.5) as bus:
+        await others.create(topic)
+        await bus.publish(topic, Message("first"))
+        own_kafka.proxy.stall()
+        with anyio.move_on_after(0.1):
+            await bus.publish(topic, Message("cancelled"))
+        with pytest.raises(PublishError, match="gave up"):
+            await bus.publish(topic, Message("timed out"))
+        await anyio.sleep(0.2)
+        own_kafka.proxy.resume()
+        await bus.publish(topic, Message("last"))
+    stored = [record.value for record in await others.records(topic)]
+    assert (stored[0], stored[-1]) == (b"first", b"last")
+    assert len(set(stored)) == len(stored)

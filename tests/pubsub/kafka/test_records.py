@@ -148,12 +148,13 @@ async def test_messages_without_a_key_are_spread_evenly(connect, topic):
 @pytest.mark.parametrize(
     ("unfit", "reason"),
     [
-        (Message(bytes(2**20)), "max_size"),
+        (Message(bytes(2**21)), "max.message.bytes"),
+        (Message(bytes(10**8)), "the most is"),
         (Message(metadata={UUID: "x"}), "reserved name"),
         (Message(metadata={"name": "\ud800"}), "surrogate"),
         (Message(metadata={"\udcff": "value"}), "surrogate"),
     ],
-    ids=["size", "reserved", "value", "name"],
+    ids=["size", "huge", "reserved", "value", "name"],
 )
 async def test_a_message_that_cannot_be_stored_is_a_permanent_error(bus, topic, unfit, reason):
     with pytest.raises(PublishError, match=reason) as raised:
@@ -178,7 +179,7 @@ async def test_a_record_that_the_broker_refuses_fails_alone(bus, others, topic, 
     assert [int(record.value) for record in await others.records(topic)] == list(range(201))
 
 
-@pytest.mark.parametrize("size", [5000, 2**21], ids=["for the topic", "for max_size"])
+@pytest.mark.parametrize("size", [5000, 2**21], ids=["within a batch", "a batch of its own"])
 async def test_one_output_that_is_too_large_fails_only_its_own_input(
     bus, others, topic, group, size
 ):
@@ -198,6 +199,12 @@ async def test_one_output_that_is_too_large_fails_only_its_own_input(
     assert list(errors) == [7]
     assert errors[7].permanent
     assert sorted(int(r.value) for r in await others.records(output)) == [*range(7), *range(8, 50)]
+
+
+async def test_a_record_may_be_as_large_as_its_topic_allows(bus, others, topic):
+    await others.create(topic, config={"max.message.bytes": "4000000"})
+    await bus.publish(topic, Message(payload := os.urandom(3_000_000)))
+    assert [message.payload for message in await read(bus, topic, 1)] == [payload]
 
 
 async def test_batches_larger_than_a_partitions_share_of_the_buffer_all_arrive(connect, topic):

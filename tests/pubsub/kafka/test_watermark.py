@@ -69,6 +69,6 @@ def test_a_note_that_would_be_too_long_forgets_only_finished_work():
     assert 1 not in due
 
 
-@given(st.text() | st.just("headrace:4 1+2"))
-def test_a_note_that_is_foreign_or_for_another_offset_skips_nothing(note):
+@given(st.text() | st.sampled_from(["headrace/1 4 1+2", "headrace/2 3 1+2"]))
+def test_a_note_that_is_foreign_newer_or_for_another_offset_skips_nothing(note):
     assert list(Watermark(3, note).open(items(*range(3, 10)), 10)) == list(range(3, 10))
