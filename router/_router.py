@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from types import EllipsisType, MappingProxyType, TracebackType
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Self, TypeVar, Unpack, cast
 
 from headrace._arguments import check_backend, check_instances, check_name, check_seconds
 from headrace._backoff import Backoff
@@ -17,28 +17,12 @@ from headrace._handler import Handler
 from headrace._lifecycle import Lifecycle
 from headrace._log import Logger, SparingLog, default_logger
 from headrace._observer import Observer
-from headrace._source import DEFAULT_REDELIVERY, OrderBy, Source, by_key
+from headrace._options import Options, ReadingOptions, source_for
+from headrace._source import DEFAULT_REDELIVERY, OrderBy
 from headrace._tasks import raise_all, supervised
 from headrace.backend import Publisher, Start, Subscriber
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-class _ReadingOptions(TypedDict, total=False):
-    subscriber: Subscriber | None
-    group: str | EllipsisType | None
-    start: Start | None
-    concurrency: int | None
-    order_by: OrderBy | EllipsisType | None
-    prefetch: int | None
-    redelivery: Backoff
-    middlewares: Iterable[Middleware]
-
-
-class _Options(_ReadingOptions, total=False):
-    publish_to: str | None
-    publisher: Publisher | None
-    atomic: bool
 
 
 class Router:
@@ -170,16 +154,16 @@ class Router:
         )
 
     def add_no_publisher_handler(
-        self, name: str, func: Callable[..., Any], *, topic: str, **options: Unpack[_ReadingOptions]
+        self, name: str, func: Callable[..., Any], *, topic: str, **options: Unpack[ReadingOptions]
     ) -> Handler:
         """As `add_handler`, for a function that must return nothing."""
-        if unknown := options.keys() - _ReadingOptions.__optional_keys__:
+        if unknown := options.keys() - ReadingOptions.__optional_keys__:
             raise ArgumentTypeError(
                 f"add_no_publisher_handler takes no {min(unknown)}=: see add_handler"
             )
         return self._add(name, func, topic, None, None, False, **options)
 
-    def handler(self, name: str, *, topic: str, **options: Unpack[_Options]) -> Callable[[F], F]:
+    def handler(self, name: str, *, topic: str, **options: Unpack[Options]) -> Callable[[F], F]:
         """`add_handler` as a decorator, which gives the function back unchanged."""
 
         def register(func: F) -> F:
@@ -300,7 +284,7 @@ class Router:
         publisher: Publisher | None,
         publish_to: str | None,
         atomic: bool,
-        **options: Unpack[_ReadingOptions],
+        **options: Unpack[ReadingOptions],
     ) -> Handler:
         life = self._life
         life.require_open("add a handler")
@@ -310,7 +294,7 @@ class Router:
                 "name, or stop that one and await its wait_stopped()"
             )
         default_group = f"{self.name}.{name}"
-        source = self._source_for(name, func, topic, default_group, options)
+        source = source_for(func, topic, options, pubsub=self._pubsub, default_group=default_group)
         context = HandlerContext(
             info=HandlerInfo(
                 name=name,
@@ -343,31 +327,6 @@ class Router:
         self._own(source.subscriber)
         self._own(publisher)
         return handler
-
-    def _source_for(
-        self, name: str, func: object, topic: str, default_group: str, options: _ReadingOptions
-    ) -> Source:
-        subscriber = options.get("subscriber")
-        if subscriber is None and (subscriber := cast(Subscriber | None, self._pubsub)) is None:
-            raise ArgumentError(
-                f"handler {name!r} has nothing to read from: pass subscriber=, or give the "
-                "Router a pubsub"
-            )
-        # A wrapper, such as `in_batches`, suggests the settings that suit it.
-        suggested = getattr(func, "__dict__", {}).get("handler_defaults", {})
-        group = options.get("group", ...)
-        concurrency = options.get("concurrency")
-        order_by = options.get("order_by", ...)
-        return Source(
-            subscriber=subscriber,
-            topic=topic,
-            group=default_group if group is ... else group,
-            start=options.get("start"),
-            concurrency=suggested.get("concurrency", 1) if concurrency is None else concurrency,
-            order_by=suggested.get("order_by", by_key) if order_by is ... else order_by,
-            prefetch=options.get("prefetch"),
-            redelivery=options.get("redelivery", DEFAULT_REDELIVERY),
-        )
 
     def _own(self, backend: Publisher | Subscriber | None) -> None:
         if backend is not None and self._close_pubsubs:
