@@ -15,7 +15,9 @@ from redis.exceptions import RedisError, ResponseError
 Argument = bytes | str | int
 Command = tuple[Argument, ...]
 
-_SHARED_CONNECTIONS = 16
+# Made on demand. Waiting for one counts against the timeout, so there must be enough for many
+# busy handlers to commit at once.
+_SHARED_CONNECTIONS = 128
 
 _pack: Callable[[Any], bytes] = hiredis.pack_command
 
