@@ -4,33 +4,68 @@ import argparse
 import importlib
 import pkgutil
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks import report, suites
+from benchmarks.results import Result, load, save
+
+_SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 
 
 def main() -> int:
-    known = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+    args = _arguments()
+    results = []
+    for result in load(args.load) if args.load else _run(args.suite, args.rounds):
+        if not results or result.machine != results[-1].machine:
+            print(result.machine)
+        print(report.section(result), flush=True)
+        results.append(result)
+        if args.json:
+            save(results, args.json)  # Each time, so that a suite that fails costs only itself.
+    if args.chart:
+        from benchmarks.chart import draw
+
+        draw(results, args.chart)
+    return int(any(row.missed for result in results for row in result.comparisons))
+
+
+def _run(starts: list[str], rounds: int) -> Iterator[Result]:
+    for name in _beginning_with(*starts) or _SUITES:
+        print(f"\n{name}", file=sys.stderr)
+        suite = importlib.import_module(f"{suites.__name__}.{name}")
+        comparisons = list(suite.run(rounds))
+        versions = report.versions(suite.PACKAGES)
+        yield Result(name, suite.__doc__, rounds, report.machine(), versions, comparisons)
+
+
+def _beginning_with(*starts: str) -> list[str]:
+    return [name for name in _SUITES if name.startswith(starts)]
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "suite", nargs="*", help=f"any of {', '.join(known)}, or the start of some (default: all)"
-    )
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    add = parser.add_argument
+    add("suite", nargs="*", help=f"any of {', '.join(_SUITES)}, or a start of some (default: all)")
+    add("--rounds", type=int, default=3, help="default: %(default)s")
+    add("--json", type=Path, metavar="FILE", help="save the results")
+    add("--load", type=Path, nargs="+", metavar="FILE", help="show saved results, and run nothing")
+    add("--chart", type=Path, metavar="FILE", help="draw the ratios against peers, as .svg or .png")
     args = parser.parse_args()
-    if unknown := [start for start in args.suite if not any(n.startswith(start) for n in known)]:
-        parser.error(f"no suite is called {unknown[0]!r}: choose from {', '.join(known)}")
+    if unknown := [start for start in args.suite if not _beginning_with(start)]:
+        parser.error(f"no suite is called {unknown[0]!r}: choose from {', '.join(_SUITES)}")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-
-    print(report.machine())
-    missed = False
-    for name in (name for name in known if name.startswith(tuple(args.suite) or "")):
-        suite = importlib.import_module(f"{suites.__name__}.{name}")
-        print(f"\n## {suite.__doc__}\n", flush=True)
-        comparisons = list(suite.run(args.rounds))
-        print(report.table(comparisons))
-        print(f"\nMedians of {args.rounds} paired rounds. {report.versions(suite.PACKAGES)}.")
-        missed |= any(comparison.missed for comparison in comparisons)
-    return int(missed)
+    if args.load and args.suite:
+        parser.error("--load runs nothing: leave out the suites")
+    if missing := [path for path in args.load or () if not path.is_file()]:
+        parser.error(f"there is no file {missing[0]}")
+    for path in filter(None, [args.json, args.chart]):
+        if not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent} for {path.name}")
+    if args.chart and args.chart.suffix not in (".svg", ".png"):
+        parser.error("the chart's name must end in .svg or .png")
+    return args
 
 
 if __name__ == "__main__":

@@ -8,7 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
+from redis import Redis
+
+from benchmarks.results import Result
 from benchmarks.rounds import Comparison, rounded
+from tests.support import RedisServer
 
 _HEADINGS = ["Scenario", "headrace", "Against", "Its figure", "Ratio (range)", "Target"]
 
@@ -24,10 +28,22 @@ def machine() -> str:
 
 
 def versions(packages: Iterable[str]) -> str:
-    return ", ".join(f"{package} {version(package)}" for package in packages)
+    return ", ".join(f"{package} {_version(package)}" for package in packages)
 
 
-def table(comparisons: Iterable[Comparison]) -> str:
+def _version(package: str) -> str:
+    if package != "redis-server":
+        return version(package)
+    with RedisServer() as server, Redis.from_url(server.url) as client:
+        return client.info("server")["redis_version"]
+
+
+def section(result: Result) -> str:
+    note = f"Medians of {result.rounds} paired rounds. {result.versions}."
+    return f"\n## {result.title}\n\n{_table(result.comparisons)}\n\n{note}"
+
+
+def _table(comparisons: Iterable[Comparison]) -> str:
     rows = [_HEADINGS, *map(_cells, comparisons)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])

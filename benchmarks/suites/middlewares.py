@@ -6,7 +6,7 @@ from benchmarks.redis_backlog import race
 from benchmarks.redis_contenders import GROUP, INPUT, faststream, headrace, ignore
 from benchmarks.rounds import Comparison
 
-PACKAGES = ["headrace", "faststream", "prometheus-client", "redis", "hiredis"]
+PACKAGES = ["headrace", "faststream", "prometheus-client", "redis", "hiredis", "redis-server"]
 
 
 async def equipped(url: str) -> None:
@@ -24,9 +24,9 @@ async def equipped(url: str) -> None:
 
 def run(rounds: int) -> Iterator[Comparison]:
     entrants = {
-        "equipped": (equipped, 80_000),
-        "FastStream": (faststream, 6_000),
-        "bare headrace": (headrace, 200_000),
+        "equipped": (equipped, 70_000),
+        "FastStream": (faststream, 4_000),
+        "bare headrace": (headrace, 150_000),
     }
     ours, faststreams, bare = race(rounds, entrants).values()
     title = "Redis, consume and ack, 3 middlewares and metrics"

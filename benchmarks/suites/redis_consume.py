@@ -6,13 +6,13 @@ from benchmarks.redis_backlog import race
 from benchmarks.redis_contenders import faststream, faststream_batches, headrace, plain_loop
 from benchmarks.rounds import Comparison, against_peers
 
-PACKAGES = ["headrace", "faststream", "redis", "hiredis"]
+PACKAGES = ["headrace", "faststream", "redis", "hiredis", "redis-server"]
 
 _ENTRANTS = {
-    "headrace": (headrace, 200_000),
-    "FastStream": (faststream, 6_000),
-    "FastStream, batch mode": (faststream_batches, 200_000),
-    "plain loop": (plain_loop, 200_000),
+    "headrace": (headrace, 150_000),
+    "FastStream": (faststream, 4_000),
+    "FastStream, batch mode": (faststream_batches, 150_000),
+    "plain loop": (plain_loop, 150_000),
 }
 _TARGETS = {"FastStream": 25, "plain loop": 0.7}
 

@@ -10,7 +10,7 @@ from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import reported
 from tests.support import RedisServer
 
-PACKAGES = ["headrace", "redis", "hiredis"]
+PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
 
 _HANDLERS = 100
 _SETTLING = 0.5

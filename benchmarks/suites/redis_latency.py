@@ -13,7 +13,7 @@ from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import reported
 from tests.support import RedisServer
 
-PACKAGES = ["headrace", "redis", "hiredis"]
+PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
 
 _WARM_UP, _PROBES = 100, 1500
 _PAUSE = 0.001  # in which the consumer acks and goes back to waiting

@@ -12,7 +12,7 @@ from benchmarks.rounds import Comparison, against_peers, paired
 from benchmarks.trial import throughput
 from tests.support import RedisServer
 
-PACKAGES = ["headrace", "redis", "hiredis"]
+PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
 
 _TASKS = 100
 
@@ -60,7 +60,7 @@ async def _keep_publishing(publish: Callable[[], Awaitable[object]]) -> None:
 
 
 def run(rounds: int) -> Iterator[Comparison]:
-    entrants = {"headrace": (headrace, 80_000), "plain xadd": (plain_xadd, 16_000)}
+    entrants = {"headrace": (headrace, 80_000), "plain xadd": (plain_xadd, 14_000)}
     with RedisServer() as server, Redis.from_url(server.url) as client:
         trials = {
             name: partial(throughput, partial(contender, server.url), Unwritten(client, size))

@@ -7,13 +7,13 @@ from benchmarks.redis_backlog import race, redis_backlog
 from benchmarks.redis_contenders import faststream, faststream_batches, headrace, plain_loop
 from benchmarks.rounds import Comparison, against_peers
 
-PACKAGES = ["headrace", "faststream", "redis", "hiredis"]
+PACKAGES = ["headrace", "faststream", "redis", "hiredis", "redis-server"]
 
 _ENTRANTS = {
-    "headrace": (partial(headrace, relay=True), 80_000),
-    "FastStream": (partial(faststream, relay=True), 3_500),
-    "FastStream, batch mode": (partial(faststream_batches, relay=True), 35_000),
-    "plain loop": (partial(plain_loop, relay=True), 50_000),
+    "headrace": (partial(headrace, relay=True), 70_000),
+    "FastStream": (partial(faststream, relay=True), 2_500),
+    "FastStream, batch mode": (partial(faststream_batches, relay=True), 30_000),
+    "plain loop": (partial(plain_loop, relay=True), 35_000),
 }
 _TARGETS = {"FastStream": 20, "plain loop": 1.25}
 

@@ -9,7 +9,7 @@ from benchmarks.redis_backlog import race, redis_backlog
 from benchmarks.redis_contenders import faststream, headrace
 from benchmarks.rounds import Comparison, against_peers
 
-PACKAGES = ["headrace", "faststream", "msgspec", "redis", "hiredis"]
+PACKAGES = ["headrace", "faststream", "msgspec", "redis", "hiredis", "redis-server"]
 
 _TARGETS = {"FastStream": 15, "FastStream, 32 workers": 15}
 
@@ -42,9 +42,9 @@ def run(rounds: int) -> Iterator[Comparison]:
     lines = [Line(f"sku-{number:08}", number, 19.99) for number in (1, 2, 3)]
     order = Order(1_000_001, "Ada Lovelace", "12 St James's Square, London", lines)
     entrants = {
-        "headrace": (partial(headrace, work=take, concurrency=32), 130_000),
-        "FastStream": (partial(typed_faststream, max_workers=1), 6_000),
-        "FastStream, 32 workers": (partial(typed_faststream, max_workers=32), 6_000),
+        "headrace": (partial(headrace, work=take, concurrency=32), 100_000),
+        "FastStream": (partial(typed_faststream, max_workers=1), 4_000),
+        "FastStream, 32 workers": (partial(typed_faststream, max_workers=32), 3_000),
     }
     orders = partial(redis_backlog, payload=msgspec.json.encode(order), keys=1000)
     title = "Redis, typed handler, 1,000 keys, concurrency=32"

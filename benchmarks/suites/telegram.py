@@ -14,7 +14,7 @@ from tests.support import RedisServer
 
 PACKAGES = ["headrace", "aiogram", "httpx", "redis"]
 
-_UPDATES = 30_000
+_UPDATES, _FEWER, _MORE = 25_000, 8_000, 100_000
 
 
 def run(rounds: int) -> Iterator[Comparison]:
@@ -27,19 +27,22 @@ def _compare_rates(rounds: int, redis_url: str) -> Iterator[Comparison]:
     rates = paired(
         rounds,
         {
-            "direct": partial(_rate, headrace),
-            "aiogram": partial(_rate, aiogram),
-            "aiogram, no tasks": partial(_rate, partial(aiogram, as_tasks=False)),
-            "relayed through Redis": partial(_rate, headrace, redis_url),
-            "the fake alone": partial(_rate, bare_loop),
+            "direct": partial(_rate, headrace, _UPDATES),
+            "aiogram": partial(_rate, aiogram, _FEWER),
+            "aiogram, no tasks": partial(_rate, partial(aiogram, as_tasks=False), _FEWER),
+            "relayed through Redis": partial(_rate, headrace, _UPDATES, redis_url),
+            "the fake alone": partial(_rate, bare_loop, _MORE),
         },
     )
     for mode in ("direct", "relayed through Redis"):
         for peer in ("aiogram", "aiogram, no tasks"):
-            yield Comparison(mode, "updates/s", rates[mode], peer, rates[peer], at_least=2)
+            title = f"Telegram, {mode}"
+            yield Comparison(title, "updates/s", rates[mode], peer, rates[peer], at_least=2)
     # Were the fake the bottleneck, this ratio would be near 1.
-    ceiling = rates["the fake alone"]
-    yield Comparison("direct", "updates/s", rates["direct"], "the fake alone", ceiling, at_most=0.5)
+    ours, ceiling = rates["direct"], rates["the fake alone"]
+    yield Comparison(
+        "Telegram, direct", "updates/s", ours, "the fake alone", ceiling, at_most=0.5, peer=False
+    )
 
 
 def _compare_latencies(rounds: int, redis_url: str) -> Iterator[Comparison]:
@@ -50,16 +53,17 @@ def _compare_latencies(rounds: int, redis_url: str) -> Iterator[Comparison]:
         trials[f"{mode}, no slow chat"] = partial(_latency, headrace, url, slow_chat=False)
     waits = paired(rounds, trials)
     for mode in modes:
-        title = f"{mode}, answer beside a slow chat"
-        yield Comparison(title, "µs", waits[mode], "no slow chat", waits[f"{mode}, no slow chat"])
+        title = f"Telegram, {mode}, latency beside a slow chat"
+        undisturbed = waits[f"{mode}, no slow chat"]
+        yield Comparison(title, "µs", waits[mode], "no slow chat", undisturbed, peer=False)
         yield Comparison(title, "µs", waits[mode], "aiogram", waits["aiogram"])
 
 
-def _rate(bot: Callable, redis_url: str | None = None) -> float:
+def _rate(bot: Callable, updates: int, redis_url: str | None = None) -> float:
     with FakeTelegram() as telegram:
         contender = partial(bot, Setting(telegram.token, telegram.url, redis_url))
         redis = Redis.from_url(redis_url) if redis_url else None
-        return throughput(contender, TelegramBacklog(telegram, _UPDATES, redis))
+        return throughput(contender, TelegramBacklog(telegram, updates, redis))
 
 
 def _latency(bot: Callable, redis_url: str | None = None, *, slow_chat: bool) -> float:
