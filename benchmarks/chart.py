@@ -32,7 +32,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
         _heading(axes, line, scenario)
         for row in group:
             line += 1
-            labels[line] = row.against
+            labels[line] = f"vs {row.against}"
             _bar(axes, line, _speedups(row))
         line += 1.4
     axes.set_yticks(list(labels), list(labels.values()), fontsize=9, color=_INK)

@@ -11,7 +11,7 @@ from benchmarks.trial import Contender, running, time_when
 from examples.fake_telegram import FakeTelegram
 
 _CHATS = 1000
-_PROBES = 30  # fewer than the 100 updates that Telegram shows past a slow one
+_PROBES = 20  # fewer than the 100 updates that Telegram shows past a slow one
 
 
 class TelegramBacklog:

@@ -29,8 +29,8 @@ class Rates:
 
 def run(rounds: int) -> Iterator[Comparison]:
     trials = {
-        "headrace": partial(_trial, Headrace, 15_000),
-        "taskiq": partial(_trial, Taskiq, 6_000),
+        "headrace": partial(_trial, Headrace, 12_000),
+        "taskiq": partial(_trial, Taskiq, 3_000),
     }
     rates = paired(rounds, trials).values()
     for title, field, target in [

@@ -9,7 +9,7 @@ from benchmarks.rounds import Comparison
 
 PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
 
-_MESSAGES = 400
+_MESSAGES = 240
 
 
 def crunch(payload: bytes) -> None:

@@ -15,7 +15,7 @@ from tests.support import RedisServer
 
 PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
 
-_WARM_UP, _PROBES = 100, 1500
+_WARM_UP, _PROBES = 100, 1200
 _PAUSE = 0.001  # in which the consumer acks and goes back to waiting
 
 

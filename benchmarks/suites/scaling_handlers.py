@@ -1,4 +1,4 @@
-"""Scaling on Redis: ten times the handlers, each with 10,000 messages on a topic of its own"""
+"""Scaling on Redis: ten times the handlers, each with 5,000 messages on a topic of its own"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,7 +12,7 @@ from benchmarks.trial import cost
 PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
 
 _FEW, _MANY = 10, 100
-_MESSAGES_EACH = 10_000
+_MESSAGES_EACH = 5_000
 
 
 async def handlers(url: str, topics: list[str]) -> None:
