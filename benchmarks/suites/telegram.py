@@ -14,7 +14,7 @@ from tests.support import RedisServer
 
 PACKAGES = ["headrace", "aiogram", "httpx", "redis"]
 
-_UPDATES, _FEWER, _MORE = 25_000, 6_000, 100_000
+_UPDATES, _FEWER, _MORE = 30_000, 9_000, 200_000
 
 
 def run(rounds: int) -> Iterator[Comparison]:
