@@ -20,7 +20,7 @@ def run(rounds: int) -> Iterator[Comparison]:
             "plain loop": partial(_rate, bench, plain_loop, topic),
             "FastStream": partial(_rate, bench, faststream, bench.topic(3_000)),
         }
-        targets = {"plain loop": 0.5, "FastStream": 10}
+        targets = {"plain loop": 0.7, "FastStream": 10}
         yield from _compare("Kafka, consume and commit", paired(rounds, trials), targets)
 
         trials = {
