@@ -1,10 +1,14 @@
 """How a command ends: a status for scripts, and one line for people."""
 
+import errno
+import os
 import re
 import sys
 import traceback
 from collections.abc import Callable
 from enum import IntEnum
+from pathlib import Path
+from typing import TextIO
 
 import click
 
@@ -12,8 +16,9 @@ from headrace import BrokerError, HeadraceError
 from headrace._errors import ArgumentError, ArgumentTypeError
 from headrace.cli._text import printable, printable_lines
 
-# A bracket begins the form of a URL, as an error message spells it out.
-_SECRET = re.compile(r"(?<=://)(?!\[)\S*(?=@)|(?<=[?&]password=)[^&\s]*")
+# A bracket begins the form of a URL, as an error message spells it out. Stopping at the next URL
+# keeps the search linear, for an error that quotes a payload full of links.
+_SECRET = re.compile(r"(?<=://)(?!\[)(?:(?!://)\S)*(?=@)|(?<=[?&]password=)[^&\s]*")
 
 
 class Status(IntEnum):
@@ -40,10 +45,18 @@ def status_of(error: BaseException) -> Status:
 def reported(command: Callable[[], int | None]) -> int:
     """Call `command` and return its status. If it fails, say why on standard error."""
     try:
-        return command() or Status.OK
+        status = command() or Status.OK
+        print(end="", flush=True)  # Now, while a failure can still be told.
     except (Exception, KeyboardInterrupt) as error:
         _explain(error)
         return status_of(error)
+    return status
+
+
+def abandon(stream: TextIO) -> None:
+    """Discard what a broken stream holds and is given, lest Python fail on it again at exit."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def note(line: str) -> None:
@@ -68,6 +81,11 @@ def _explain(error: BaseException) -> None:
             note(f"headrace: {error.format_message()}")
         case HeadraceError():
             note("; ".join([f"headrace: {error}", *getattr(error, "__notes__", ())]))
+        case BrokenPipeError():  # A reader such as `head` may go when it likes.
+            abandon(sys.stdout)
+        case OSError(errno=errno.ENOSPC):
+            abandon(sys.stdout)
+            note(f"headrace: {error}")
         case _:
             trace = "".join(traceback.format_exception(error))
             sys.stderr.write(printable_lines(without_secrets(trace)))

@@ -59,9 +59,11 @@ async def read_lines(source: IO[bytes], envelope: Envelope) -> AsyncIterator[lis
             try:
                 batch.append(Line(number, envelope.around(_payload_of(text))))
             except ArgumentError as error:
-                yield batch
+                if batch:
+                    yield batch
                 raise ArgumentError(f"line {number}: {error}") from None
-        yield batch
+        if batch:
+            yield batch
 
 
 async def _text_lines(source: IO[bytes]) -> AsyncIterator[list[str]]:

@@ -2,11 +2,12 @@
 
 import logging
 import sys
+from typing import TextIO, cast
 
 import structlog
 from structlog.typing import EventDict, Processor
 
-from headrace.cli._exit import without_secrets
+from headrace.cli._exit import abandon, without_secrets
 from headrace.cli._text import printable, printable_lines
 
 
@@ -28,7 +29,7 @@ def configure(level: str, *, as_json: bool) -> None:
     structlog.configure(
         processors=[*steps, *rendering],
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(cast(TextIO, _Stderr())),
     )
     # A handler on the root logger would turn the user's own `basicConfig` into a no-op.
     formatter = structlog.stdlib.ProcessorFormatter
@@ -39,6 +40,22 @@ def configure(level: str, *, as_json: bool) -> None:
             processors=[formatter.remove_processors_meta, *rendering], foreign_pre_chain=steps
         )
     )
+
+
+class _Stderr:
+    """Never raises: a full disk, or a `| jq` that Ctrl-C has ended, must fail no call or drain."""
+
+    def write(self, line: str) -> None:
+        try:
+            sys.stderr.write(line)
+            sys.stderr.flush()
+        except BrokenPipeError:
+            abandon(sys.stderr)
+        except OSError:
+            pass
+
+    def flush(self) -> None:
+        """Each line is flushed as it is written."""
 
 
 def _hide_secrets(_logger: object, _method: str, line: EventDict) -> EventDict:

@@ -67,11 +67,8 @@ async def list_entries(url: str, choice: Choice, as_json: bool) -> None:
                     print_json(_fields_of(entry))
             else:
                 rows += map(_row_for, entries[: _MOST_ROWS - len(rows)])
-        if not total and choice.topic not in await bus._groups():
-            note(
-                f"There is no topic {choice.topic}: nothing was ever put there, or it is misspelt."
-            )
-            return
+        if not total:
+            await _note_if_absent(bus, choice.topic)
     if as_json:
         return
     if rows:
@@ -101,6 +98,8 @@ async def drop(url: str, choice: Choice, as_json: bool) -> None:
         async for entries in choice.among(poison):
             await poison.resolve(entries, "dropped")
             dropped += len(entries)
+        if not dropped:
+            await _note_if_absent(bus, choice.topic)
     _report("dropped", dropped, as_json)
 
 
@@ -123,6 +122,8 @@ async def requeue(
             await poison.resolve(entries, "requeued")
             requeued += len(entries)
             advance(len(entries))
+        if not requeued:
+            await _note_if_absent(bus, choice.topic)
     _report("requeued", requeued, as_json)
     for obstacle, count in routes.refused.items():
         note(f"headrace: left {counted(count, 'entry', 'entries')}: {obstacle}")
@@ -157,6 +158,12 @@ class _Routes:
             return f"no group is named, so all that read {topic!r} would get it; see --broadcast"
         known = topic in await self._source._groups()
         return None if known else f"there is no topic {topic!r} here; {elsewhere}"
+
+
+async def _note_if_absent(bus: PubSub, topic: str) -> None:
+    """It is no error, since a poison topic comes to be only with its first entry."""
+    if topic not in await bus._groups():
+        note(f"There is no topic {topic}: nothing was ever put there, or it is misspelt.")
 
 
 def _report(action: Action, count: int, as_json: bool) -> None:

@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+import anyio
+
 from headrace import Message, Publisher, PublishError
 from headrace._errors import ArgumentError
 from headrace.cli._broker import connected
 from headrace.cli._console import progress_bar
+from headrace.cli._exit import note
 from headrace.cli._json_lines import Envelope, Line, read_lines
 from headrace.cli._text import counted, print_json, printable
 
@@ -30,7 +33,7 @@ async def publish_lines(
     url: str, topic: str, path: Path | None, envelope: Envelope, as_json: bool
 ) -> None:
     """Publish each line of the file, or with None of standard input, and print how many."""
-    published = 0
+    published = last_line = 0
     with _opened(path) as source:
         total = await _checked_count(source, envelope) if source.seekable() else None
         async with connected(url) as bus:
@@ -39,9 +42,13 @@ async def publish_lines(
                     async for lines in read_lines(source, envelope):
                         await _send(bus, topic, lines)
                         published += len(lines)
+                        last_line = lines[-1].number
                         advance(len(lines))
             except ArgumentError as error:
                 error.add_note(f"{counted(published, 'message', 'messages')} went before it")
+                raise
+            except anyio.get_cancelled_exc_class():
+                note(f"headrace: interrupted; {_how_to_resume(last_line + 1)}")
                 raise
     if as_json:
         print_json({"topic": topic, "published": published})
@@ -83,5 +90,9 @@ async def _send(bus: Publisher, topic: str, lines: list[Line]) -> None:
     except PublishError as error:
         unsent = set(map(id, error.unsent))
         first = next((line for line in lines if id(line.message) in unsent), lines[0])
-        error.add_note(f"resume from line {first.number}: all before it are published")
+        error.add_note(_how_to_resume(first.number))
         raise
+
+
+def _how_to_resume(line: int) -> str:
+    return f"resume from line {line}: all before it are published"

@@ -24,16 +24,14 @@ _AS_USERS_HAVE_IT = {
 class Command:
     """A process that has been started. On a `terminal`, both of its streams are in `out`."""
 
-    def __init__(self, *command, cwd, env=None, stdin=subprocess.DEVNULL, terminal=False):
+    def __init__(self, *command, cwd, env=None, terminal=False, **redirects):
         self._captured = [bytearray(), bytearray()]
         screen, tty = pty.openpty() if terminal else (None, subprocess.PIPE)
         self.process = subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,
             env=os.environ | _AS_USERS_HAVE_IT | (env or {}),
-            stdin=stdin,
-            stdout=tty,
-            stderr=tty,
+            **{"stdin": subprocess.DEVNULL, "stdout": tty, "stderr": tty} | redirects,
         )
         if terminal:
             os.close(tty)
@@ -43,6 +41,7 @@ class Command:
         self._readers = [
             threading.Thread(target=_copy, args=pair, daemon=True)
             for pair in zip(streams, self._captured, strict=False)
+            if pair[0]
         ]
         for reader in self._readers:
             reader.start()

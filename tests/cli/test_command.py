@@ -1,6 +1,8 @@
+import os
 import re
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +66,7 @@ async def test_without_the_extra_one_line_names_it(tmp_path):
         (["tail", "memory://", ""], "not empty"),
         (["tail", "orders", "unix://:hunter2@/absent"], "must begin with"),
         (["tail", "memory://", "orders", "unix://:hunter2@/absent"], "extra argument"),
+        (["tail", "memory://", "t", "unix:///a,unix://:hunter2@/b"], "unix:///a,unix://***@/b"),
         (["publish", "memory://", "orders", "x", "--metadata", "a"], "NAME=VALUE"),
         (["publish", "memory://", "orders", "--file", "absent"], "does not exist"),
         (["poison", "drop", "memory://", "poison"], "either IDs or --all"),
@@ -88,3 +91,18 @@ async def test_a_wrong_password_is_told_as_such(headrace):
         line = await headrace("tail", server.url.replace("right", "hunter2"), "t").refused(3)
     assert "refused the login" in line
     assert "hunter2" not in line
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+async def test_a_full_disk_gets_one_line(headrace, redis_url, topic):
+    with Path("/dev/full").open("wb") as full:
+        command = headrace("publish", redis_url, topic, "x", stdout=full)
+    assert "No space left" in await command.refused(1)
+
+
+async def test_a_reader_that_has_gone_gets_no_complaint(headrace, redis_url, topic):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = headrace("publish", redis_url, topic, "x", stdout=writer)
+    os.close(writer)
+    assert (await command.ended(1)).err == ""

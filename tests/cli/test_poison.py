@@ -184,5 +184,7 @@ async def test_an_entry_is_shown_whole_and_harmless(headrace, url, bus, topic, p
         assert "\x1b[9m" not in out
 
 
-async def test_a_topic_that_does_not_exist_is_pointed_out(headrace, url, poison):
-    assert f"no topic {poison}" in (await headrace("poison", "list", url, poison).ended()).err
+@pytest.mark.parametrize("words", ["list", "requeue --all", "drop --all"])
+async def test_a_topic_that_does_not_exist_is_pointed_out(headrace, url, poison, words):
+    command = await headrace("poison", *words.split(), url, poison).ended()
+    assert f"no topic {poison}" in command.err

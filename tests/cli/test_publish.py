@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 
@@ -98,13 +99,21 @@ async def test_piped_lines_go_as_they_come_until_a_bad_one(headrace, redis_url, 
     assert [message.payload for message in await stored(redis_bus, topic)] == [b"1", b"2"]
 
 
-async def test_ctrl_c_ends_the_wait_for_a_pipe(headrace, redis_url, redis_bus, topic):
+async def test_ctrl_c_ends_the_wait_for_a_pipe_and_says_where_to_resume(
+    headrace, redis_url, redis_bus, topic
+):
+    async def both_are_stored():
+        return len(await stored(redis_bus, topic)) == 2
+
     command = headrace("publish", redis_url, topic, stdin=subprocess.PIPE)
     with command.process.stdin as pipe:
         os.write(pipe.fileno(), b"1\n")
         await until(lambda: stored(redis_bus, topic))
+        os.write(pipe.fileno(), b"2\n")
+        await until(both_are_stored)
         command.process.send_signal(signal.SIGINT)
-        assert not (await command.ended(130)).err.strip()
+        # The signal may come before the broker's answer for line 2.
+        assert re.search("resume from line [23]:", (await command.ended(130)).err)
 
 
 async def test_a_failed_publish_says_where_to_resume(headrace, own_redis, topic):

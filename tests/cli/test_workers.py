@@ -81,6 +81,22 @@ async def test_a_signal_to_every_process_at_once_still_drains(
     assert (await command.ended()).logged("finished")
 
 
+async def test_a_log_that_has_lost_its_reader_spoils_no_drain(
+    run, redis_url, redis_bus, topic, tmp_path
+):
+    await redis_bus.publish(topic, Message("wait"))
+    reader, writer = os.pipe()
+    command = run("app:router", "--workers", 1, url=redis_url, stderr=writer)
+    os.close(writer)
+    with os.fdopen(reader) as log:  # As in `2>&1 | jq`, where Ctrl-C ends jq first.
+        assert any("began" in line for line in log)
+    command.process.send_signal(signal.SIGINT)
+    (tmp_path / "go").touch()
+
+    await command.ended()
+    await drained(redis_bus, topic, f"{topic}.obey")
+
+
 async def test_a_second_signal_forces_the_workers(run, redis_url, redis_bus, topic):
     await redis_bus.publish(topic, Message("wait"))
     command = run("app:router", "--workers", 1, url=redis_url)
