@@ -48,9 +48,10 @@ def check_servers(servers: object) -> list[Address]:
     matches = [_ADDRESS.fullmatch(item.strip()) for item in items]
     addresses = [Address(m[1] or m[2], int(m[3] or 9092)) for m in matches if m]
     if not items or len(addresses) < len(items) or not all(0 < a.port < 2**16 for a in addresses):
+        is_url = any("://" in item for item in items)
         raise ArgumentError(
-            "bootstrap_servers must be host:port[,host:port...]. For a kafka:// URL, use "
-            "headrace.pubsub.from_url"
+            "bootstrap_servers must be host:port[,host:port...]"
+            + (". For a kafka:// URL, use headrace.pubsub.from_url" if is_url else "")
         )
     return addresses
 

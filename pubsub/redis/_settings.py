@@ -1,5 +1,7 @@
 """From a URL or a client to the settings for connections."""
 
+from urllib.parse import urlsplit
+
 import redis.asyncio as redis
 from redis.exceptions import RedisError
 
@@ -48,13 +50,19 @@ def _pool_for_url(url: str) -> redis.ConnectionPool:
     except (ValueError, TypeError, RedisError):
         pass  # Neither the URL nor the parser's complaint is quoted: they may hold the password.
     else:
-        if not _splits_login(url):
+        if not _splits_login(url) and _names_a_database(url):
             return pool
     raise ArgumentError(
         "the Redis URL is malformed or has an unknown option. Its form is "
         "redis[s]://[user:password@]host[:port][/db] or unix://[user:password@]/path, with any "
         "of / ? # in the password percent-encoded"
     )
+
+
+def _names_a_database(url: str) -> bool:
+    """redis-py would take any other path for database 0."""
+    parts = urlsplit(url)
+    return parts.scheme == "unix" or (parts.path.strip("/") or "0").isdecimal()
 
 
 def _splits_login(url: str) -> bool:

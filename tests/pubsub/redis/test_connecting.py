@@ -67,6 +67,7 @@ async def test_any_client_works_and_stays_open(redis_url, topic, options):
     "wrong",
     [
         "localhost:6379",
+        "redis://127.0.0.1/orders",
         "redis://:hunter2@127.0.0.1:port",
         "redis://user:hunter2#x@127.0.0.1",
         "redis://hunter2:123/x@127.0.0.1",
