@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint docs matrix bench brokers
+.PHONY: install demo test lint docs matrix bench chaos brokers
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -31,6 +31,9 @@ matrix: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: install
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 brokers: install
 	@$(BIN)/python -m tests.support.brokers

@@ -1,0 +1,108 @@
+"""The record of a run: a directory of JSON lines, one file for each process.
+
+Times are epoch seconds, so that they compare with the brokers' own.
+"""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+TOPICS = ("orders", "invoices", "receipts")
+STAGES = {"invoice": TOPICS[:2], "receipt": TOPICS[1:]}
+"""For each stage, the topic that it reads and the one that it writes."""
+
+
+class Event(msgspec.Struct, tag=True, array_like=True, frozen=True, gc=False):
+    """One line of the record."""
+
+
+class Setup(Event):
+    backend: str
+    seed: int
+    messages: int
+    lease: float
+
+
+class Sent(Event):
+    """The broker has confirmed a message of the first topic."""
+
+    at: float
+    number: int
+
+
+class Began(Event):
+    at: float
+    process: str
+    stage: str
+    key: str
+    number: int
+
+
+class Ended(Event):
+    at: float
+    process: str
+    stage: str
+    key: str
+    number: int
+    succeeded: bool
+
+
+class Stored(Event):
+    """An entry that a plain client found afterwards. Each key's are in the broker's order."""
+
+    at: float
+    topic: str
+    key: str
+    number: int
+
+
+class Fault(Event):
+    """`stage` is the victim's, or None if the fault struck the broker or the network."""
+
+    kind: str
+    stage: str | None
+    began: float
+    ended: float
+
+
+class Mishap(Event):
+    """Something that no fault should cause, such as a worker that ends by itself."""
+
+    text: str
+
+
+_decoder = msgspec.json.Decoder(Setup | Sent | Began | Ended | Stored | Fault | Mishap)
+_encoder = msgspec.json.Encoder()
+
+
+class Journal:
+    """One process's file. It has no buffer, so `kill -9` takes back nothing that was written."""
+
+    def __init__(self, directory: Path, process: str) -> None:
+        self.path = directory / f"{process}.jsonl"
+        self._file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+
+    def write(self, *events: Event) -> None:
+        os.write(self._file, _encoder.encode_lines(events))
+
+    def close(self) -> None:
+        os.close(self._file)
+
+
+def read(directory: Path) -> list[Event]:
+    """Every event, with each process's in the order of their writing."""
+    events = []
+    for path in sorted(directory.glob("*.jsonl")):
+        whole_lines, _, _cut_short_by_a_kill = path.read_bytes().rpartition(b"\n")
+        events += _decoder.decode_lines(whole_lines)
+    return events
+
+
+def payload(topic: str, number: int | str) -> bytes:
+    """What a message holds. It names its topic, so that the proxy can pick out a publish."""
+    return f"{topic} #{number}".encode()
+
+
+def number_in(payload: bytes) -> int:
+    return int(payload.partition(b"#")[2])

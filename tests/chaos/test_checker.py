@@ -1,0 +1,129 @@
+"""The checker, on records made by hand."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.chaos import record
+from tests.chaos.checker import check
+from tests.chaos.record import Began, Ended, Fault, Journal, Mishap, Sent, Setup, Stored
+
+both_backends = pytest.mark.parametrize("backend", ["redis", "kafka"])
+
+
+def history(backend, *, orders=(0, 1, 2), calls=(0, 1, 2), invoices=None):
+    """Three messages of one key: sent at 1 s, invoiced from 10 s, and receipted from 20 s."""
+    invoices = calls if invoices is None else invoices
+    return [
+        Setup(backend, seed=1, messages=3, lease=3.0),
+        *(Sent(1.0, number) for number in range(3)),
+        *(Stored(1.0, "orders", "k", number) for number in orders),
+        *handled("invoice", calls, start=10),
+        *(Stored(15.0, "invoices", "k", number) for number in invoices),
+        *handled("receipt", invoices, start=20),
+        *(Stored(25.0, "receipts", "k", number) for number in invoices),
+    ]
+
+
+def handled(stage, numbers, *, start, process="p", succeeded=True):
+    for at, number in enumerate(numbers, start):
+        yield Began(at, process, stage, "k", number)
+        yield Ended(at + 0.5, process, stage, "k", number, succeeded)
+
+
+@both_backends
+def test_a_faultless_record_passes(backend):
+    verdict = check(history(backend))
+    assert (verdict.passed, verdict.guarded, verdict.excused) == (True, 1.0, 0)
+
+
+@both_backends
+def test_repeats_are_counted_and_pass(backend):
+    verdict = check(history(backend, calls=[0, 1, 0, 1, 2], invoices=[0, 1, 0, 2]))
+    assert verdict.passed
+    assert verdict.duplicated == {"orders": 0, "invoices": 1, "receipts": 1}
+    assert verdict.repeated == {"invoice": 2, "receipt": 1}
+
+
+@pytest.mark.parametrize(
+    "gap", [{"orders": [0, 2]}, {"invoices": [0, 2]}, {"calls": [0, 2], "invoices": [0, 1, 2]}]
+)
+def test_a_message_that_is_missing_anywhere_is_lost(gap):
+    verdict = check(history("redis", **gap))
+    assert (verdict.passed, verdict.lost) == (False, [1])
+
+
+@both_backends
+@pytest.mark.parametrize(
+    ("disorder", "breach"),
+    [
+        ({"orders": [0, 2, 1], "calls": [0, 2, 1]}, "orders holds 2 before 1 of k"),
+        (
+            {"calls": [0, 2, 1], "invoices": [0, 1, 2]},
+            "invoice began 2 of k before it had handled 1",
+        ),
+        ({"invoices": [0, 2, 1]}, "invoices holds 2 before 1 of k"),
+    ],
+)
+def test_a_record_that_is_out_of_order_fails(backend, disorder, breach):
+    verdict = check(history(backend, **disorder))
+    assert (verdict.passed, verdict.out_of_order) == (False, [breach])
+
+
+def test_a_failed_call_does_not_let_the_next_message_start():
+    events = history("kafka", calls=[1, 0, 2], invoices=[0, 1, 2])
+    events += handled("invoice", [0], start=5, succeeded=False)
+    assert check(events).out_of_order == ["invoice began 1 of k before it had handled 0"]
+
+
+def test_no_fault_excuses_two_calls_of_a_key_in_one_process():
+    events = [*history("redis"), Fault("SIGSTOP", "invoice", 0, 30)]
+    assert check([*events, Began(11.2, "other", "invoice", "k", 0)]).passed
+    verdict = check([*events, Began(11.2, "p", "invoice", "k", 0)])
+    assert verdict.out_of_order == ["p ran 1 and 0 of k at once"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "fault", "excuses"),
+    [
+        ("redis", Fault("kill -9", "invoice", 2, 3), True),
+        ("redis", Fault("SIGSTOP", "invoice", 2, 6), True),
+        ("redis", Fault("long stall", None, 2, 6), True),
+        ("redis", Fault("short stall", None, 2, 2.5), False),
+        ("redis", Fault("SIGTERM", "invoice", 2, 6), False),
+        ("redis", Fault("kill -9", "receipt", 2, 3), False),
+        ("redis", Fault("kill -9", "invoice", 0, 0.5), False),  # before the message came
+        ("redis", Fault("kill -9", "invoice", 16, 17), False),  # after it was overtaken
+        ("kafka", Fault("kill -9", "invoice", 2, 3), False),
+        ("kafka", Fault("long stall", None, 2, 6), False),
+    ],
+)
+def test_only_a_crash_or_a_lost_lease_on_redis_excuses_an_overtaking(backend, fault, excuses):
+    verdict = check([*history(backend, calls=[0, 2, 1]), fault])
+    assert (verdict.passed, verdict.excused > 0) == (excuses, excuses)
+
+
+def test_recovery_lasts_until_all_that_was_sent_is_through():
+    faults = [Fault("cut", None, 0, 0.5), Fault("cut", None, 4, 5), Fault("cut", None, 30, 31)]
+    recoveries = check([*history("kafka"), *faults]).recoveries
+    assert [(r.in_progress, r.seconds) for r in recoveries] == [(0, 0), (3, 20), (0, 0)]
+
+
+def test_a_mishap_or_an_unsent_message_fails_the_run():
+    assert not check([*history("redis"), Mishap("a worker ended by itself")]).passed
+    assert not check(event for event in history("redis") if event != Sent(1.0, 2)).passed
+
+
+def test_a_line_that_a_kill_cut_short_is_left_out(tmp_path):
+    journal = Journal(tmp_path, "worker")
+    journal.write(Sent(1.0, 7))
+    journal.close()
+    journal.path.write_bytes(journal.path.read_bytes() + b'["Sent",2.')
+    assert record.read(tmp_path) == [Sent(1.0, 7)]
+
+
+def test_the_checker_imports_nothing_from_headrace():
+    program = "import sys; sys.modules['headrace'] = None; import tests.chaos.report"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
