@@ -89,9 +89,10 @@ def _drop_reply(scene: Scene, request: bytes) -> None:
 
 
 OF_A_WORKER = {"kill -9": kill, "SIGTERM": terminate, "SIGSTOP": freeze}
-FAULTS: dict[str, Callable[[Scene], None]] = OF_A_WORKER | {
-    "broker crash": crash_broker,
-    "broker restart": restart_broker,
+RESTARTS = {"broker crash": crash_broker, "broker restart": restart_broker}
+FAULTS: dict[str, Callable[[Scene], None]] = {
+    **OF_A_WORKER,
+    **RESTARTS,
     "cut": cut,
     "short stall": stall_briefly,
     "long stall": stall_past_lease,
@@ -101,9 +102,11 @@ FAULTS: dict[str, Callable[[Scene], None]] = OF_A_WORKER | {
 }
 
 
-def deal(kinds: Sequence[str], count: int, chance: random.Random) -> list[str]:
-    """Shuffled rounds of all the kinds, so that none comes twice before each has come once."""
+def deal(kinds: Sequence[str], count: int, restarts: int, chance: random.Random) -> list[str]:
+    """Shuffled rounds of the kinds. Broker restarts are slow, so only some rounds have them."""
     dealt: list[str] = []
     while len(dealt) < count:
         dealt += chance.sample(kinds, len(kinds))
+        if sum(kind in RESTARTS for kind in dealt) >= restarts:
+            kinds = [kind for kind in kinds if kind not in RESTARTS] or kinds
     return dealt[:count]

@@ -30,6 +30,7 @@ class Plan:
     messages: int = 100_000
     faults: int = 55
     kinds: Sequence[str] = tuple(FAULTS)
+    restarts: int = 10
     time_limit: float = 600.0
     ack_early: bool = False
 
@@ -51,7 +52,8 @@ def run(plan: Plan, directory: Path, on_fault: Callable[[Fault], None] = lambda 
             storm = Storm(plan, broker, crew, feeder, partial(portal.call, feeder.all_through))
             try:
                 storm.start_workers()
-                for index, kind in enumerate(deal(plan.kinds, plan.faults, storm.chance)):
+                kinds = deal(plan.kinds, plan.faults, plan.restarts, storm.chance)
+                for index, kind in enumerate(kinds):
                     journal.write(fault := storm.strike(index, kind))
                     on_fault(fault)
                 storm.wind_down()
