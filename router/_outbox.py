@@ -13,6 +13,7 @@ from headrace._message import Message, check_outgoing
 from headrace._tasks import STRAYS_AS_ERRORS, task_group
 from headrace.backend import MergesPublishes, Publisher
 
+Run = tuple[str, list[Message]]
 OnPublished = Callable[[str, Sequence[Message], float, Exception | None], None]
 
 
@@ -21,10 +22,10 @@ class Parcel:
 
     __slots__ = ("source", "topic", "messages", "later")
 
-    def __init__(self, source: Message, runs: list[tuple[str, list[Message]]]) -> None:
+    def __init__(self, source: Message, first: Run, *later: Run) -> None:
         self.source = source
-        self.topic, self.messages = runs[0]
-        self.later = runs[1:]
+        self.topic, self.messages = first
+        self.later = later
 
 
 class Outbox:
@@ -82,8 +83,8 @@ class Outbox:
             raise Undeliverable(f"an output cannot be published: {error}") from None
         messages = stamped(outputs, source, self._identity)
         if len(messages) == 1:  # by far the most common case, and `groupby` is not free
-            return Parcel(source, [(self._topic_of(messages[0]), messages)])
-        return Parcel(source, [(to, list(run)) for to, run in groupby(messages, self._topic_of)])
+            return Parcel(source, (self._topic_of(messages[0]), messages))
+        return Parcel(source, *((to, list(run)) for to, run in groupby(messages, self._topic_of)))
 
     def _topic_of(self, output: Message) -> str:
         if topic := output.to or self._topic:
@@ -146,7 +147,7 @@ class Outbox:
 
     def _advance(self, parcel: Parcel) -> None:
         if parcel.later:
-            self._dispatch(Parcel(parcel.source, parcel.later))
+            self._dispatch(Parcel(parcel.source, *parcel.later))
         else:
             self._settle(parcel, None)
 

@@ -32,17 +32,23 @@ def encode(message: Message) -> Entry:
 
 def decode(topic: str, entry_id: bytes, fields: list[bytes], deliveries: int | None) -> Message:
     """The message in an entry, whoever wrote it. It never fails, and drops no field."""
-    pairs = iter(fields)
-    values = dict(zip(pairs, pairs))  # noqa: B905 - a keyword would double the cost of this line
-    if PAYLOAD in values:
-        uuid, key, packed = values.pop(UUID, None), values.pop(KEY, None), values.pop(METADATA, b"")
-        payload = values.pop(PAYLOAD)
-        metadata = _unpack(packed) if packed else None
-        if values:
-            metadata = _as_text(values) | (metadata or {})
-    else:
-        uuid, key, metadata = values.get(UUID), values.get(KEY), None
-        payload = json.dumps(_as_text(values)).encode()
+    # Our own layouts are matched first, since building a dict would double the cost of this.
+    match fields:
+        case [b"_watermill_message_uuid", uuid, b"metadata", packed, b"payload", payload]:
+            key, metadata = b"", _unpack(packed) if packed else None
+        case [
+            b"_watermill_message_uuid",
+            uuid,
+            b"metadata",
+            packed,
+            b"payload",
+            payload,
+            b"key",
+            key,
+        ]:
+            metadata = _unpack(packed) if packed else None
+        case _:
+            uuid, metadata, payload, key = _any_layout(fields)
     return Message.received(
         payload,
         uuid=_text(uuid) if uuid else derived_uuid(f"{topic}\0{entry_id.decode()}"),
@@ -69,6 +75,16 @@ def id_before(entry_id: bytes) -> bytes:
     """The greatest possible id below this one."""
     milliseconds, sequence = position_of(entry_id)
     return b"%d-%d" % ((milliseconds, sequence - 1) if sequence else (milliseconds - 1, 2**64 - 1))
+
+
+def _any_layout(fields: list[bytes]) -> tuple[bytes, dict[str, str] | None, bytes, bytes]:
+    values = dict(zip(fields[::2], fields[1::2], strict=True))
+    if PAYLOAD not in values:
+        payload = json.dumps(_as_text(values)).encode()
+        return values.get(UUID, b""), None, payload, values.get(KEY, b"")
+    uuid, packed, payload, key = [values.pop(name, b"") for name in (UUID, METADATA, PAYLOAD, KEY)]
+    metadata = _unpack(packed) if packed else {}
+    return uuid, _as_text(values) | metadata if values else metadata, payload, key
 
 
 def _unpack(packed: bytes) -> dict[str, str]:
