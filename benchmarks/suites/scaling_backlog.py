@@ -13,9 +13,9 @@ PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
 
 
 def run(rounds: int) -> Iterator[Comparison]:
-    with redis_backlog(80_000) as small, redis_backlog(800_000) as large:
+    with redis_backlog(100_000) as small, redis_backlog(1_000_000) as large:
         trials = {
-            "80,000 messages": partial(cost, partial(headrace, small.url), small),
-            "800,000 messages": partial(cost, partial(headrace, large.url), large),
+            "100,000 messages": partial(cost, partial(headrace, small.url), small),
+            "1,000,000 messages": partial(cost, partial(headrace, large.url), large),
         }
         return growth(paired(rounds, trials), time=12, memory=1.2)
