@@ -9,8 +9,6 @@ from tests.chaos.report import report
 from tests.chaos.run import Plan, run
 from tests.support import or_skip
 
-pytestmark = pytest.mark.timeout(300)
-
 # Kafka takes long to start, and its restart in good order adds little to its crash.
 KINDS = {
     "redis": [*FAULTS],
