@@ -1,4 +1,5 @@
 import secrets
+import signal
 
 import pytest
 import structlog
@@ -9,6 +10,9 @@ from tests.support.kafka_broker import shared_kafka
 from tests.support.redis_server import RedisServer, shared_redis
 
 pytest.register_assert_rewrite("headrace.pubsub.conformance")
+
+# A shell starts a background job with SIGINT ignored, which child processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
