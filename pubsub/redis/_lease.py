@@ -21,6 +21,7 @@ class Lease:
         held: What has been fetched and not committed, by entry id.
         has_strays: Whether Redis may list entries for this consumer that are not in `held`.
         spares_bystanders: Whether a crash is to count against the blamed entry alone.
+        claiming: Held from when a claim is sent until its entries are in `held`.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Lease:
         self.held: dict[bytes, Message] = {}
         self.has_strays = False
         self.spares_bystanders = False
+        self.claiming = anyio.Lock(fast_acquire=True)
         self._server = server
         self._topic = topic
         self._names = (group, consumer)
@@ -102,10 +104,11 @@ class Lease:
     async def blame(self, message: Message | None) -> None:
         """Count the present delivery of `message`, and uncount that of the others."""
         blamed = [] if message is None else [message]
-        spared = self.held.values() if self._blamed is None else self._blamed
+        self.spares_bystanders = True
+        async with self.claiming:  # One that is on its way has counted what it brings.
+            spared = self.held.values() if self._blamed is None else self._blamed
         counts = {m.receipt: (m.deliveries or 1) - 1 for m in spared}
         counts |= {m.receipt: m.deliveries or 1 for m in blamed}
-        self.spares_bystanders = True
         if counts:
             await self._run_on_counts(_scripts.RECOUNT, counts.items())
         self._blamed = blamed

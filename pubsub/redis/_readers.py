@@ -160,7 +160,8 @@ class GroupMember(Reader):
                 self._claim_due = 0.0
             asked_at = monotonic()
             if asked_at >= self._claim_due:
-                return lease.take(await self._claim(limit), asked_at)
+                async with lease.claiming:
+                    return lease.take(await self._claim(limit), asked_at)
             command: list[Argument] = ["XREADGROUP", "GROUP", self._group, self._consumer]
             block = self._claim_due - asked_at if wait else 0.001
             return lease.take(await self._read_stream(command, b">", limit, block, 1), asked_at)

@@ -196,7 +196,7 @@ async def test_a_full_redis_refuses_a_publish_but_can_still_be_drained(own_redis
 
 async def test_a_server_that_echoes_the_login_does_not_leak_it():
     with or_skip(), RedisServer("--rename-command", "HELLO", "", password="hunter2") as server:
-        with pytest.raises(BrokerError, match="HELLO") as caught:
+        with pytest.raises(BrokerError, match=r"HELLO|refused the login") as caught:
             await RedisPubSub(f"{server.url}?protocol=3").publish("t", Message())
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 

@@ -8,6 +8,7 @@ from collections import Counter
 
 import anyio
 import pytest
+import redis
 
 from headrace import Message
 from headrace.pubsub.redis import RedisPubSub
@@ -173,3 +174,20 @@ async def test_held_messages_are_still_handled_after_their_entries_are_deleted(
             await anyio.sleep(1.1)
             deleted.set()
             await until(lambda: len(seen) == 5)
+
+
+async def test_entries_whose_claim_is_on_its_way_are_spared_by_a_blame(proxy, own_redis, topic):
+    client = redis.from_url(own_redis.url)
+    async with RedisPubSub(proxy.url) as bus, bus.subscribe(topic, group="g") as subscription:
+        await bus.publish(topic, *numbered(3))
+        ((_, entries),) = client.xreadgroup("g", "dead", {topic: ">"})
+        client.xclaim(topic, "g", "dead", 0, [entry[0] for entry in entries], time=1, justid=True)
+        proxy.stall()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(subscription.fetch, 3)
+            await anyio.wait_all_tasks_blocked()
+            tasks.start_soon(subscription.blame, None)
+            await anyio.wait_all_tasks_blocked()
+            proxy.resume()
+        pending = client.xpending_range(topic, "g", "-", "+", 3)
+    assert [entry["times_delivered"] for entry in pending] == [1, 1, 1]

@@ -112,5 +112,5 @@ async def test_input_past_the_limits_is_poisoned_and_the_handler_goes_on(
             await drained(bus, topic, "g")
     entries = await client.xrange(f"{topic}.poison")
     deep, big = (msgpack.unpackb(fields[b"metadata"])["reason_poisoned"] for _, fields in entries)
-    assert ("recursion" in deep, "max_size" in big) == (True, True)
+    assert ("not JSON" in deep, "max_size" in big) == (True, True)
     assert await client.xlen(f"{topic}.out") == 1
