@@ -21,14 +21,15 @@ def output() -> Console:
 @contextmanager
 def progress_bar(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Show a bar on standard error, if that is a terminal. The function given advances it."""
-    console = Console(stderr=True)
+    if not (console := Console(stderr=True)).is_terminal:
+        yield lambda _: None
+        return
     bar = Progress(
         *Progress.get_default_columns(),
         "{task.completed:,.0f}",
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not console.is_terminal,
     )
     with bar:
         yield partial(bar.advance, bar.add_task(title, total=total))

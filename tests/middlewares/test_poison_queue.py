@@ -87,9 +87,9 @@ async def answers(message):
     return "an output with nowhere to go"
 
 
-@pytest.mark.parametrize("func", [rejects, wants_a_number, answers])
-async def test_what_no_retry_can_help_goes_at_once(service, func):
-    service.add(func, PoisonQueue("poison", max_attempts=9, on=KeyError), publish_to=None)
+@pytest.mark.parametrize("function", [rejects, wants_a_number, answers])
+async def test_what_no_retry_can_help_goes_at_once(service, function):
+    service.add(function, PoisonQueue("poison", max_attempts=9, on=KeyError), publish_to=None)
     [entry] = await poisoned(service, "not JSON")
     assert entry.metadata["attempts_poisoned"] == "1"
 

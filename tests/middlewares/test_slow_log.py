@@ -23,9 +23,9 @@ def in_a_thread(message):
     time.sleep(0.02)
 
 
-@pytest.mark.parametrize("func", [in_a_task, in_a_thread])
-async def test_a_slow_call_is_split_by_stage(service, logs, func):
-    service.add(func, SlowLog(0.05))
+@pytest.mark.parametrize("function", [in_a_task, in_a_thread])
+async def test_a_slow_call_is_split_by_stage(service, logs, function):
+    service.add(function, SlowLog(0.05))
     await service.run("first", "second")
 
     _, line = lines(logs, "slow call")

@@ -57,11 +57,11 @@ async def test_join_waits_for_knock_on_messages_and_passing_failures():
 
 
 @pytest.mark.parametrize(
-    ("func", "error"), [(lambda _: 1 / 0, ZeroDivisionError), (Message.nack, HeadraceError)]
+    ("function", "error"), [(lambda _: 1 / 0, ZeroDivisionError), (Message.nack, HeadraceError)]
 )
-async def test_join_raises_instead_of_hanging(func, error):
+async def test_join_raises_instead_of_hanging(function, error):
     router = Router("r", bus := MemoryPubSub())
-    router.add_handler("h", func, topic="t", redelivery=QUICKLY)
+    router.add_handler("h", function, topic="t", redelivery=QUICKLY)
     async with router:
         await bus.publish("t", Message())
         with pytest.raises(error):

@@ -58,10 +58,11 @@ async def test_a_bad_payload_or_a_returned_exception_fails_that_input_alone(rout
 
 
 @pytest.mark.parametrize(
-    ("func", "error"), [(lambda batch: 1 / 0, "division"), (lambda batch: [1], "one result for")]
+    ("function", "error"),
+    [(lambda batch: 1 / 0, "division"), (lambda batch: [1], "one result for")],
 )
-async def test_a_raised_error_or_a_wrong_length_fails_them_all(router, bus, func, error):
-    handler = router.add_handler("h", in_batches(func, size=2), topic="in", redelivery=QUICKLY)
+async def test_a_raised_error_or_a_wrong_length_fails_them_all(router, bus, function, error):
+    handler = router.add_handler("h", in_batches(function, size=2), topic="in", redelivery=QUICKLY)
     await bus.publish("in", *numbered(2))
     async with router:
         with pytest.raises(Exception, match=error):

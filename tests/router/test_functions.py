@@ -85,11 +85,11 @@ class Echo:
 
 
 @pytest.mark.parametrize(
-    "func",
+    "function",
     [partial(echo, ">"), Echo(), Echo().plain, lambda message: echo(">", message.payload.decode())],
 )
-async def test_any_kind_of_callable_will_do(router, bus, func):
-    (output,) = await outputs_of(router, bus, func, Message("hi"))
+async def test_any_kind_of_callable_will_do(router, bus, function):
+    (output,) = await outputs_of(router, bus, function, Message("hi"))
     assert output.payload == b">hi"
 
 
