@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from headrace import Backoff
+from headrace._backoff import RECONNECT
 from headrace._context import HandlerContext
 from headrace._errors import ArgumentError, ArgumentTypeError, LifecycleError, describe, needs_extra
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _TIMEOUT = 5.0
 _CONNECTIONS = 16
-_RECONNECT = Backoff(initial=0.05, maximum=2.0)
 
 
 class SharedRedis:
@@ -64,7 +63,7 @@ class SharedRedis:
         failures = count(1)
         while (result := await self.run_once(context, script, key, *values)) is None:
             with context.unless_closing():
-                await anyio.sleep(_RECONNECT.delay(next(failures)))
+                await anyio.sleep(RECONNECT.delay(next(failures)))
         return result
 
     async def run_once(
