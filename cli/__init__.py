@@ -2,7 +2,8 @@
 
 import sys
 
-from headrace._errors import MissingExtraError, needs_extra
+from headrace import MissingExtraError
+from headrace.lowlevel import needs_extra
 
 __all__ = ["main"]
 

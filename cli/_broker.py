@@ -1,16 +1,13 @@
 """Reaching the broker that a command names."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from typing import TypeVar
+from contextlib import aclosing, asynccontextmanager
+from typing import TypeVar, cast
 
-import anyio
-
-from headrace import Backoff, BrokerError
-from headrace._errors import ArgumentError
-from headrace.backend import ChecksConnection
+from headrace import ArgumentError, Backoff, BrokerError
+from headrace.backend import ChecksConnection, retry
 from headrace.cli._exit import note
-from headrace.pubsub._url import PubSub, from_url
+from headrace.pubsub import PubSub, from_url
 
 T = TypeVar("T")
 
@@ -24,7 +21,7 @@ async def connected(url: str) -> AsyncIterator[PubSub]:
         raise ArgumentError(
             "memory:// lives inside one process, where no command can reach it: give a broker's URL"
         )
-    async with from_url(url) as bus:
+    async with aclosing(from_url(url)) as bus:
         if isinstance(bus, ChecksConnection):
             await bus.check_connection()
         yield bus
@@ -32,18 +29,24 @@ async def connected(url: str) -> AsyncIterator[PubSub]:
 
 async def despite_outages(attempt: Callable[[], Awaitable[T]]) -> T:
     """Repeat `attempt` until the broker answers, with one line at each end of an outage."""
-    failures = 0
-    while True:
-        try:
-            result = await attempt()
-        except BrokerError as error:
-            if error.permanent:
-                raise
-            failures += 1
-            if failures == 1:
-                note(f"Waiting for the broker: {error}")
-            await anyio.sleep(_RECONNECT.delay(failures))
-        else:
-            if failures:
-                note("The broker is back.")
-            return result
+    waited = False
+
+    def failed(error: BrokerError, _failures: int) -> None:
+        nonlocal waited
+        if not waited:
+            note(f"Waiting for the broker: {error}")
+        waited = True
+
+    result = await retry(attempt, failed, _RECONNECT)
+    if waited:
+        note("The broker is back.")
+    return result
+
+
+def able_to(action: str, ability: Callable[..., T], bus: object) -> T:
+    """The backend, as one that has the ability which the command needs for `action`."""
+    if not isinstance(bus, cast(type, ability)):
+        raise ArgumentError(
+            f"{type(bus).__name__} cannot {action}: it lacks headrace.backend.{ability.__name__}"
+        )
+    return cast(T, bus)

@@ -12,8 +12,7 @@ from typing import TextIO
 
 import click
 
-from headrace import BrokerError, HeadraceError
-from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace import ArgumentError, ArgumentTypeError, BrokerError, HeadraceError
 from headrace.cli._text import printable, printable_lines
 
 # A bracket begins the form of a URL, as an error message spells it out. Stopping at the next URL

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from time import monotonic
 
 import anyio
+import structlog
 from anyio.abc import Process
 
 from headrace import Backoff
-from headrace._log import default_logger
-from headrace._tasks import Bell, background, task_group
 from headrace.cli._exit import Status
 from headrace.cli._replica import ENDED, RUNNING, Settings, command
+from headrace.lowlevel import Notifier, background, task_group
 
 _RESTART = Backoff(initial=0.5, maximum=30.0)
 _STABLE_AFTER = 60.0
@@ -36,8 +36,8 @@ class Fleet:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._log = default_logger()
-        self._changed = Bell()
+        self._log = structlog.get_logger("headrace")
+        self._changed = Notifier()
         self._has_run = self._draining = self._forcing = False
         self._status: int = Status.OK
 
@@ -54,7 +54,7 @@ class Fleet:
     def drain(self) -> None:
         """Have each replica finish its running calls and exit."""
         self._draining = True
-        self._changed.ring()
+        self._changed.notify()
 
     def force(self) -> None:
         """Have each replica cancel its running calls. One that does not exit is killed."""
@@ -116,7 +116,7 @@ class Fleet:
             life.ran |= RUNNING in news
             life.ended |= ENDED in news
         self._has_run |= life.ran
-        self._changed.ring()
+        self._changed.notify()
 
     async def _stop_when_asked(self, process: Process, link: socket.socket) -> None:
         await self._changed.until(lambda: self._draining)

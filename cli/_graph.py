@@ -11,6 +11,7 @@ import anyio
 from headrace import Router
 from headrace.cli._target import load
 from headrace.cli._text import print_json
+from headrace.lowlevel import handler_context, router_context
 from headrace.middlewares import PoisonQueue
 
 
@@ -39,9 +40,10 @@ def graph(reference: str, as_json: bool) -> None:
 
 def _wirings(router: Router) -> Iterator[_Wiring]:
     for handler in router.handlers.values():
-        info = handler._context.info
-        middlewares = (*router._life.middlewares, *handler._middlewares)
-        poison = [queue._topic for queue in middlewares if isinstance(queue, PoisonQueue)]
+        context = handler_context(handler)
+        info = context.info
+        middlewares = (*router_context(router).middlewares, *context.middlewares)
+        poison = [queue.topic for queue in middlewares if isinstance(queue, PoisonQueue)]
         poison = [topic for topic in dict.fromkeys(poison) if topic != info.subscribe_topic]
         yield _Wiring(info.name, info.group, info.subscribe_topic, info.publish_topic, poison)
 

@@ -11,8 +11,7 @@ import anyio
 import anyio.lowlevel
 import msgspec
 
-from headrace import Message
-from headrace._errors import ArgumentError
+from headrace import ArgumentError, Message
 
 _CHUNK_BYTES = 256 * 1024
 _LONGEST_LINE = 64 * 1024 * 1024

@@ -8,7 +8,8 @@ from itertools import groupby
 from rich.table import Column
 
 from headrace import HeadraceError
-from headrace.cli._broker import connected
+from headrace.backend import ListsTopics
+from headrace.cli._broker import able_to, connected
 from headrace.cli._console import output, progress_bar
 from headrace.cli._exit import Status, note
 from headrace.cli._poison_topic import Action, Entry, PoisonTopic
@@ -21,7 +22,7 @@ from headrace.cli._text import (
     printable,
     table_of,
 )
-from headrace.pubsub._url import PubSub
+from headrace.pubsub import PubSub
 
 _MOST_ROWS = 100
 _FACTS = ("topic", "handler", "group", "attempts", "reason")
@@ -156,13 +157,17 @@ class _Routes:
             return None if known else f"{topic!r} has no group {group!r} here; {elsewhere}"
         if not self._broadcast:
             return f"no group is named, so all that read {topic!r} would get it; see --broadcast"
-        known = topic in await self._source._groups()
+        known = topic in await _topics_of(self._source)
         return None if known else f"there is no topic {topic!r} here; {elsewhere}"
+
+
+async def _topics_of(bus: PubSub) -> dict[str, list[str]]:
+    return await able_to("list its topics", ListsTopics, bus).topics()
 
 
 async def _note_if_absent(bus: PubSub, topic: str) -> None:
     """It is no error, since a poison topic comes to be only with its first entry."""
-    if topic not in await bus._groups():
+    if topic not in await _topics_of(bus):
         note(f"There is no topic {topic}: nothing was ever put there, or it is misspelt.")
 
 

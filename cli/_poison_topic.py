@@ -11,8 +11,10 @@ from typing import Literal
 import msgspec
 
 from headrace import Message, Reject
-from headrace._message import REQUEUED_FOR
-from headrace.pubsub._url import PubSub
+from headrace.backend import ReadsHistory
+from headrace.cli._broker import able_to
+from headrace.lowlevel import REQUEUED_FOR
+from headrace.pubsub import PubSub
 
 Action = Literal["requeued", "dropped"]
 
@@ -30,17 +32,10 @@ class _Mark(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One poisoning. A uuid cannot name it: a message may fail in two groups, or twice in one."""
+    """One poisoning. Its id is its position: a message may fail in two groups, or twice in one."""
 
     message: Message
-
-    @property
-    def id(self) -> str:
-        """Its position: the stream id on Redis, and `partition-offset` on Kafka."""
-        receipt = self.message.receipt
-        if isinstance(receipt, bytes):
-            return receipt.decode()
-        return f"{receipt.partition}-{receipt.offset}"
+    id: str
 
     def fact(self, name: str) -> str | None:
         """What the `PoisonQueue` recorded as its topic, handler, group, reason or attempts."""
@@ -66,6 +61,7 @@ class PoisonTopic:
 
     def __init__(self, bus: PubSub, topic: str) -> None:
         self._bus = bus
+        self._reader = able_to("read a topic's history", ReadsHistory, bus)
         self._topic = topic
         self._marks = f"{topic}.resolved"
 
@@ -73,11 +69,12 @@ class PoisonTopic:
         """The entries that have no mark, in batches. Those that arrive meanwhile are left out."""
         marks = {
             _read_mark(message)
-            async for batch in self._bus._history(self._marks)
+            async for batch in self._reader.history(self._marks)
             for message in batch
         }
-        async for batch in self._bus._history(self._topic):
-            yield [entry for entry in map(Entry, batch) if _mark_of(entry) not in marks]
+        async for batch in self._reader.history(self._topic):
+            entries = [Entry(message, self._reader.position_of(message)) for message in batch]
+            yield [entry for entry in entries if _mark_of(entry) not in marks]
 
     async def prepare(self) -> None:
         """Raise if there is nowhere to put marks, which is best known before a requeue."""

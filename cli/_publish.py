@@ -10,8 +10,7 @@ from typing import IO
 
 import anyio
 
-from headrace import Message, Publisher, PublishError
-from headrace._errors import ArgumentError
+from headrace import ArgumentError, Message, Publisher, PublishError
 from headrace.cli._broker import connected
 from headrace.cli._console import progress_bar
 from headrace.cli._exit import note

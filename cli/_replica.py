@@ -4,6 +4,7 @@ So a supervisor that is killed leaves no orphans, and one that stops sends no si
 count as the second where a service manager signals every process at once.
 """
 
+import inspect
 import socket
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -16,10 +17,10 @@ import msgspec
 from structlog.contextvars import bind_contextvars
 
 from headrace import Router
-from headrace._tasks import background
 from headrace.cli import _logs
 from headrace.cli._exit import reported
 from headrace.cli._run import run
+from headrace.lowlevel import background, handler_context, router_context
 
 RUNNING = b"r"
 ENDED = b"e"
@@ -61,7 +62,7 @@ def _main() -> int:
 @asynccontextmanager
 async def _supervised(link: socket.socket, router: Router) -> AsyncIterator[None]:
     async def report_running() -> None:
-        await router._life.changed.until(lambda: router._life.has_run)
+        await router.wait_running()
         _report(link, RUNNING)
 
     async def drain_when_told() -> None:
@@ -82,17 +83,17 @@ def _warn_of_replicas(router: Router) -> None:
     for warning, handler in _changed_guarantees(router):
         affected.setdefault(warning, []).append(handler)
     for warning, handlers in affected.items():
-        router._log.warning(warning, handlers=handlers)
+        router_context(router).log.warning(warning, handlers=handlers)
 
 
 def _changed_guarantees(router: Router) -> Iterator[tuple[str, str]]:
     for name, handler in router.handlers.items():
-        source = handler._source
+        context = handler_context(handler)
         # By name, since a backend's class cannot be imported without its extra.
-        kinds = {kind.__name__ for kind in type(source.subscriber).__mro__}
+        kinds = {kind.__name__ for kind in type(inspect.unwrap(context.subscriber)).__mro__}  # type: ignore[arg-type]
         if "MemoryPubSub" in kinds:
             yield "each worker has its own memory backend and sees no other's messages", name
-        if "RedisPubSub" in kinds and source.group and source.order_by:
+        if "RedisPubSub" in kinds and context.info.group and context.order_by:
             yield (
                 "on Redis, order by key holds only within one worker: use one worker or Kafka, "
                 "or pass order_by=None if order does not matter",

@@ -11,11 +11,11 @@ from rich.live import Live
 from rich.table import Column, Table
 
 from headrace import HeadraceError
-from headrace.backend import Backlog
-from headrace.cli._broker import connected, despite_outages
+from headrace.backend import Backlog, ListsTopics, ReportsBacklog
+from headrace.cli._broker import able_to, connected, despite_outages
 from headrace.cli._console import output
 from headrace.cli._text import NOTHING, duration, print_json, table_of
-from headrace.pubsub._url import PubSub
+from headrace.pubsub import PubSub
 
 _INTERVAL = 1.0
 
@@ -79,11 +79,12 @@ async def stats(url: str, topics: Collection[str], watch: bool, as_json: bool) -
 
 
 async def _read(bus: PubSub, topics: Collection[str]) -> dict[str, _Reading]:
-    readings = {}
-    for topic, groups in (await bus._groups()).items():
+    readings, lister = {}, able_to("list its topics", ListsTopics, bus)
+    able_to("report backlogs", ReportsBacklog, bus)
+    for topic, groups in (await lister.topics()).items():
         if topic in topics or not topics:
             backlogs = {g: backlog for g in groups if (backlog := await bus.backlog(topic, g))}
-            readings[topic] = _Reading(await bus._written(topic), backlogs)
+            readings[topic] = _Reading(await lister.written(topic), backlogs)
     return readings
 
 

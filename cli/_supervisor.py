@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 import anyio
+import structlog
 import watchfiles
 
-from headrace._log import default_logger
-from headrace._tasks import Bell, background
 from headrace.cli._fleet import Fleet
 from headrace.cli._replica import Settings
+from headrace.lowlevel import Notifier, background
 
 
 class Supervisor:
@@ -18,9 +18,9 @@ class Supervisor:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._log = default_logger()
+        self._log = structlog.get_logger("headrace")
         self._fleet = Fleet(settings)
-        self._changed = Bell()
+        self._changed = Notifier()
         self._edited = self._stopping = False
 
     async def run(self) -> int:
@@ -50,13 +50,13 @@ class Supervisor:
             self._log.info("reloading", changed=min(path for _, path in changes))
             self._edited = True
             self._fleet.drain()
-            self._changed.ring()
+            self._changed.notify()
 
     async def _stop_on(self, signals: AsyncIterator[int]) -> None:
         name = signal.Signals(await anext(signals)).name
         self._log.info("draining; send the signal again to force", signal=name)
         self._stopping = True
         self._fleet.drain()
-        self._changed.ring()
+        self._changed.notify()
         await anext(signals)
         self._fleet.force()

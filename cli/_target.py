@@ -11,8 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 
-from headrace import HeadraceError, Router
-from headrace._errors import ArgumentError
+from headrace import ArgumentError, HeadraceError, Router
 
 
 @dataclass(frozen=True, slots=True)

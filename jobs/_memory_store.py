@@ -1,13 +1,16 @@
 """Job state in this process. Its steps mirror those of the Redis script, one for one."""
 
 import itertools
+import threading
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import wraps
 from heapq import heappop, heappush
 from time import monotonic
+from typing import Any, ParamSpec, TypeVar
 
 from headrace.jobs._errors import IntakePaused
 from headrace.jobs._status import FINAL_STATES, State
@@ -20,6 +23,22 @@ from headrace.jobs._store import (
     Record,
     Tally,
 )
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_lock = threading.RLock()
+
+
+def _atomic(step: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Keep other threads out of a step. No step ever waits, so no task can hold the lock."""
+
+    @wraps(step)
+    async def locked(*args: P.args, **kwargs: P.kwargs) -> T:
+        with _lock:
+            return await step(*args, **kwargs)
+
+    return locked
 
 
 @dataclass(slots=True)
@@ -56,6 +75,7 @@ class MemoryStore:
         self._paused: str | None = None
         self._listeners: defaultdict[str, list[Callable[[str | None], None]]] = defaultdict(list)
 
+    @_atomic
     async def create(self, job_id: str, ttl: float | None) -> bool:
         if (job := self._find(job_id)) is None:
             if self._paused is not None:
@@ -63,11 +83,13 @@ class MemoryStore:
             self._forget_later(job := self._add(job_id, ttl))
         return not job.sent and job.state == "queued"
 
+    @_atomic
     async def confirm(self, job_id: str) -> None:
         if (job := self._find(job_id)) is not None and not job.sent and job.state == "queued":
             job.sent, job.forget_at = True, None
             self._move(job, "queued")
 
+    @_atomic
     async def claim(self, job_id: str, uuid: str, run: str, max_attempts: int) -> Record | None:
         job = self._find(job_id) or self._add(job_id, None)
         job.uuid = job.uuid or uuid
@@ -89,11 +111,13 @@ class MemoryStore:
         self._move(job, "running")
         return self._record(job)
 
+    @_atomic
     async def progress(self, job_id: str, run: str, stage: str) -> None:
         if (job := self._find(job_id)) is not None and job.state == "running" and job.run == run:
             job.stage = stage
             self._tell("changes", job)
 
+    @_atomic
     async def finish(self, job_id: str, run: str, outcome: Outcome, detail: bytes) -> Record | None:
         if (job := self._find(job_id)) is None:
             return None
@@ -114,6 +138,7 @@ class MemoryStore:
             self._move(job, "queued")
         return self._record(job)
 
+    @_atomic
     async def cancel(self, job_id: str) -> bool | None:
         if (job := self._find(job_id)) is None:
             return None
@@ -121,10 +146,12 @@ class MemoryStore:
             self._end(job, "cancelled")
         return unfinished
 
+    @_atomic
     async def read(self, job_id: str) -> tuple[Record, Tally] | None:
         job = self._find(job_id)
         return None if job is None else (self._record(job), self._tally())
 
+    @_atomic
     async def overview(self) -> tuple[int, int, str | None, Tally]:
         self._catch_up()
         return len(self._queued), len(self._running), self._paused, self._tally()
@@ -229,5 +256,5 @@ class MemoryStore:
         )
 
     def _tell(self, channel: str, job: _Job) -> None:
-        for hear in self._listeners[channel]:
+        for hear in list(self._listeners[channel]):
             hear(job.id)

@@ -1,24 +1,37 @@
 """The job queue's public face."""
 
+import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
+from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 import anyio
 
-from headrace import BrokerError, Message, Middleware, Reject, Router
-from headrace._arguments import check_backend, check_count, check_name, check_seconds
-from headrace._errors import ArgumentError, ArgumentTypeError, needs_extra
-from headrace._json import decoder_for
-from headrace._uuids import random_uuid
+from headrace import (
+    ArgumentError,
+    ArgumentTypeError,
+    BrokerError,
+    Message,
+    Middleware,
+    Reject,
+    Router,
+)
 from headrace.jobs._errors import JobError, UnknownJob
 from headrace.jobs._memory_store import MemoryStore
 from headrace.jobs._status import FINAL_STATES, JobStats, JobStatus
 from headrace.jobs._store import Record, Store, Tally
 from headrace.jobs._watching import Watchers
 from headrace.jobs._worker import JOB_ID, Worker
+from headrace.lowlevel import (
+    check_backend,
+    check_count,
+    check_name,
+    check_seconds,
+    handler_context,
+)
 from headrace.pubsub.memory import MemoryPubSub
 
 if TYPE_CHECKING:
@@ -26,7 +39,6 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_TIMEOUT = 5.0
 _OUTAGE_RETRY = 0.5
 
 # Two queues of one name on one memory bus are the same queue, as they are on Redis.
@@ -53,10 +65,11 @@ class JobQueue:
     ) -> None:
         self._name = check_name("the queue's name", name)
         check_backend("bus", bus, "publish")
+        check_seconds("keep_for", keep_for)
         self._bus = bus
-        self._store = _store_for(name, bus, redis, check_seconds("keep_for", keep_for))
+        self._store = _store_for(name, inspect.unwrap(bus), redis, keep_for)
         self._watchers = Watchers(self._store)
-        self._decode_result = decoder_for(Any)
+        self._result_type: Any = Any
 
     def worker(
         self,
@@ -78,7 +91,7 @@ class JobQueue:
 
         def register(func: F) -> F:
             worker = Worker(func, self._name, self._bus, self._store, concurrency, max_attempts)
-            worker.handler = router.add_handler(
+            handler = router.add_handler(
                 self._name,
                 worker,
                 topic=self._name,
@@ -88,9 +101,9 @@ class JobQueue:
                 concurrency=concurrency,
                 middlewares=middlewares,
             )
-            router.observe(worker)
-            with suppress(ArgumentTypeError):
-                self._decode_result = decoder_for(worker.signature.returns())
+            worker.context = handler_context(handler)
+            worker.context.observers.append(worker)
+            self._result_type = worker.function.returns()
             return func
 
         return register
@@ -111,7 +124,7 @@ class JobQueue:
             ttl: The job expires if it has not started within this many seconds.
             key: Jobs that share a key run one at a time, in order, as messages do.
         """
-        job_id = random_uuid() if job_id is None else _checked_id(job_id)
+        job_id = str(uuid4()) if job_id is None else _checked_id(job_id)
         if ttl is not None:
             check_seconds("ttl", ttl)
         message = Message.of(request, metadata={JOB_ID: job_id}, key=key)
@@ -184,7 +197,7 @@ class JobQueue:
         previous = None
         async with self._watchers.watching(_checked_id(job_id)) as watch:
             while True:
-                watch.rearm()
+                watch.reset()
                 try:
                     record, tally = await self._read(job_id)
                 except BrokerError as error:
@@ -218,10 +231,10 @@ class JobQueue:
         )
 
     def _decoded(self, result: bytes) -> Any:
-        try:
-            return self._decode_result(result)
-        except Reject:  # The annotation is wrong, or has changed since. The data is still good.
-            return decoder_for(Any)(result)
+        # If the annotation is wrong, or has changed since, the data is still good.
+        with suppress(Reject, ArgumentTypeError):
+            return Message(result).json(self._result_type)
+        return Message(result).json()
 
     def _unknown(self, job_id: str) -> UnknownJob:
         return UnknownJob(
@@ -249,13 +262,11 @@ def _checked_id(job_id: object) -> str:
 def _store_for(name: str, bus: object, redis: "str | Redis | None", keep_for: float) -> Store:
     if redis is None and isinstance(bus, MemoryPubSub):
         return _memory_stores.setdefault(bus, {}).setdefault(name, MemoryStore(keep_for))
-    with needs_extra("redis"):
-        from headrace.jobs._redis_store import RedisStore
-        from headrace.pubsub.redis import RedisPubSub
-        from headrace.pubsub.redis._server import Server
+    from headrace.jobs._redis_store import RedisStore  # only now, since it needs its extra
+    from headrace.pubsub.redis import RedisPubSub
 
     if redis is not None:
-        return RedisStore(Server(redis, _TIMEOUT), name, keep_for, owns_server=True)
+        return RedisStore(RedisPubSub(redis), name, keep_for, owned=True)
     if isinstance(bus, RedisPubSub):
-        return RedisStore(bus._server, name, keep_for, owns_server=False)
+        return RedisStore(bus, name, keep_for, owned=False)
     raise ArgumentError(f"a {type(bus).__name__} cannot keep the jobs' state: pass redis=")

@@ -6,11 +6,10 @@ listed in docs/jobs.md; a change to them needs a new version in the prefix.
 """
 
 from headrace.jobs._store import BUCKET_SECONDS, BUCKETS, NEVER_RAN, WORKER_DIED
-from headrace.pubsub.redis._server import Script
 
 EVENTS_KEPT = 1000
 
-STEPS = Script(
+STEPS = (
     f"""
 local BUCKET, BUCKETS, EVENTS_KEPT = {BUCKET_SECONDS * 1000}, {BUCKETS}, {EVENTS_KEPT}
 local WORKER_DIED, NEVER_RAN = '{WORKER_DIED}', '{NEVER_RAN}'

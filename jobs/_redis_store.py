@@ -1,20 +1,24 @@
 """Job state in Redis, shared by every process."""
 
 import asyncio
-from collections import defaultdict, deque
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+import json
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from contextvars import Context
+from itertools import chain
 from typing import Any
 
 import anyio
 
 from headrace import BrokerError
+from headrace.backend import Merger, retry
 from headrace.jobs._errors import IntakePaused
-from headrace.jobs._redis_events import EventFeed
-from headrace.jobs._redis_script import STEPS
+from headrace.jobs._redis_script import EVENTS_KEPT, STEPS
 from headrace.jobs._store import Outcome, Record, Tally
-from headrace.pubsub.redis._server import Argument, Server
+from headrace.pubsub.redis import RedisPubSub
+
+Argument = bytes | str | int
 
 _FORMAT_VERSION = 1
 _STEPS_PER_CALL = 200
@@ -25,14 +29,12 @@ _IN_MILLISECONDS = frozenset({"waited", "ran", "busy"})
 class RedisStore:
     """A `Store` whose concurrent steps share one script call."""
 
-    def __init__(self, server: Server, queue: str, keep_for: float, *, owns_server: bool) -> None:
-        self._server = server
-        self._owns_server = owns_server
+    def __init__(self, redis: RedisPubSub, queue: str, keep_for: float, *, owned: bool) -> None:
+        self._redis = redis
+        self._owned = owned
         self._prefix = f"headrace:jobs:v{_FORMAT_VERSION}:{{{queue}}}:"
         self._keep_for = _milliseconds(keep_for)
-        self._waiting: deque[tuple[tuple[Argument, ...], asyncio.Future[Any]]] = deque()
-        self._sender: asyncio.Task[None] | None = None
-        self._feeds = {c: EventFeed(server, self._prefix + c) for c in ("changes", "interrupts")}
+        self._merger = Merger(self._send, share=lambda _: 1 / _STEPS_PER_CALL)
 
     async def create(self, job_id: str, ttl: float | None) -> bool:
         reply = await self._step("create", job_id, "" if ttl is None else _milliseconds(ttl))
@@ -79,47 +81,49 @@ class RedisStore:
     async def set_paused(self, reason: str | None) -> None:
         await self._step("pause", "", _raw(reason or ""))
 
-    def listening(
+    @asynccontextmanager
+    async def listening(
         self, channel: str, hear: Callable[[str | None], None]
-    ) -> AbstractAsyncContextManager[None]:
-        return self._feeds[channel].following(hear)
+    ) -> AsyncIterator[None]:
+        # No task group, since the block may end in another task than it began in.
+        task = asyncio.create_task(self._listen(self._prefix + channel, hear), context=Context())
+        try:
+            yield
+        finally:
+            task.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
 
     async def aclose(self) -> None:
-        if self._sender is not None:
-            await asyncio.wait([self._sender])
-        if self._owns_server:
-            await self._server.aclose()
+        await self._merger.wait_idle()
+        if self._owned:
+            await self._redis.aclose()
 
     def _step(
         self, name: str, job_id: str, a: Argument = "", b: Argument = "", c: Argument = ""
-    ) -> asyncio.Future[Any]:
-        loop = asyncio.get_running_loop()
-        self._waiting.append(((name, _raw(job_id), a, b, c), reply := loop.create_future()))
-        if self._sender is None:
-            self._sender = loop.create_task(self._send_steps(), context=Context())
-        return reply
+    ) -> Awaitable[Any]:
+        return self._merger.call(self._prefix, (name, _raw(job_id), a, b, c))
 
-    async def _send_steps(self) -> None:
-        """Steps are taken in order, also those whose callers have been cancelled."""
-        waiting = self._waiting
-        batch = []
-        failure = BrokerError("the call to Redis was cancelled")
-        try:
-            while batch := [waiting.popleft() for _ in range(min(len(waiting), _STEPS_PER_CALL))]:
-                arguments = (value for step, _ in batch for value in step)
-                replies = await self._server.run(STEPS, [self._prefix], self._keep_for, *arguments)
-                for (_, future), reply in zip(batch, replies, strict=True):
-                    if not future.done():
-                        future.set_result(reply)
-                await anyio.lowlevel.checkpoint()  # Lets those just answered join the next call.
-        except BrokerError as error:
-            failure = error
-        finally:
-            self._sender = None
-            for _, future in (*batch, *waiting):
-                if not future.done():
-                    future.set_exception(BrokerError(str(failure), permanent=failure.permanent))
-            waiting.clear()
+    async def _send(self, prefix: str, steps: list[tuple[Argument, ...]]) -> Any:
+        return await self._redis.run_script(STEPS, [prefix], self._keep_for, *chain(*steps))
+
+    async def _listen(self, stream: str, hear: Callable[[str | None], None]) -> None:
+        """Follow a stream of job ids. Redis's pub/sub would drop those sent during a reconnect."""
+
+        async def follow() -> None:
+            async with self._redis.subscribe(stream) as subscription:
+                hear(None)
+                while True:
+                    events = await subscription.fetch(EVENTS_KEPT)
+                    if len(events) >= EVENTS_KEPT // 2:  # The stream may have been trimmed.
+                        hear(None)
+                    for event in events:
+                        for job_id in dict.fromkeys(json.loads(event.json()["ids"])):
+                            hear(job_id)
+
+        with suppress(BrokerError, anyio.EndOfStream):
+            await retry(follow, lambda *_: None)
+        hear(None)  # It is closed, and each listener must meet that error for itself.
 
 
 def _brief(reply: Any) -> Record | None:

@@ -90,7 +90,7 @@ class Store(Protocol):
     ) -> AbstractAsyncContextManager[None]:
         """Have `hear` called with the id of each job that changes, or ends under its worker.
 
-        It gets None when some may have been missed.
+        It gets None when some may have been missed, and may be called from any thread.
         """
 
     async def aclose(self) -> None:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import anyio
 
 from headrace import (
+    ArgumentTypeError,
     BrokerError,
-    Handler,
     HandlerInfo,
     Message,
     Observer,
@@ -18,23 +18,25 @@ from headrace import (
     Reject,
     RetryLater,
 )
-from headrace._arguments import check_name
-from headrace._backoff import RECONNECT
-from headrace._errors import ArgumentTypeError, describe, printable
-from headrace._json import decoder_for, encode
-from headrace._log import SparingLog, default_logger
-from headrace._signature import Signature
-from headrace._tasks import Bell, background, task_group
-from headrace._uuids import derived_uuid
+from headrace.backend import derived_uuid, release, retry
 from headrace.jobs._status import FINAL_STATES
 from headrace.jobs._store import Outcome, Record, Store
+from headrace.lowlevel import (
+    Function,
+    HandlerContext,
+    Log,
+    Notifier,
+    background,
+    check_name,
+    describe,
+    task_group,
+)
 
 T = TypeVar("T")
 
 JOB_ID = "job_id"
 
 _LONGEST_ERROR = 2000
-_LAST_WORD_TIMEOUT = 1.0
 
 
 class Job:
@@ -45,20 +47,29 @@ class Job:
         attempt: 1 for the first, crashes included.
     """
 
-    __slots__ = ("id", "attempt", "_run", "_store", "_scope")
+    __slots__ = ("id", "attempt", "_report")
 
-    def __init__(self, job_id: str, store: Store) -> None:
+    def __init__(self, job_id: str, report: Callable[[str], Awaitable[None]]) -> None:
         self.id = job_id
         self.attempt = 0
-        self._run = secrets.token_hex(8)
-        self._store = store
-        self._scope = anyio.CancelScope()
+        self._report = report
 
     async def progress(self, stage: str) -> None:
         """Tell those who wait what is being done now. If Redis is down, the job just goes on."""
         check_name("stage", stage)
         with suppress(BrokerError):
-            await self._store.progress(self.id, self._run, stage)
+            await self._report(stage)
+
+
+class _Run(Job):
+    """One attempt, under the name by which the store knows it."""
+
+    __slots__ = ("name", "scope")
+
+    def __init__(self, message: Message, store: Store) -> None:
+        job_id = (message.metadata.get(JOB_ID) or message.uuid).encode(errors="backslashreplace")
+        self.name, self.scope = secrets.token_hex(8), anyio.CancelScope()
+        super().__init__(job_id.decode(), partial(store.progress, job_id.decode(), self.name))
 
 
 class Worker(Observer):
@@ -67,7 +78,7 @@ class Worker(Observer):
     It observes its handler, to end the jobs whose messages middleware acks in its place.
     """
 
-    handler: Handler
+    context: HandlerContext
 
     def __init__(
         self,
@@ -82,32 +93,31 @@ class Worker(Observer):
             raise ArgumentTypeError(
                 "a job's function cannot be wrapped: add worker processes instead"
             )
-        self.signature = signature = Signature(func, second=Job)
-        self._decode = decoder_for(Any if signature.takes is Message else signature.takes)
+        self.function = Function(func, reads="json", second=Job)
         self._queue = queue
         self._bus = bus
         self._store = store
         self._concurrency = concurrency
         self._max_attempts = max_attempts
-        self._running: dict[str, set[Job]] = {}
-        self._in_doubt: set[str] = set()
-        self._doubt = Bell()
-        self._seen_through: set[Message] = set()
-        self._log = SparingLog(default_logger(), queue=queue)
+        self._running: dict[str, set[_Run]] = {}
+        self._to_check: set[str] = set()
+        self._heard = Notifier()
+        self._ended_here: set[Message] = set()
+        self._log = Log(queue=queue)
 
     async def __aenter__(self) -> None:
-        self._call = self.signature.as_async(threads=self._concurrency)
+        self._call = self.function.caller(threads=self._concurrency)
         await self._store.overview()  # So that a store out of reach fails the start.
         self._exits = AsyncExitStack()
         await self._exits.enter_async_context(self._store.listening("interrupts", self._hear))
         await self._exits.enter_async_context(background(self._interrupt_ended_jobs))
-        self._chores = await self._exits.enter_async_context(task_group())
+        self._tasks = await self._exits.enter_async_context(task_group())
 
     async def __aexit__(self, *exc_info: Any) -> bool | None:
         return await self._exits.__aexit__(*exc_info)
 
     async def __call__(self, message: Message) -> list[Message]:
-        job = Job(_job_id_of(message), self._store)
+        job = _Run(message, self._store)
         runs = self._running.setdefault(job.id, set())
         runs.add(job)
         try:
@@ -119,37 +129,37 @@ class Worker(Observer):
             runs.remove(job)
             if not runs:
                 del self._running[job.id]
-        if message._acked is None:
-            self._seen_through.add(message)
+        if message.acked is None:
+            self._ended_here.add(message)
         return [] if record is None else self._endings(job, message, record)
 
     def settled(self, handler: HandlerInfo, message: Message, acked: bool) -> None:
-        if message in self._seen_through:
-            self._seen_through.remove(message)
-        elif acked and handler.name == self.handler.name:
-            self._chores.start_soon(self._end_dropped_job, message)
+        if message in self._ended_here:
+            self._ended_here.remove(message)
+        elif acked:
+            self._tasks.start_soon(self._end_dropped_job, message)
 
     async def _end_dropped_job(self, message: Message) -> None:
-        job = Job(_job_id_of(message), self._store)
+        job = _Run(message, self._store)
         if job.id in self._running:  # It was acked early, and will end by itself.
             return
-        claim = partial(self._store.claim, job.id, message.uuid, job._run, max_attempts=0)
+        claim = partial(self._store.claim, job.id, message.uuid, job.name, max_attempts=0)
         try:
-            if (record := await self._insist(claim)) is not None:
+            if (record := await self._keep_trying(claim)) is not None:
                 for ending in self._endings(job, message, record):
                     await self._bus.publish(ending.to or "", ending)
         except BrokerError as error:
             self._log.error("could not announce a job's end", job_id=job.id, error=str(error))
 
-    async def _attempt(self, job: Job, message: Message) -> Record | None:
+    async def _attempt(self, job: _Run, message: Message) -> Record | None:
         """The job's final state, or None if this message is a spare copy. Raises to be retried."""
-        claim = partial(self._store.claim, job.id, message.uuid, job._run, self._max_attempts)
-        record = await self._insist(claim, even_if_stopping=False)
+        claim = partial(self._store.claim, job.id, message.uuid, job.name, self._max_attempts)
+        record = await self._keep_trying(claim, even_if_stopping=False)
         if record is None or record.state != "running":
             return record
         job.attempt = record.attempts
         try:
-            with job._scope:
+            with job.scope:
                 return await self._finish(job, "done", await self._result_of(job, message))
         except RetryLater:
             record = await self._finish(job, "refund", b"")
@@ -162,51 +172,46 @@ class Worker(Observer):
             if record.state == "failed":
                 self._log.error("job failed", error, job_id=job.id, attempts=job.attempt)
         else:  # It was interrupted because it has ended; a claim says how.
-            record = await self._insist(claim)
+            record = await self._keep_trying(claim)
         return record
 
-    async def _result_of(self, job: Job, message: Message) -> bytes:
+    async def _result_of(self, job: _Run, message: Message) -> bytes:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        request = self._decode(message.payload)
-        result = await self._call(*(request, job)[: 1 + self.signature.takes_second])
+        result = await self._call(self.function.decode(message), job)
         try:
-            return encode(result)
+            return Message.of(result).payload
         except ArgumentTypeError as error:
             raise Reject(f"the job's result cannot be stored: {error}") from None
 
-    async def _fail(self, job: Job, reason: str, hopeless: bool) -> Record | None:
+    async def _fail(self, job: _Run, reason: str, hopeless: bool) -> Record | None:
         detail = reason[:_LONGEST_ERROR].encode(errors="replace")
         is_last = hopeless or job.attempt >= self._max_attempts
         return await self._finish(job, "failed" if is_last else "retry", detail)
 
-    async def _note_interruption(self, job: Job) -> None:
-        with anyio.move_on_after(_LAST_WORD_TIMEOUT, shield=True), suppress(BrokerError):
-            if self.handler.state == "stopping" or not job.attempt:
-                await self._finish(job, "refund", b"")
-            else:
-                await self._fail(job, "it timed out, or was interrupted", hopeless=False)
+    async def _note_interruption(self, job: _Run) -> None:
+        if self.context.stopping or not job.attempt:
+            await release(partial(self._finish, job, "refund", b""))
+        else:
+            await release(partial(self._fail, job, "it timed out, or was interrupted", False))
 
-    async def _finish(self, job: Job, outcome: Outcome, detail: bytes) -> Record | None:
-        return await self._insist(partial(self._store.finish, job.id, job._run, outcome, detail))
+    async def _finish(self, job: _Run, outcome: Outcome, detail: bytes) -> Record | None:
+        return await self._keep_trying(
+            partial(self._store.finish, job.id, job.name, outcome, detail)
+        )
 
-    async def _insist(
+    async def _keep_trying(
         self, step: Callable[[], Awaitable[T]], *, even_if_stopping: bool = True
     ) -> T:
         """Repeat a step through an outage, which so costs neither an attempt nor finished work."""
-        failures = 0
-        while True:
-            try:
-                return await step()
-            except BrokerError as error:
-                if error.permanent:
-                    raise
-                if self.handler.state == "stopping" and not even_if_stopping:
-                    raise RetryLater(0) from None
-                self._log.warning("cannot record a job's state; trying again", error=str(error))
-            failures += 1
-            await anyio.sleep(RECONNECT.delay(failures))
 
-    def _endings(self, job: Job, message: Message, record: Record) -> list[Message]:
+        def failed(error: BrokerError, _failures: int) -> None:
+            if self.context.stopping and not even_if_stopping:
+                raise RetryLater(0) from None
+            self._log.warning("cannot record a job's state; trying again", error=str(error))
+
+        return await retry(step, failed)
+
+    def _endings(self, job: _Run, message: Message, record: Record) -> list[Message]:
         ending = {JOB_ID: job.id, "state": record.state, "attempts": record.attempts}
         outputs = [Message.of(ending | {"error": record.error}, to=f"{self._queue}.finished")]
         if record.state == "failed":
@@ -221,18 +226,14 @@ class Worker(Observer):
         return outputs
 
     def _hear(self, job_id: str | None) -> None:
-        self._in_doubt.update(self._running if job_id is None else self._running.keys() & {job_id})
-        self._doubt.ring()
+        self._to_check.update(self._running if job_id is None else self._running.keys() & {job_id})
+        self._heard.notify()
 
     async def _interrupt_ended_jobs(self) -> None:
         while True:
-            await self._doubt.until(lambda: self._in_doubt)
-            job_id = self._in_doubt.pop()
-            found = await self._insist(partial(self._store.read, job_id))
+            await self._heard.until(lambda: self._to_check)
+            job_id = self._to_check.pop()
+            found = await self._keep_trying(partial(self._store.read, job_id))
             if found is not None and found[0].state in FINAL_STATES:
                 for job in self._running.get(job_id, ()):
-                    job._scope.cancel()
-
-
-def _job_id_of(message: Message) -> str:
-    return printable(message.metadata.get(JOB_ID) or message.uuid)
+                    job.scope.cancel()

@@ -8,14 +8,10 @@ def is_undecided(message: Message, acked_before: bool | None = None) -> bool:
 
     An ack from further out, as by `InstantAck`, is not the function's word that it has finished.
     """
-    return message._acked is acked_before and not _is_withdrawn(message)
+    return message.acked is acked_before and not message.withdrawn
 
 
 def stop_if_withdrawn(message: Message) -> None:
     """End the attempt if the message has passed to another consumer, as it can in any wait."""
-    if _is_withdrawn(message):
+    if message.withdrawn:
         raise RetryLater(0)
-
-
-def _is_withdrawn(message: Message) -> bool:
-    return message._delivery is not None and message._delivery.record._withdrawn

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from time import monotonic
 
-from headrace._context import HandlerContext
+from headrace.lowlevel import HandlerContext
 from headrace.middlewares._shared_redis import SharedRedis
 
 _MOST_SLACK = 0.01

@@ -3,10 +3,8 @@
 import inspect
 from collections.abc import Callable
 
-from headrace import Message
-from headrace._arguments import check_callable
-from headrace._context import handler_context
-from headrace._errors import ArgumentTypeError
+from headrace import ArgumentTypeError, Message
+from headrace.lowlevel import check_callable, handler_context
 
 ErrorHook = Callable[[Message, Exception], object]
 ErrorChoice = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
@@ -17,7 +15,7 @@ class Hook:
 
     def __init__(self, argument: str, callback: Callable[..., object] | None, *takes: str) -> None:
         if callback is not None:
-            check_takes(argument, callback, *takes)
+            check_callable(argument, callback, *takes)
         self._argument = argument
         self._callback = callback
 
@@ -50,14 +48,3 @@ def check_error_classes(argument: str, kinds: tuple[type, ...]) -> tuple[type, .
             f"{argument} takes one or more subclasses of Exception, not {kinds!r}"
         )
     return kinds
-
-
-def check_takes(argument: str, callback: Callable[..., object], *parameters: str) -> None:
-    """Require a callable that accepts these, so that a slip shows before the first failure."""
-    check_callable(argument, callback)
-    try:
-        inspect.signature(callback).bind(*parameters)
-    except ValueError:
-        pass  # Some built-ins have no signature to read.
-    except TypeError:
-        raise ArgumentTypeError(f"{argument} must take ({', '.join(parameters)})") from None

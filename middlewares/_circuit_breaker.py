@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from time import monotonic
 
 from headrace import HandlerFunc, Message, RetryLater
-from headrace._arguments import check_count, check_seconds
-from headrace._context import handler_context
-from headrace._errors import is_hopeless
+from headrace.lowlevel import check_count, check_seconds, handler_context, is_hopeless
 
 _LONGEST_SPREAD = 1.0
 
@@ -34,7 +32,7 @@ class CircuitBreaker:
             succeeded: bool | None = False
             try:
                 outputs = await handle(message)
-                succeeded = message._acked is not False
+                succeeded = message.acked is not False
                 return outputs
             except Exception as error:
                 if isinstance(error, RetryLater) or is_hopeless(error):
@@ -43,7 +41,7 @@ class CircuitBreaker:
             finally:
                 if is_trial:
                     self._on_trial = False
-                # A call from before the last opening brings old news.
+                # Ignore calls that started before the breaker last opened.
                 if succeeded is not None and openings == self._openings:
                     self._record(succeeded)
 

@@ -6,8 +6,7 @@ from contextvars import Context
 from structlog.contextvars import bind_contextvars
 
 from headrace import HandlerFunc, Message
-from headrace._context import handler_context
-from headrace._function import stamped
+from headrace.lowlevel import handler_context
 
 _NAME = "correlation_id"
 
@@ -19,7 +18,7 @@ class CorrelationId:
     """
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
-        identity = handler_context().identity
+        fill_in = handler_context().fill_in
         # Each call has a context of its own, so there is nothing to unbind.
         bind = Context().run(bind_contextvars, correlation_id=None)[_NAME].var.set
 
@@ -29,7 +28,7 @@ class CorrelationId:
             bind(chain)
             if not (outputs := await handle(message)):
                 return outputs
-            return [_in_chain(output, chain) for output in stamped(outputs, message, identity)]
+            return [_in_chain(output, chain) for output in fill_in(outputs, message)]
 
         return correlation_id
 

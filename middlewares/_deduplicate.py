@@ -11,19 +11,22 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from headrace import HandlerFunc, Message, RetryLater
-from headrace._arguments import check_seconds
-from headrace._context import HandlerContext, handler_context
-from headrace._errors import ArgumentTypeError
+from headrace import ArgumentTypeError, HandlerFunc, Message, RetryLater
+from headrace.lowlevel import (
+    HandlerContext,
+    check_callable,
+    check_seconds,
+    delivery_of,
+    handler_context,
+)
 from headrace.middlewares._attempts import stop_if_withdrawn
-from headrace.middlewares._callbacks import check_takes
 from headrace.middlewares._ledgers import Claim, LocalLedger, RedisLedger
 from headrace.middlewares._shared_redis import SharedRedis
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
 
-_WAIT_FOR_TWIN = 0.25
+_WAIT_FOR_COPY = 0.25
 
 
 class Deduplicate:
@@ -48,7 +51,7 @@ class Deduplicate:
     ) -> None:
         check_seconds("ttl", ttl)
         if key is not None:
-            check_takes("key", key, "message")
+            check_callable("key", key, "message")
         self._key = key or (lambda message: message.uuid)
         self._ledger = (
             LocalLedger(ttl)
@@ -65,12 +68,20 @@ class Deduplicate:
         scope = _as_bytes(f"{group}\0{context.info.subscribe_topic}\0")
 
         async def deduplicate(message: Message) -> Sequence[Message]:
-            if (mark := self._key(message)) is not None:
-                key = blake2b(scope + _as_bytes(mark), digest_size=16).hexdigest()
-                if not await self._claim(key, message, context):
-                    return ()
-                stop_if_withdrawn(message)
-            return await handle(message)
+            if (mark := self._key(message)) is None:
+                return await handle(message)
+            key = blake2b(scope + _as_bytes(mark), digest_size=16).hexdigest()
+            if not await self._claim(key, message, context):
+                return ()
+            stop_if_withdrawn(message)
+            if delivery_of(message) is not None:
+                return await handle(message)
+            done = False  # With no router, nothing else will settle the message.
+            try:
+                outputs, done = await handle(message), message.acked is not False
+                return outputs
+            finally:
+                await self._settle(key, message, context, done)
 
         return deduplicate
 
@@ -88,7 +99,7 @@ class Deduplicate:
         if (holder := self._in_flight.get(key)) is not None:
             if holder is message:  # A `Retry` further out is calling again.
                 return True
-            raise RetryLater(_WAIT_FOR_TWIN)
+            raise RetryLater(_WAIT_FOR_COPY)
         self._in_flight[key] = message
         claim = None
         try:
@@ -97,7 +108,7 @@ class Deduplicate:
             if claim is not Claim.GRANTED:
                 del self._in_flight[key]
         if claim is Claim.TAKEN:
-            raise RetryLater(_WAIT_FOR_TWIN)
+            raise RetryLater(_WAIT_FOR_COPY)
         if claim is Claim.GRANTED:
             message.on_settled(partial(self._settle, key, message, context))
         return claim is Claim.GRANTED
@@ -105,7 +116,7 @@ class Deduplicate:
     async def _settle(
         self, key: str, message: Message, context: HandlerContext, acked: bool
     ) -> None:
-        poisoned = message._delivery is not None and message._delivery.poisoned
+        poisoned = (delivery := delivery_of(message)) is not None and delivery.poisoned
         try:
             await self._ledger.settle(key, acked and not poisoned, context)
         finally:

@@ -4,8 +4,7 @@ import time
 from collections.abc import Sequence
 
 from headrace import HandlerFunc, Message
-from headrace._arguments import check_seconds
-from headrace._context import handler_context
+from headrace.lowlevel import check_seconds, handler_context
 
 
 class Expire:

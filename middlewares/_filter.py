@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Callable, Sequence
 
 from headrace import HandlerFunc, Message
-from headrace.middlewares._callbacks import check_takes
+from headrace.lowlevel import check_callable
 
 
 class Filter:
     """Acks, without a call, each message for which `predicate`, plain or async, is false."""
 
     def __init__(self, predicate: Callable[[Message], object]) -> None:
-        check_takes("predicate", predicate, "message")
+        check_callable("predicate", predicate, "message")
         self._predicate = predicate
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+import anyio.lowlevel
+
 from headrace import HandlerFunc, Message, RetryLater
-from headrace._context import handler_context
-from headrace._errors import describe
+from headrace.lowlevel import describe, handler_context
 from headrace.middlewares._callbacks import check_error_classes
 
 
@@ -23,6 +24,8 @@ class IgnoreErrors:
             except Exception as error:
                 if isinstance(error, RetryLater) or not isinstance(error, self._types):
                     raise
+                # An error from the clean-up of a cancelled call must not get its message acked.
+                await anyio.lowlevel.checkpoint_if_cancelled()
                 log.info("error ignored", uuid=message.uuid, error=describe(error))
                 return ()
 

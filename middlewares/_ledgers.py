@@ -6,13 +6,12 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from enum import IntEnum
+from functools import partial
 from time import monotonic
 
-import anyio
-
 from headrace import RetryLater
-from headrace._context import HandlerContext
-from headrace._tasks import background
+from headrace.backend import keep_lease, release
+from headrace.lowlevel import HandlerContext
 from headrace.middlewares._shared_redis import SharedRedis
 
 _CAPACITY = 100_000
@@ -84,16 +83,16 @@ class RedisLedger:
         self._redis = redis
         self._ttl_ms = math.ceil(ttl * 1000)
         self._token = secrets.token_hex(8)
-        self._held: dict[str, HandlerContext] = {}
+        self._held: set[str] = set()
 
     async def claim(self, key: str, context: HandlerContext) -> Claim:
         """Ask to handle `key`, which nobody in this process is handling."""
-        with context.unless_closing():
+        with context.unless_stopping():
             claim = Claim(
                 await self._redis.run(context, _CLAIM, _name(key), self._token, _LEASE_MS)
             )
         if claim is Claim.GRANTED:
-            self._held[key] = context
+            self._held.add(key)
         return claim
 
     async def settle(self, key: str, done: bool, context: HandlerContext) -> None:
@@ -103,22 +102,19 @@ class RedisLedger:
                 with suppress(RetryLater):
                     await self._redis.run(context, _RECORD, _name(key), self._ttl_ms)
             else:
-                await self._redis.run_once(context, _RENEW, _name(key), self._token, 0)
+                await release(partial(self._redis.run_once, _RENEW, _name(key), self._token, 0))
         finally:
-            del self._held[key]
+            self._held.remove(key)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Keep claims alive during the block, however long their calls take."""
-        async with self._redis, background(self._keep_renewing):
+        async with self._redis, keep_lease(self._renew, _LEASE_MS / 1000):
             yield
 
-    async def _keep_renewing(self) -> None:
-        while True:
-            await anyio.sleep(_LEASE_MS / 3000)
-            for key, context in list(self._held.items()):
-                if key in self._held:
-                    await self._redis.run_once(context, _RENEW, _name(key), self._token, _LEASE_MS)
+    async def _renew(self) -> None:
+        for key in list(self._held):
+            await self._redis.run_once(_RENEW, _name(key), self._token, _LEASE_MS)
 
 
 def _name(key: str) -> str:

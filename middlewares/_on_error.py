@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from headrace import HandlerFunc, Message, RetryLater
-from headrace._arguments import check_callable
+from headrace.lowlevel import check_callable
 from headrace.middlewares._callbacks import ErrorHook, Hook
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from headrace import (
+    ArgumentError,
     BrokerError,
     HandlerFunc,
     HandlerInfo,
@@ -11,9 +12,17 @@ from headrace import (
     Publisher,
     RetryLater,
 )
-from headrace._arguments import check_backend, check_count, check_name
-from headrace._context import HandlerContext, handler_context
-from headrace._errors import ArgumentError, describe, is_hopeless
+from headrace.backend import DeclaresStorage
+from headrace.lowlevel import (
+    HandlerContext,
+    check_backend,
+    check_count,
+    check_name,
+    delivery_of,
+    describe,
+    handler_context,
+    is_hopeless,
+)
 from headrace.middlewares._attempts import is_undecided
 from headrace.middlewares._callbacks import ErrorChoice, ErrorHook, Hook, error_test
 from headrace.middlewares._quarantine import quarantined
@@ -61,6 +70,11 @@ class PoisonQueue:
         self._covers = error_test(on)
         self._on_poison = Hook("on_poison", on_poison, "entry", "error")
 
+    @property
+    def topic(self) -> str:
+        """Where the entries go."""
+        return self._topic
+
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
         context = handler_context()
         publisher = self._publisher_for(context)
@@ -86,7 +100,8 @@ class PoisonQueue:
 
     def _publisher_for(self, context: HandlerContext) -> Publisher:
         for publisher in (self._publisher, context.router_publisher, context.info.publisher):
-            if publisher is not None and getattr(publisher, "_keeps_messages", True):
+            stores = not isinstance(publisher, DeclaresStorage) or publisher.stores_messages
+            if publisher is not None and stores:
                 return publisher
         raise ArgumentError(
             f"the PoisonQueue of handler {context.info.name!r} has no broker to publish to: "
@@ -126,8 +141,8 @@ class PoisonQueue:
             await publisher.publish(self._topic, entry)
         except Exception as failure:
             raise _NotStoredError(self, (error, attempts), failure) from failure
-        if message._delivery is not None:
-            message._delivery.poisoned = True
+        if (delivery := delivery_of(message)) is not None:
+            delivery.poisoned = True
         context.log.error(
             "message poisoned", error, uuid=message.uuid, attempts=attempts, moved_to=self._topic
         )
@@ -145,7 +160,7 @@ class _NotStoredError(BrokerError):
         self, queue: PoisonQueue, verdict: tuple[Exception, int], failure: Exception
     ) -> None:
         super().__init__(
-            f"the poison topic {queue._topic!r} took no entry: {describe(failure)}",
+            f"the poison topic {queue.topic!r} took no entry: {describe(failure)}",
             permanent=isinstance(failure, BrokerError) and failure.permanent,
         )
         self.queue = queue
@@ -153,7 +168,7 @@ class _NotStoredError(BrokerError):
 
 
 def _entry_for(message: Message, handler: HandlerInfo, error: Exception, attempts: int) -> Message:
-    entry = (message if message._delivery is None else message._delivery.record).copy()
+    entry = (message if (delivery := delivery_of(message)) is None else delivery.fetched).copy()
     entry.metadata.pop("group_poisoned", None)  # It may have been poisoned elsewhere before.
     entry.metadata |= {
         "reason_poisoned": describe(error)[:_LONGEST_REASON].encode(errors="replace").decode(),

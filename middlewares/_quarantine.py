@@ -7,14 +7,12 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from headrace import BrokerError, HandlerFunc, Message, Reject, RetryLater
-from headrace._context import HandlerContext, handler_context
-from headrace._errors import describe
-from headrace._tasks import Bell
-from headrace.backend import AssignsBlame
+from headrace.backend import AttributesCrashes
+from headrace.lowlevel import HandlerContext, Notifier, describe, handler_context
 from headrace.middlewares._attempts import stop_if_withdrawn
 
 # The call that we wait for may itself be waiting for ours, so no wait here is without end.
-_PATIENCE = 30.0
+_LONGEST_WAIT = 30.0
 _PAUSE_AFTER_OUTAGE = 1.0
 
 
@@ -24,15 +22,15 @@ class _Quarantine:
     def __init__(self) -> None:
         self.handlers: list[HandlerContext] = []
         self.ordinary = self.suspects = 0
-        self.changed = Bell()
+        self.changed = Notifier()
         self._turn = anyio.Semaphore(1)
         self._waits: set[anyio.CancelScope] = set()
 
     def enrol(self, context: HandlerContext) -> None:
-        self.handlers = [*(c for c in self.handlers if not c.closing.passed), context]
+        self.handlers = [*(c for c in self.handlers if not c.stopping), context]
 
     async def wait_for_suspects(self, context: HandlerContext) -> None:
-        with context.unless_closing(), anyio.move_on_after(_PATIENCE):
+        with context.unless_stopping(), anyio.move_on_after(_LONGEST_WAIT):
             await self.changed.until(lambda: not self.suspects)
 
     @asynccontextmanager
@@ -40,9 +38,9 @@ class _Quarantine:
         has_turn = False
         self.suspects += 1
         try:
-            with context.unless_closing():
+            with context.unless_stopping():
                 has_turn = await self._take_turn()
-                with anyio.move_on_after(_PATIENCE):
+                with anyio.move_on_after(_LONGEST_WAIT):
                     await self.changed.until(lambda: not self.ordinary)
                 await self._blame(message, context)
             try:
@@ -56,26 +54,27 @@ class _Quarantine:
             if has_turn:
                 self._turn.release()
             self.suspects -= 1
-            self.changed.ring()
+            self.changed.notify()
 
     async def _take_turn(self) -> bool:
         """Wait for as long as the suspects ahead keep finishing."""
-        with anyio.move_on_after(_PATIENCE) as patience:
-            self._waits.add(patience)
+        with anyio.move_on_after(_LONGEST_WAIT) as wait:
+            self._waits.add(wait)
             try:
                 await self._turn.acquire()
             finally:
-                self._waits.remove(patience)
+                self._waits.remove(wait)
             for other in self._waits:
-                other.deadline = anyio.current_time() + _PATIENCE
+                other.deadline = anyio.current_time() + _LONGEST_WAIT
             return True
         return False
 
     async def _blame(self, message: Message | None, context: HandlerContext) -> None:
         try:
             for other in self.handlers:
-                if isinstance(other.subscription, AssignsBlame) and not other.closing.passed:
-                    await other.subscription.blame(message if other is context else None)
+                if isinstance(other.subscription, AttributesCrashes) and not other.stopping:
+                    suspect = message if other is context else None
+                    await other.subscription.blame(suspect)
         except BrokerError as error:
             context.log.warning("a suspect waits for the broker", error=describe(error))
             raise RetryLater(_PAUSE_AFTER_OUTAGE) from error
@@ -106,7 +105,7 @@ def quarantined(handle: HandlerFunc, max_deliveries: int) -> HandlerFunc:
         finally:
             quarantine.ordinary -= 1
             if not quarantine.ordinary:
-                quarantine.changed.ring()
+                quarantine.changed.notify()
 
     return _limited(isolate, max_deliveries)
 

@@ -3,8 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from headrace import HandlerFunc, HeadraceError, Message
-from headrace._errors import ArgumentError
+from headrace import ArgumentError, HandlerFunc, HeadraceError, Message
 
 
 class RandomFail:

@@ -5,13 +5,19 @@ from time import monotonic
 
 import anyio
 
-from headrace import Backoff, HandlerFunc, Message, RetryLater
-from headrace._arguments import check_count, check_seconds
-from headrace._context import handler_context
-from headrace._errors import ArgumentTypeError, describe, is_hopeless
-from headrace._source import DEFAULT_REDELIVERY
+from headrace import ArgumentTypeError, Backoff, HandlerFunc, Message, RetryLater
+from headrace.lowlevel import (
+    check_count,
+    check_seconds,
+    delivery_of,
+    describe,
+    handler_context,
+    is_hopeless,
+)
 from headrace.middlewares._attempts import is_undecided
 from headrace.middlewares._callbacks import ErrorChoice, ErrorHook, Hook, error_test
+
+_DEFAULT_BACKOFF = Backoff()
 
 
 class Retry:
@@ -31,7 +37,7 @@ class Retry:
         self,
         max_retries: int = 3,
         *,
-        backoff: Backoff = DEFAULT_REDELIVERY,
+        backoff: Backoff = _DEFAULT_BACKOFF,
         max_elapsed: float | None = None,
         on: ErrorChoice = Exception,
         on_retry: ErrorHook | None = None,
@@ -48,7 +54,7 @@ class Retry:
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
         async def retry(message: Message) -> Sequence[Message]:
-            began, failures, acked = monotonic(), 0, message._acked
+            began, failures, acked = monotonic(), 0, message.acked
             while True:
                 try:
                     return await handle(message)
@@ -74,10 +80,10 @@ class Retry:
             "retrying in place", uuid=message.uuid, error=describe(error), retry_in=round(delay, 3)
         )
         await self._on_retry(message, error)
-        with context.unless_closing():
+        with context.unless_stopping():
             await anyio.sleep(delay)
         if not is_undecided(message, acked):
             return False
-        if message._delivery is not None:
-            message._delivery.retries += 1
+        if (delivery := delivery_of(message)) is not None:
+            delivery.retries += 1
         return True

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from headrace import HandlerFunc, Message
-from headrace._arguments import check_name, check_seconds
-from headrace._context import handler_context
+from headrace.lowlevel import check_name, check_seconds, handler_context
 
 # Seconds by stage. A stage is the path of names that leads to it, outermost first.
 _Stages = dict[tuple[str, ...], float]

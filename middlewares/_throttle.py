@@ -5,16 +5,22 @@ from __future__ import annotations
 import itertools
 from bisect import insort
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
 
-from headrace import HandlerFunc, Message, Middleware
-from headrace._arguments import check_count, check_name, check_seconds
-from headrace._context import HandlerContext, handler_context
-from headrace._errors import ArgumentTypeError
-from headrace._tasks import Bell
+from headrace import ArgumentTypeError, HandlerFunc, Message, Middleware
+from headrace.lowlevel import (
+    HandlerContext,
+    Notifier,
+    check_count,
+    check_name,
+    check_seconds,
+    handler_context,
+)
 from headrace.middlewares._attempts import stop_if_withdrawn
 from headrace.middlewares._budgets import LocalBudget, Pace, RedisBudget
 from headrace.middlewares._shared_redis import SharedRedis
@@ -47,14 +53,14 @@ class Throttle:
         shared = None if redis is None else SharedRedis(redis, "Throttle")
         self._connection = shared or nullcontext()
         self._budget = LocalBudget(pace) if shared is None else RedisBudget(pace, shared, name)
-        self._line: list[tuple[int, int, Bell]] = []
+        self._line: list[tuple[int, int, Notifier]] = []
         self._arrivals = itertools.count()
 
     def priority(self, level: int) -> Middleware:
         """A middleware on the same budget. A higher level goes first; the throttle's own is 0."""
         if not isinstance(level, int) or isinstance(level, bool):
             raise ArgumentTypeError(f"a priority must be a whole number, not {level!r}")
-        return _Priority(self, level)
+        return _Priority(partial(self._wrap, priority=level), self._connection)
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
         return self._wrap(handle, 0)
@@ -69,7 +75,7 @@ class Throttle:
         context = handler_context()
 
         async def throttle(message: Message) -> Sequence[Message]:
-            with context.unless_closing():
+            with context.unless_stopping():
                 await self._wait_for_turn(priority, context)
             stop_if_withdrawn(message)
             return await handle(message)
@@ -78,7 +84,7 @@ class Throttle:
 
     async def _wait_for_turn(self, priority: int, context: HandlerContext) -> None:
         """Only the head of the line asks the budget, so a long line costs nothing."""
-        line, at_head = self._line, Bell()
+        line, at_head = self._line, Notifier()
         insort(line, place := (-priority, next(self._arrivals), at_head))
         try:
             while True:
@@ -89,19 +95,19 @@ class Throttle:
         finally:
             line.remove(place)
             if line:
-                line[0][-1].ring()
+                line[0][-1].notify()
 
 
+@dataclass(eq=False)
 class _Priority:
-    def __init__(self, throttle: Throttle, level: int) -> None:
-        self._throttle = throttle
-        self._level = level
+    wrap: Middleware
+    connection: AbstractAsyncContextManager[None]
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
-        return self._throttle._wrap(handle, self._level)
+        return self.wrap(handle)
 
     async def __aenter__(self) -> None:
-        await self._throttle.__aenter__()
+        await self.connection.__aenter__()
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._throttle.__aexit__(*exc_info)
+        await self.connection.__aexit__(None, None, None)

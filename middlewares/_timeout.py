@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import anyio
 
 from headrace import HandlerFunc, HeadraceError, Message
-from headrace._arguments import check_seconds
+from headrace.lowlevel import check_seconds
 from headrace.middlewares._callbacks import Hook
 
 

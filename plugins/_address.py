@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from headrace import HeadraceError
-from headrace._arguments import check_count, check_name
-from headrace._errors import ArgumentError
+from headrace import ArgumentError, HeadraceError
+from headrace.lowlevel import check_count, check_name
 
 LOOPBACK = "127.0.0.1"
 _HIGHEST_PORT = 65535

@@ -11,9 +11,8 @@ import msgspec
 from anyio.abc import SocketListener, SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from headrace import Router
-from headrace._errors import ArgumentError, describe
-from headrace._tasks import background, task_group
+from headrace import ArgumentError, Router
+from headrace.lowlevel import background, describe, router_context, task_group
 from headrace.plugins._address import LOOPBACK, binding, check_address
 
 _Event = MutableMapping[str, Any]
@@ -82,12 +81,13 @@ class Health:
         return status, msgspec.json.encode({**probes, "handlers": states})
 
     async def _accept(self, listener: SocketListener, router: Router) -> None:
+        log = router_context(router).log
         async with task_group() as clients:
             while True:
                 try:
                     clients.start_soon(self._serve, await listener.accept())
                 except _CLIENT_FAULTS as error:  # such as having no file descriptor left
-                    router._log.warning("Health dropped a connection", error=describe(error))
+                    log.warning("Health dropped a connection", error=describe(error))
                     await anyio.sleep(_PAUSE_AFTER_ERROR)
 
     async def _serve(self, client: SocketStream) -> None:

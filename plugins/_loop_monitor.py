@@ -11,10 +11,14 @@ import anyio
 import anyio.to_thread
 
 from headrace import HandlerFunc, Message, Router
-from headrace._arguments import check_seconds
-from headrace._context import HandlerContext, handler_context
-from headrace._log import SparingLog
-from headrace._tasks import background
+from headrace.lowlevel import (
+    HandlerContext,
+    Log,
+    background,
+    check_seconds,
+    handler_context,
+    router_context,
+)
 from headrace.plugins._lag import sample_lag
 from headrace.plugins._stack import describe_stack, running_frames
 
@@ -34,19 +38,19 @@ class LoopMonitor:
 
     @asynccontextmanager
     async def __call__(self, router: Router) -> AsyncIterator[None]:
-        router._life.middlewares.insert(0, _signpost)
-        watchdog = _Watchdog(self._threshold, router._log)
+        router_context(router).middlewares.insert(0, _mark_calls)
+        watchdog = _Watchdog(self._threshold, router_context(router).log)
         thread = threading.Thread(target=watchdog.watch, name="headrace-watchdog", daemon=True)
         thread.start()
         try:
             async with background(partial(sample_lag, watchdog.interval, watchdog.loop_turned)):
                 yield
         finally:
-            watchdog.dismissed.set()
+            watchdog.stopped.set()
             await anyio.to_thread.run_sync(thread.join)
 
 
-def _signpost(handle: HandlerFunc) -> HandlerFunc:
+def _mark_calls(handle: HandlerFunc) -> HandlerFunc:
     return partial(_call, handle, handler_context())
 
 
@@ -60,9 +64,9 @@ async def _call(
 class _Watchdog:
     """`loop_turned` is called on the event loop, and `watch` in another thread."""
 
-    def __init__(self, threshold: float, log: SparingLog) -> None:
+    def __init__(self, threshold: float, log: Log) -> None:
         self.interval = threshold / _LOOKS_PER_THRESHOLD
-        self.dismissed = threading.Event()
+        self.stopped = threading.Event()
         self._threshold = threshold
         self._log = log
         self._loop_thread = threading.get_ident()
@@ -77,7 +81,7 @@ class _Watchdog:
     def watch(self) -> None:
         looked_at = thawed_at = time.monotonic()
         cpu_then = time.process_time()
-        while not self.dismissed.wait(self.interval):
+        while not self.stopped.wait(self.interval):
             now, cpu_now, turned_at = time.monotonic(), time.process_time(), self._turned_at
             pause = now - looked_at - self.interval
             # C code that keeps the GIL holds this thread up as well, but it burns CPU time.
@@ -94,9 +98,9 @@ class _Watchdog:
             looked_at, cpu_then = now, cpu_now
 
     def _report_block(self, turned_at: float, lag: float) -> None:
-        frames = running_frames(sys._current_frames().get(self._loop_thread))
+        frames = running_frames(sys._current_frames().get(self._loop_thread))  # noqa: SLF001
         if turned_at != self._turned_at:
-            return  # The loop has moved on, and these frames are innocent.
+            return  # The loop has moved on, and these frames are not the cause.
         self._reported_turn = turned_at
         if not frames:
             self._log.warning(

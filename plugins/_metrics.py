@@ -1,7 +1,8 @@
 """The metric families, made once for each registry."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -17,64 +18,59 @@ class Metrics:
 
     def __init__(self, registry: CollectorRegistry) -> None:
         by = ["handler_name"]
-        self.call_time = Histogram(
+        common: dict[str, Any] = {"labelnames": by, "registry": registry}
+        counter: Callable[..., Counter] = partial(Counter, **common)
+        gauge: Callable[..., Gauge] = partial(Gauge, **common)
+        histogram: Callable[..., Histogram] = partial(Histogram, buckets=_SECONDS, **common)
+        self.call_time = histogram(
             "handler_execution_time_seconds",
             "How long an attempt took, middleware included.",
-            [*by, "success"],
-            buckets=_SECONDS,
-            registry=registry,
+            labelnames=[*by, "success"],
         )
-        self.publish_time = Histogram(
+        self.publish_time = histogram(
             "publish_time_seconds",
             "How long one call to a handler's publisher took.",
-            [*by, "publisher_name", "success"],
-            buckets=_SECONDS,
-            registry=registry,
+            labelnames=[*by, "publisher_name", "success"],
         )
-        self.settled = Counter(
+        self.settled = counter(
             "subscriber_messages_received_total",
             "Attempts that ended, by outcome.",
-            [*by, "subscriber_name", "acked"],
-            registry=registry,
+            labelnames=[*by, "subscriber_name", "acked"],
         )
-        self.queue_length = Gauge(
-            "headrace_queue_length",
-            "Messages that the group has yet to ack.",
-            by,
-            registry=registry,
+        self.queue_length = gauge(
+            "headrace_queue_length", "Messages that the group has yet to ack."
         )
-        self.queue_age = Gauge(
+        self.queue_age = gauge(
             "headrace_queue_oldest_age_seconds",
             "The age of the oldest message that the group has yet to ack.",
-            by,
-            registry=registry,
         )
-        self.queue_time = Histogram(
+        self.queue_time = histogram(
             "headrace_queue_time_seconds",
             "The time from a message's publish to its first call.",
-            by,
             buckets=_QUEUE_SECONDS,
-            registry=registry,
         )
-        self.retries = Histogram(
+        self.retries = histogram(
             "headrace_message_retries",
             "How often a message was tried again, in place or redelivered, before its ack.",
-            by,
             buckets=_RETRIES,
-            registry=registry,
         )
-        self.poisoned = Counter(
-            "headrace_messages_poisoned_total",
-            "Messages moved to a poison topic.",
-            by,
-            registry=registry,
+        self.poisoned = counter(
+            "headrace_messages_poisoned_total", "Messages moved to a poison topic."
         )
-        self.running = Gauge("headrace_calls_running", "Calls in progress.", by, registry=registry)
-        self.loop_lag = Histogram(
-            "headrace_loop_lag_seconds",
-            "How late the event loop fired a timer.",
-            buckets=_SECONDS,
-            registry=registry,
+        self.running = gauge("headrace_calls_running", "Calls in progress.")
+        self.longest_call = gauge(
+            "headrace_longest_call_seconds", "For how long the oldest call in progress has run."
+        )
+        self.backing_off = gauge(
+            "headrace_messages_backing_off",
+            "Messages that wait for another attempt, and so hold up their keys.",
+        )
+        self.blocked = gauge(
+            "headrace_handler_blocked",
+            "1 while the handler is stalled or reconnecting, and so takes no more work.",
+        )
+        self.loop_lag = histogram(
+            "headrace_loop_lag_seconds", "How late the event loop fired a timer.", labelnames=()
         )
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar, cast
 
-from headrace import Publisher, Router
-from headrace._arguments import check_backend
-from headrace._errors import ArgumentTypeError, needs_extra
+from headrace import ArgumentTypeError, Publisher, Router
+from headrace.lowlevel import needs_extra, router_context
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
+
+P = TypeVar("P", bound=Publisher)
 
 
 class OpenTelemetry:
@@ -31,9 +32,8 @@ class OpenTelemetry:
         self._spans = Spans(tracer_provider)
 
     def __call__(self, router: Router) -> None:
-        router._life.middlewares.insert(0, self._spans.around_calls)
+        router_context(router).middlewares.insert(0, self._spans.around_calls)
 
-    def traced(self, publisher: Publisher) -> Publisher:
-        """`publisher`, for code that publishes by itself: its messages join the current trace."""
-        check_backend("publisher", publisher, "publish")
-        return self._spans.around_publishes(publisher)
+    def traced(self, publisher: P) -> P:
+        """`publisher`, with all its abilities, whose messages now join the current trace."""
+        return cast(P, self._spans.around_publishes(publisher))

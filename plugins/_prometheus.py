@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,17 +11,33 @@ from typing import TYPE_CHECKING
 import anyio
 import anyio.to_thread
 
-from headrace import Handler, HandlerFunc, HandlerInfo, Message, Observer, RetryLater, Router
-from headrace._arguments import check_seconds
-from headrace._context import current_handler
-from headrace._errors import ArgumentTypeError, describe, needs_extra
-from headrace._observer import State
-from headrace._tasks import background, task_group
+from headrace import (
+    ArgumentTypeError,
+    Handler,
+    HandlerFunc,
+    HandlerInfo,
+    HandlerState,
+    Message,
+    Observer,
+    RetryLater,
+    Router,
+    current_handler,
+)
+from headrace.lowlevel import (
+    background,
+    check_seconds,
+    delivery_of,
+    describe,
+    handler_context,
+    needs_extra,
+    router_context,
+    task_group,
+)
 from headrace.plugins._address import LOOPBACK, binding, check_address
 from headrace.plugins._lag import sample_lag
 
 if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry, Histogram
+    from prometheus_client import CollectorRegistry, Gauge, Histogram
 
     from headrace.plugins._metrics import Metrics
 
@@ -63,7 +79,7 @@ class Prometheus:
     @asynccontextmanager
     async def __call__(self, router: Router) -> AsyncIterator[None]:
         recorder = _Recorder(self._metrics, router)
-        router._life.middlewares.insert(0, recorder.time_calls)
+        router_context(router).middlewares.insert(0, recorder.time_calls)
         router.observe(recorder)
         backlogs = partial(recorder.watch_backlogs, self._backlog_interval)
         lag = partial(sample_lag, _LAG_INTERVAL, self._metrics.loop_lag.observe)
@@ -109,12 +125,19 @@ class _Recorder(Observer):
         self._metrics = metrics
         self._router = router
         self._series: dict[str, _Series] = {}
+        self._live_gauges: dict[Gauge, Callable[[Handler], float]] = {
+            metrics.running: lambda handler: handler.stats().running,
+            metrics.longest_call: lambda handler: handler.stats().longest_call,
+            metrics.backing_off: lambda handler: handler.stats().backing_off,
+            metrics.blocked: lambda handler: handler.state in ("stalled", "reconnecting"),
+        }
 
     def time_calls(self, handle: HandlerFunc) -> HandlerFunc:
         info = current_handler()
         series = self._series[info.name] = _Series(self._metrics, info)
         handler = self._router.handlers[info.name]
-        self._metrics.running.labels(info.name).set_function(lambda: handler.stats().running)
+        for gauge, read in self._live_gauges.items():
+            gauge.labels(info.name).set_function(partial(read, handler))
 
         async def time_call(message: Message) -> Sequence[Message]:
             outcome: Histogram | None = series.failed
@@ -122,8 +145,8 @@ class _Recorder(Observer):
             queued = None if message.published_at is None else time.time() - message.published_at
             try:
                 outputs = await handle(message)
-                delivery = message._delivery
-                if message._acked is not False and not (delivery and delivery.poisoned):
+                delivery = delivery_of(message)
+                if message.acked is not False and not (delivery and delivery.poisoned):
                     outcome = series.succeeded
                 return outputs
             except RetryLater:
@@ -138,13 +161,13 @@ class _Recorder(Observer):
         return time_call
 
     def settled(self, handler: HandlerInfo, message: Message, acked: bool) -> None:
-        series, delivery = self._series[handler.name], message._delivery
+        series, delivery = self._series[handler.name], delivery_of(message)
         assert delivery is not None
         if not acked:
             series.nacked.inc()
             return
         series.acked.inc()
-        series.retries.observe(delivery.failures + delivery.retries)
+        series.retries.observe(message.attempt - 1 + delivery.retries)
         if delivery.poisoned:
             series.poisoned.inc()
 
@@ -159,15 +182,13 @@ class _Recorder(Observer):
         labels = handler.name, handler.publisher_name, "true" if error is None else "false"
         self._metrics.publish_time.labels(*labels).observe(seconds)
 
-    def state_changed(self, handler: HandlerInfo, state: State) -> None:
+    def state_changed(self, handler: HandlerInfo, state: HandlerState) -> None:
         if state in ("stopped", "failed"):
             self._series.pop(handler.name, None)
-            self._forget_backlog(handler.name)
-            with suppress(KeyError):
-                self._metrics.running.remove(handler.name)
+            self._remove_gauges(handler.name, *self._live_gauges)
 
     async def watch_backlogs(self, interval: float) -> None:
-        await self._router._life.changed.until(lambda: self._router.is_running)
+        await self._router.wait_running()
         while True:
             async with task_group() as readers:
                 for handler in self._router.handlers.values():
@@ -180,14 +201,15 @@ class _Recorder(Observer):
             with anyio.fail_after(_BACKLOG_TIMEOUT):
                 backlog = await handler.backlog()
         except Exception as error:
-            handler._context.log.warning("the queue's length is unknown", error=describe(error))
+            log = handler_context(handler).log
+            log.warning("the queue's length is unknown", error=describe(error))
         if backlog is None or handler.name not in self._series:
-            self._forget_backlog(handler.name)  # No figure is better than a stale one.
+            self._remove_gauges(handler.name)  # No figure is better than a stale one.
         else:
             self._metrics.queue_length.labels(handler.name).set(backlog.waiting + backlog.pending)
             self._metrics.queue_age.labels(handler.name).set(backlog.oldest_age or 0.0)
 
-    def _forget_backlog(self, name: str) -> None:
-        for gauge in (self._metrics.queue_length, self._metrics.queue_age):
+    def _remove_gauges(self, name: str, *others: Gauge) -> None:
+        for gauge in (self._metrics.queue_length, self._metrics.queue_age, *others):
             with suppress(KeyError):
                 gauge.remove(name)

@@ -1,22 +1,17 @@
 """Closing on SIGINT and SIGTERM."""
 
-import os
 import signal
-import sys
 import threading
-import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
 
-from headrace import Router
-from headrace._errors import LifecycleError
-from headrace._tasks import background
+from headrace import LifecycleError, Router
+from headrace.lowlevel import abandon_threads_at_exit, background, router_context
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_EXIT_GRACE = 1.0
 
 
 class SignalsHandler:
@@ -43,19 +38,10 @@ class SignalsHandler:
 
 
 async def _close_on(signals: AsyncIterator[int], router: Router) -> None:
-    name = signal.Signals(await anext(signals)).name
-    router._log.info("draining; send the signal again to force", signal=name)
+    log, name = router_context(router).log, signal.Signals(await anext(signals)).name
+    log.info("draining; send the signal again to force", signal=name)
     await router.close()
     async for number in signals:
-        router._log.warning("forcing the close", signal=signal.Signals(number).name)
-        threading.Thread(target=_end_a_stuck_exit, daemon=True).start()
+        log.warning("forcing the close", signal=signal.Signals(number).name)
+        abandon_threads_at_exit()
         await router.close(timeout=0)
-
-
-def _end_a_stuck_exit() -> None:
-    """Python waits at exit for every thread, even one that a forced close has abandoned."""
-    threading.main_thread().join()
-    time.sleep(_EXIT_GRACE)
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-    os._exit(1)

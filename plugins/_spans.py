@@ -1,5 +1,6 @@
 """Spans by OpenTelemetry's conventions for messaging."""
 
+import inspect
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -7,11 +8,16 @@ from functools import partial
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
 
-from headrace import HandlerFunc, HandlerInfo, Message, Publisher, PublishError, RetryLater
-from headrace._context import current_handler, handler_context
-from headrace._errors import describe
-from headrace._function import stamped
-from headrace._message import check_outgoing
+from headrace import (
+    HandlerFunc,
+    HandlerInfo,
+    Message,
+    Publisher,
+    PublishError,
+    RetryLater,
+)
+from headrace.backend import PublisherWrapper, check_outgoing
+from headrace.lowlevel import delivery_of, describe, handler_context
 
 _BACKEND_ROLE = re.compile(r"\B(PubSub|Subscriber|Publisher|Webhook)$")
 
@@ -24,7 +30,7 @@ class Spans:
 
     def around_calls(self, handle: HandlerFunc) -> HandlerFunc:
         """A middleware that continues each message's trace, and hands it on to the outputs."""
-        handler = current_handler()
+        handler = handler_context().info
 
         async def process(message: Message) -> Sequence[Message]:
             # From an empty context: whatever span the router was started in is no parent of this.
@@ -42,8 +48,11 @@ class Spans:
 
     def begin_send(self, message: Message, topic: str, backend: str) -> Span:
         """Start a span, and write its context into the message's metadata."""
+        # A handler's outputs are published outside its call, and bring their trace with them.
+        in_span = trace.get_current_span().get_span_context().is_valid
         span = self._tracer.start_span(
             f"send {topic}",
+            context=None if in_span else propagate.extract(message.metadata),
             kind=SpanKind.PRODUCER,
             attributes=_attributes("send", message, topic, backend),
         )
@@ -71,12 +80,12 @@ class Spans:
                 if not isinstance(error, RetryLater):
                     _record(span, error)
                 raise
-            if message._acked is False:
+            if message.acked is False:
                 _fail(span, "nacked", "the message was nacked")
-            elif message._delivery is not None and message._delivery.poisoned:
+            elif (delivery := delivery_of(message)) is not None and delivery.poisoned:
                 _fail(span, "poisoned", "the message was poisoned")
             elif outputs:
-                outputs = stamped(outputs, message, handler_context().identity)
+                outputs = handler_context().fill_in(outputs, message)
                 return [self._traced_output(output, message, handler) for output in outputs]
             return outputs
 
@@ -89,17 +98,17 @@ class Spans:
         return output
 
 
-class _TracedPublisher:
+class _TracedPublisher(PublisherWrapper):
     def __init__(self, spans: Spans, publisher: Publisher) -> None:
+        super().__init__(publisher)
         self._spans = spans
-        self._publisher = publisher
+        self._backend = type(inspect.unwrap(self)).__name__  # type: ignore[arg-type]
 
     async def publish(self, topic: str, *messages: Message) -> None:
         check_outgoing(messages)
-        backend = type(self._publisher).__name__
-        spans = [self._spans.begin_send(message, topic, backend) for message in messages]
+        spans = [self._spans.begin_send(message, topic, self._backend) for message in messages]
         try:
-            await self._publisher.publish(topic, *messages)
+            await super().publish(topic, *messages)
         except Exception as error:
             unsent = set(map(id, error.unsent)) if isinstance(error, PublishError) else None
             for message, span in zip(messages, spans, strict=True):
@@ -109,9 +118,6 @@ class _TracedPublisher:
         finally:
             for span in spans:
                 span.end()
-
-    async def aclose(self) -> None:
-        await self._publisher.aclose()
 
 
 def _attributes(operation: str, message: Message, topic: str, backend: str) -> dict[str, str | int]:

@@ -21,8 +21,8 @@ import anyio
 import pytest
 
 from headrace import Backoff, Message, Router, Subscription, consume
-from headrace._tasks import background, task_group
 from headrace.backend import ReportsBacklog
+from headrace.lowlevel import background, task_group
 
 __all__ = ["PubSubConformance"]
 

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from heapq import heappop, heappush
-from typing import Self
+from typing import Any, Self
 
 import anyio
 import anyio.lowlevel
 
 from headrace import BrokerError, HeadraceError, Message, PublishError, Subscription
-from headrace._arguments import check_count, check_name, check_seconds, check_subscription
-from headrace._log import SparingLog, default_logger
-from headrace._message import check_outgoing
-from headrace._tasks import Bell
-from headrace.backend import Backlog, Start
+from headrace.backend import Backlog, Start, check_outgoing, check_subscription
+from headrace.lowlevel import Log, Notifier, check_count, check_name, check_seconds
 
 __all__ = ["MemoryPubSub"]
+
+_lock = threading.RLock()  # over every topic's log and groups, and never held over an await
 
 
 class MemoryPubSub:
     """Each topic is a log of its newest `capacity` messages.
 
     `publish` waits, for up to `publish_timeout` seconds, rather than evict a message that a group
-    has yet to ack. Nothing outlives the process.
+    has yet to ack. Any thread or event loop may use it. Nothing outlives the process.
     """
 
     merges_publishes = True
@@ -34,8 +34,8 @@ class MemoryPubSub:
         self._capacity = check_count("capacity", capacity)
         self._publish_timeout = check_seconds("publish_timeout", publish_timeout)
         self._topics: dict[str, _Topic] = {}
-        self._progress = Bell()
-        self._log = SparingLog(default_logger())
+        self._progress = Notifier()
+        self._log = Log()
         self._closed = False
 
     async def publish(self, topic: str, *messages: Message) -> None:
@@ -43,12 +43,17 @@ class MemoryPubSub:
         log = self._topic(topic)
         check_outgoing(messages)
         await anyio.lowlevel.checkpoint()
-        stored = self._store(topic, messages, 0)
-        if stored < len(messages):
+        stored = 0
+
+        def store_more() -> bool:
+            nonlocal stored
+            with _lock:
+                stored = self._store(topic, messages, stored)
+            return stored == len(messages)
+
+        if not store_more():
             with anyio.move_on_after(self._publish_timeout):
-                while stored < len(messages):
-                    await self._progress.wait()
-                    stored = self._store(topic, messages, stored)
+                await self._progress.until(store_more)
         if stored < len(messages):
             raise PublishError(
                 f"topic {topic!r} stayed full for {self._publish_timeout:g} s, because "
@@ -69,17 +74,18 @@ class MemoryPubSub:
         log = self._topic(topic)
         if (cursor := log.groups.get(group)) is None:
             return None
-        oldest = log.entries.get(min(cursor.unacked, default=cursor.next))
-        return Backlog(
-            waiting=log.end - cursor.next + len(cursor.returned),
-            pending=len(cursor.unacked) - len(cursor.returned),
-            oldest_age=None if oldest is None else max(time.time() - oldest[1], 0.0),
-        )
+        with _lock:
+            oldest = log.entries.get(min(cursor.unacked, default=cursor.next))
+            return Backlog(
+                waiting=log.end - cursor.next + len(cursor.returned),
+                pending=len(cursor.unacked) - len(cursor.returned),
+                oldest_age=None if oldest is None else max(time.time() - oldest[1], 0.0),
+            )
 
     async def delete_group(self, topic: str, group: str) -> None:
         """Forget a group, and so stop keeping messages for it. Its subscriptions end."""
         self._topic(topic).drop(group)
-        self._progress.ring()
+        self._progress.notify()
 
     async def join(self, *, max_failures: int = 5) -> None:
         """Wait until every group has acked everything, knock-on messages included.
@@ -89,25 +95,19 @@ class MemoryPubSub:
         """
         check_count("max_failures", max_failures)
         await anyio.lowlevel.checkpoint()
-        while busy := list(self._busy_cursors()):
-            for cursor in busy:
-                for error, attempts, hopeless in cursor.failures.values():
-                    if hopeless or attempts >= max_failures:
-                        raise error
-            if self._closed:
-                raise BrokerError("the MemoryPubSub closed with messages unacked", permanent=True)
-            await self._progress.wait()
+        await self._progress.until(lambda: self._is_idle(max_failures))
 
     def messages(self, topic: str) -> list[Message]:
         """Copies of the messages in the topic's log, oldest first. It works after a close too."""
         log = self._topic(topic)
-        return [log.read(offset) for offset in log.entries]
+        with _lock:
+            return [log.read(offset) for offset in log.entries]
 
     async def aclose(self) -> None:
         """Refuse further publishes, and end every subscription."""
         self._closed = True
-        self._progress.ring()
-        for log in self._topics.values():
+        self._progress.notify()
+        for log in list(self._topics.values()):
             log.end_readers()
 
     async def __aenter__(self) -> Self:
@@ -116,24 +116,28 @@ class MemoryPubSub:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    async def _groups(self) -> dict[str, list[str]]:
+    async def topics(self) -> dict[str, list[str]]:
         """Every topic, with its groups."""
         return {
-            topic: sorted(name for name in log.groups if isinstance(name, str))
+            topic: sorted(name for name in list(log.groups) if isinstance(name, str))
             for topic, log in sorted(self._topics.items())
         }
 
-    async def _history(self, topic: str) -> AsyncIterator[list[Message]]:
+    async def history(self, topic: str) -> AsyncIterator[list[Message]]:
         """What the topic holds now, in batches. Unlike a subscription, it ends."""
         yield self.messages(topic)
 
-    async def _written(self, topic: str) -> int:
+    def position_of(self, message: Message) -> str:
+        """The message's offset in its topic."""
+        return str(message.receipt)
+
+    async def written(self, topic: str) -> int:
         """How many messages the topic has ever been given."""
         return self._topic(topic).end
 
     def _topic(self, name: str) -> _Topic:
         if (log := self._topics.get(name)) is None:
-            log = self._topics[check_name("topic", name)] = _Topic()
+            log = self._topics.setdefault(check_name("topic", name), _Topic())
         return log
 
     def _store(self, topic: str, messages: Sequence[Message], stored: int) -> int:
@@ -149,12 +153,19 @@ class MemoryPubSub:
                     self._log.warning("a full topic dropped a message nobody read", topic=topic)
             log.append(messages[stored], now)
             stored += 1
-        log.changed.ring()
+        log.changed.notify()
         return stored
 
-    def _busy_cursors(self) -> Iterator[_Cursor]:
-        for log in self._topics.values():
-            yield from (c for c in log.groups.values() if c.unacked or c.next < log.end)
+    def _is_idle(self, max_failures: int) -> bool:
+        with _lock:
+            cursors = [(log, c) for log in list(self._topics.values()) for c in log.groups.values()]
+            busy = [cursor for log, cursor in cursors if cursor.unacked or cursor.next < log.end]
+            for error, attempts, hopeless in [f for c in busy for f in list(c.failures.values())]:
+                if hopeless or attempts >= max_failures:
+                    raise error
+        if busy and self._closed:
+            raise BrokerError("the MemoryPubSub closed with messages unacked", permanent=True)
+        return not busy
 
     @asynccontextmanager
     async def _subscribed(
@@ -164,18 +175,23 @@ class MemoryPubSub:
             raise BrokerError("this MemoryPubSub is closed: make a new one", permanent=True)
         log = self._topic(topic)
         name = object() if group is None else group
-        if name not in log.groups:
-            log.groups[name] = _Cursor(log.first if start == "earliest" else log.end)
-            if group is not None and log.groups[name].next < log.end:
-                self._log.info("a new group reads its topic's history", topic=topic, group=group)
-        reader = _Reader(log, log.groups[name], self._progress)
+        with _lock:
+            new = _Cursor(log.first if start == "earliest" else log.end)
+            cursor = log.groups.setdefault(name, new)
+        if cursor is new and group is not None and cursor.next < log.end:
+            self._log.info("a new group reads its topic's history", topic=topic, group=group)
+        reader = _Reader(log, cursor, self._progress)
         try:
             yield reader
         finally:
             reader.release()
             if group is None:
                 log.drop(name)
-                self._progress.ring()
+                self._progress.notify()
+
+
+def _from_url(_url: str, **options: Any) -> MemoryPubSub:
+    return MemoryPubSub(**options)
 
 
 class _Cursor:
@@ -196,7 +212,7 @@ class _Topic:
         self.entries: dict[int, tuple[Message, float]] = {}
         self.first = self.end = self.read_up_to = 0
         self.groups: dict[object, _Cursor] = {}
-        self.changed = Bell()
+        self.changed = Notifier()
 
     def append(self, message: Message, now: float) -> None:
         self.entries[self.end] = (message.copy(), now)
@@ -216,7 +232,7 @@ class _Topic:
 
     def holding_back(self) -> Iterator[str]:
         """Who still needs the oldest message."""
-        for name, cursor in self.groups.items():
+        for name, cursor in list(self.groups.items()):
             if cursor.next <= self.first or self.first in cursor.unacked:
                 yield f"group {name!r}" if isinstance(name, str) else "a private reader"
 
@@ -227,29 +243,36 @@ class _Topic:
         return self.first <= self.read_up_to
 
     def drop(self, name: object) -> None:
-        if (cursor := self.groups.pop(name, None)) is not None:
-            cursor.ended = True
-            self.changed.ring()
+        with _lock:
+            if (cursor := self.groups.pop(name, None)) is not None:
+                cursor.ended = True
+        self.changed.notify()
 
     def end_readers(self) -> None:
-        for cursor in self.groups.values():
+        for cursor in list(self.groups.values()):
             cursor.ended = True
-        self.changed.ring()
+        self.changed.notify()
 
 
 class _Reader:
     """One member of a group."""
 
-    def __init__(self, log: _Topic, cursor: _Cursor, progress: Bell) -> None:
+    def __init__(self, log: _Topic, cursor: _Cursor, progress: Notifier) -> None:
         self._log = log
         self._cursor = cursor
         self._progress = progress
         self._held: set[int] = set()
 
     async def fetch(self, limit: int) -> Sequence[Message]:
-        log, cursor = self._log, self._cursor
+        def take() -> list[Message]:
+            with _lock:
+                return self._take(limit)
+
         await anyio.lowlevel.checkpoint_if_cancelled()
-        await log.changed.until(lambda: cursor.ended or cursor.returned or cursor.next < log.end)
+        return await self._log.changed.until(take)
+
+    def _take(self, limit: int) -> list[Message]:
+        log, cursor = self._log, self._cursor
         if cursor.ended:
             raise anyio.EndOfStream
         offsets = [heappop(cursor.returned) for _ in range(min(limit, len(cursor.returned)))]
@@ -262,22 +285,24 @@ class _Reader:
         return [log.read(offset) for offset in offsets]
 
     async def commit(self, messages: Sequence[Message]) -> None:
-        for offset in self._held.intersection(message.receipt for message in messages):
-            self._held.remove(offset)
-            self._cursor.unacked.remove(offset)
-            self._cursor.failures.pop(offset, None)
-        self._progress.ring()
+        with _lock:
+            for offset in self._held.intersection(message.receipt for message in messages):
+                self._held.remove(offset)
+                self._cursor.unacked.remove(offset)
+                self._cursor.failures.pop(offset, None)
+        self._progress.notify()
 
     def failed(
         self, message: Message, error: Exception | None, *, attempt: int, hopeless: bool
     ) -> None:
         error = error or HeadraceError(f"message {message.uuid} was nacked {attempt} times")
         self._cursor.failures[message.receipt] = (error, attempt, hopeless)
-        self._progress.ring()
+        self._progress.notify()
 
     def release(self) -> None:
-        for offset in self._held:
-            heappush(self._cursor.returned, offset)
-            self._cursor.failures.pop(offset, None)
+        with _lock:
+            for offset in self._held:
+                heappush(self._cursor.returned, offset)
+                self._cursor.failures.pop(offset, None)
         self._held.clear()
-        self._log.changed.ring()
+        self._log.changed.notify()

@@ -1,34 +1,44 @@
 """A message router that loses nothing, keeps order by key and is fast untuned."""
 
 from headrace._backoff import Backoff
-from headrace._batches import in_batches
+from headrace._blocking import blocking
+from headrace._calling.batches import in_batches
+from headrace._calling.processes import in_processes
 from headrace._consume import consume
-from headrace._context import HandlerFunc, HandlerInfo, Middleware, current_handler
+from headrace._context import HandlerFunc, Middleware, current_handler
 from headrace._errors import (
+    ArgumentError,
+    ArgumentTypeError,
     BrokerError,
     CloseTimeoutError,
     HeadraceError,
-    PublishError,
+    LifecycleError,
+    MissingExtraError,
     Reject,
     RetryLater,
 )
-from headrace._handler import Handler
+from headrace._handler import Handler, HandlerStats
 from headrace._message import Message
-from headrace._observer import Observer
-from headrace._processes import in_processes
+from headrace._observer import HandlerInfo, HandlerState, Observer
 from headrace._router import Router
-from headrace.backend import Publisher, Subscriber, Subscription
+from headrace.backend._contract import Publisher, PublishError, Subscriber, Subscription
 
 __all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
     "Backoff",
     "BrokerError",
     "CloseTimeoutError",
     "Handler",
     "HandlerFunc",
     "HandlerInfo",
+    "HandlerState",
+    "HandlerStats",
     "HeadraceError",
+    "LifecycleError",
     "Message",
     "Middleware",
+    "MissingExtraError",
     "Observer",
     "PublishError",
     "Publisher",
@@ -37,6 +47,7 @@ __all__ = [
     "Router",
     "Subscriber",
     "Subscription",
+    "blocking",
     "consume",
     "current_handler",
     "in_batches",

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 
-from headrace._arguments import check_seconds
+from headrace._checks import check_seconds
 from headrace._errors import ArgumentError
 
 
@@ -40,5 +40,4 @@ class Backoff:
         return min(grown, self.maximum) * (1 - self.jitter * random.random())
 
 
-RECONNECT = Backoff(initial=0.05, maximum=2.0)
-"""The waits while a server is down."""
+DEFAULT_REDELIVERY = Backoff()

@@ -7,14 +7,15 @@ from time import monotonic
 import anyio
 import anyio.lowlevel
 
-from headrace._backoff import Backoff
+from headrace._backoff import DEFAULT_REDELIVERY, Backoff
+from headrace._context import Context, OrderBy, by_key
+from headrace._engine.flow import Flow
 from headrace._errors import CloseTimeoutError
-from headrace._flow import Flow
-from headrace._log import SparingLog, default_logger
+from headrace._handler import CLEAN_UP_GRACE
+from headrace._log import Log
+from headrace._loops import Notifier
 from headrace._message import Message
-from headrace._pipeline import CLEAN_UP_GRACE
-from headrace._source import DEFAULT_REDELIVERY, OrderBy, Source, by_key
-from headrace._tasks import Bell, Deadline, supervised
+from headrace._tasks import supervised
 from headrace.backend import Start, Subscriber
 
 
@@ -33,34 +34,31 @@ def consume(
     Ack or nack each one: the next of its key waits for that. Leaving the block commits what was
     acked and hands back the rest. The options are those of `Router.add_handler`.
     """
-    source = Source(
+    context = Context(
         subscriber=subscriber,
         topic=topic,
         group=group,
         start=start,
-        concurrency=1,
         order_by=order_by,
         prefetch=prefetch,
         redelivery=redelivery,
+        log=Log(topic=topic, group=group),
     )
-    return _Messages(source).opened()
+    context.check()
+    return _Messages(context).opened()
 
 
 class _Messages:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._flow: Flow | None = None
-        self._changed = Bell()
-        self._leaving = Deadline()
+        self._changed = Notifier()
         self._ended = False
         self._handed_over_at: float | None = None
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[AsyncIterator[Message]]:
-        def leave() -> None:
-            self._leaving.set(0)
-
-        async with supervised(self._serve, stop=leave, force=leave):
+        async with supervised(self._serve, lambda _: self._context.closing.set(0)):
             await self._changed.until(lambda: self._flow)
             yield self
 
@@ -77,31 +75,31 @@ class _Messages:
         while not self._ended:
             if (message := flow.take(now := monotonic())) is not None:
                 self._handed_over_at = now
-                flow.changed.ring()
+                flow.recheck()
                 return message
             await self._changed.wait()
         raise StopAsyncIteration
 
     async def _serve(self) -> None:
-        source = self._source
-        with self._leaving.scope() as subscribing:
-            async with source.subscribe() as subscription:
-                self._leaving.spare(subscribing)
-                log = SparingLog(default_logger(), topic=source.topic, group=source.group)
-                await self._run(Flow(source, subscription, log, settles_nacks=True))
+        context, changed = self._context, self._changed.notify
+        with context.closing.scope() as subscribing:
+            async with context.subscribe() as subscription:
+                context.closing.exempt(subscribing)
+                await self._run(
+                    Flow(context, subscription, on_runnable=changed, settles_nacks=True)
+                )
 
     async def _run(self, flow: Flow) -> None:
-        flow.hooks.runnable = self._changed.ring
-        with self._leaving.scope(CLEAN_UP_GRACE):
+        with self._context.closing.scope(CLEAN_UP_GRACE):
             async with flow.running():
                 self._flow = flow
-                self._changed.ring()
-                with self._leaving.scope():
+                self._changed.notify()
+                with self._context.closing.scope():
                     await flow.fill()
                 self._ended = True
-                self._changed.ring()
+                self._changed.notify()
         if flow.window.uncommitted:
             raise CloseTimeoutError(
-                f"{flow.window.uncommitted} ack(s) on {self._source.topic!r} could not be "
+                f"{flow.window.uncommitted} ack(s) on {self._context.topic!r} could not be "
                 "committed in time; those messages will come back"
             )

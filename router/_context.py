@@ -1,60 +1,159 @@
-"""What code can learn about the handler that it runs in."""
+"""A handler's settings, and the state that its parts share."""
 
-from __future__ import annotations
-
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
+from types import EllipsisType
+from typing import TypedDict
 
-from headrace._errors import LifecycleError, RetryLater
-from headrace._log import SparingLog
+from headrace._backoff import DEFAULT_REDELIVERY, Backoff
+from headrace._checks import check_backend, check_callable, check_count, check_subscription
+from headrace._errors import ArgumentTypeError, LifecycleError, RetryLater
+from headrace._log import Log
 from headrace._message import Message
+from headrace._observer import HandlerInfo, Observer
 from headrace._tasks import Deadline
-from headrace.backend import Publisher, Subscription
+from headrace._uuids import derived_uuid
+from headrace.backend import Publisher, Start, Subscriber, Subscription
 
 HandlerFunc = Callable[[Message], Awaitable[Sequence[Message]]]
 Middleware = Callable[[HandlerFunc], HandlerFunc]
+OrderBy = Callable[[Message], Hashable | Collection[Hashable] | None]
 
 
-@dataclass(frozen=True, slots=True)
-class HandlerInfo:
-    """A handler's names, and its publisher."""
-
-    name: str
-    group: str | None
-    subscriber_name: str
-    publisher_name: str | None
-    subscribe_topic: str
-    publish_topic: str | None
-    publisher: Publisher | None = field(repr=False)
+def by_key(message: Message) -> str | None:
+    """The default order."""
+    return message.key
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
-class HandlerContext:
-    """What the built-in middleware and wrappers may know beyond `HandlerInfo`.
+class ReadingOptions(TypedDict, total=False):
+    """The options of `Router.add_handler` that have nothing to do with outputs."""
+
+    subscriber: Subscriber | None
+    group: str | EllipsisType | None
+    start: Start | None
+    concurrency: int | None
+    order_by: OrderBy | EllipsisType | None
+    prefetch: int | None
+    redelivery: Backoff
+    middlewares: Iterable[Middleware]
+
+
+class Options(ReadingOptions, total=False):
+    """All the options of `Router.add_handler`."""
+
+    publish_to: str | None
+    publisher: Publisher | None
+    atomic: bool
+
+
+@dataclass(kw_only=True, eq=False)
+class Context:
+    """The options with their defaults filled in. `lowlevel.HandlerContext` is its public part.
+
+    One with no `subscriber` stands in where no handler runs: a worker process, or a unit test.
 
     Attributes:
         identity: The group, or for a private reader the name that its group would have had.
-        middlewares: All of them, outermost first.
-        router_publisher: The router's own backend, if it can publish.
         closing: Passes when the handler begins to stop.
         overdue: Passes when running calls are out of time.
     """
 
-    info: HandlerInfo
-    identity: str
-    concurrency: int
+    name: str = "<no handler>"
+    topic: str = "<no topic>"
+    identity: str = ""
+    subscriber: Subscriber | None = None
+    group: str | None = None
+    start: Start | None = None
+    concurrency: int = 1
+    order_by: OrderBy | None = by_key
+    prefetch: int | None = None
+    redelivery: Backoff = DEFAULT_REDELIVERY
+    publisher: Publisher | None = None
+    publish_to: str | None = None
     atomic: bool = False
-    router_publisher: Publisher | None
-    log: SparingLog
-    middlewares: Sequence[Middleware] = ()
+    router_publisher: Publisher | None = None
+    log: Log = field(default_factory=Log)
+    middlewares: list[Middleware] = field(default_factory=list)
+    observers: list[Observer] = field(default_factory=list)
     subscription: Subscription | None = None
     closing: Deadline = field(default_factory=Deadline)
     overdue: Deadline = field(default_factory=Deadline)
 
+    @cached_property
+    def info(self) -> HandlerInfo:
+        """What users are told of the handler."""
+        return HandlerInfo(
+            name=self.name,
+            group=self.group,
+            subscriber_name=_name_of(self.subscriber),
+            publisher_name=None if self.publisher is None else _name_of(self.publisher),
+            subscribe_topic=self.topic,
+            publish_topic=self.publish_to,
+            publisher=self.publisher,
+        )
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the handler has begun to stop."""
+        return self.closing.passed
+
+    def check(self) -> None:
+        """Require options that can work."""
+        check_backend("subscriber", self.subscriber, "subscribe")
+        check_subscription(self.topic, self.group, self.start)
+        check_count("concurrency", self.concurrency)
+        if self.order_by is not None:
+            check_callable("order_by, unless None,", self.order_by)
+        if self.prefetch is not None:
+            check_count("prefetch", self.prefetch)
+        if not isinstance(self.redelivery, Backoff):
+            raise ArgumentTypeError(f"redelivery must be a Backoff, not {self.redelivery!r}")
+
+    def subscribe(self) -> AbstractAsyncContextManager[Subscription]:
+        """Open a subscription with these options."""
+        assert self.subscriber is not None
+        return self.subscriber.subscribe(self.topic, group=self.group, start=self.start)
+
+    def keys_of(self, message: Message) -> tuple[Hashable, ...]:
+        """The distinct keys that order a message."""
+        if self.order_by is by_key:
+            return (message.key,) if message.key else ()
+        if self.order_by is None:
+            return ()
+        keys = self.order_by(message)
+        several = keys if isinstance(keys, list | tuple | set | frozenset) else (keys,)
+        return tuple({key for key in several if key is not None and key != ""})
+
+    def output_uuid(self, source: Message, index: int) -> str:
+        """The uuid of an output that has none. A repeated call repeats it."""
+        return derived_uuid(f"{self.identity}\0{source._uuid}\0{index}")
+
+    def fill_in(self, outputs: Sequence[Message], source: Message) -> list[Message]:
+        """The outputs, with the source's key and a repeatable uuid where they have none."""
+        result = list(outputs)
+        for index, output in enumerate(result):
+            if output._uuid is None or (output.key is None and source.key is not None):
+                # A copy, since the function may return the same object from every call.
+                output = output._copy_as(output._uuid or self.output_uuid(source, index))
+                result[index] = output
+                if output.key is None:
+                    output.key = source.key
+        return result
+
+    def tell_observers(self, event: str, *details: object) -> None:
+        """Call the method named `event` on each observer."""
+        for observer in self.observers:
+            try:
+                getattr(observer, event)(self.info, *details)
+            except Exception as error:
+                self.log.error("an observer failed", error)
+
     @contextmanager
-    def unless_closing(self) -> Iterator[None]:
+    def unless_stopping(self) -> Iterator[None]:
         """Cut a wait short when the handler begins to stop; the message spends no attempt."""
         with self.closing.scope() as scope:
             yield
@@ -62,19 +161,22 @@ class HandlerContext:
             raise RetryLater(0)
 
 
-running_handler: ContextVar[HandlerContext] = ContextVar("headrace.handler")
+running_context: ContextVar[Context] = ContextVar("headrace.handler")
 
 
-def handler_context() -> HandlerContext:
-    """The running handler's context. It is also set while its middleware is being composed."""
-    try:
-        return running_handler.get()
-    except LookupError:
-        raise LifecycleError(
-            "no handler is running here: call this from a handler's function or middleware"
-        ) from None
+def current_context() -> Context:
+    """The running handler's context, also while its middleware is composed; else a stand-in."""
+    return running_context.get(None) or Context()
 
 
 def current_handler() -> HandlerInfo:
     """The handler whose function or middleware is running. Anywhere else it is an error."""
-    return handler_context().info
+    if (context := running_context.get(None)) is None:
+        raise LifecycleError(
+            "no handler is running here: call this from a handler's function or middleware"
+        )
+    return context.info
+
+
+def _name_of(backend: object) -> str:
+    return type(inspect.unwrap(backend)).__name__  # type: ignore[arg-type]

@@ -1,14 +1,8 @@
-"""Everything that headrace raises, and the two verdicts that a function can raise."""
-
-from __future__ import annotations
+"""What headrace raises, and the two verdicts that a function can raise."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from headrace._message import Message
 
 
 class HeadraceError(Exception):
@@ -42,19 +36,6 @@ class BrokerError(HeadraceError):
         self.permanent = permanent
 
 
-class PublishError(BrokerError):
-    """The messages in `unsent` were not confirmed, though they may have been stored.
-
-    It is `permanent` when sending the same messages again cannot succeed.
-    """
-
-    def __init__(
-        self, reason: str, *, unsent: Iterable[Message] = (), permanent: bool = False
-    ) -> None:
-        super().__init__(reason, permanent=permanent)
-        self.unsent = list(unsent)
-
-
 class CloseTimeoutError(HeadraceError):
     """A close ran out of time. The messages that it names are unacked, and will come back."""
 
@@ -82,11 +63,6 @@ class RetryLater(HeadraceError):
 
     def __str__(self) -> str:
         return f"retry in {self.seconds:g} s"
-
-
-def is_hopeless(error: BaseException | None) -> bool:
-    """Whether the same message is bound to fail the same way again."""
-    return isinstance(error, Reject) or (isinstance(error, PublishError) and error.permanent)
 
 
 def printable(text: str) -> str:

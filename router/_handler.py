@@ -1,28 +1,41 @@
 """A handler's life: subscribe, run, pause, drain, stop."""
 
-from __future__ import annotations
-
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import partial
 
 from structlog.contextvars import bind_contextvars
 
-from headrace._arguments import check_instances
-from headrace._context import HandlerContext, HandlerFunc, Middleware, running_handler
-from headrace._errors import LifecycleError
-from headrace._function import Function
-from headrace._observer import Audience, Observer, State
-from headrace._pipeline import RELEASE_GRACE, Pipeline, compose
+from headrace._calling.function import Function, as_handler
+from headrace._checks import check_instances
+from headrace._context import Context, HandlerFunc, Middleware, running_context
+from headrace._engine.atomic import AtomicOutputs
+from headrace._engine.flow import Flow
+from headrace._engine.outputs import Outputs
+from headrace._engine.workers import Workers
+from headrace._errors import ArgumentTypeError, HeadraceError, LifecycleError
+from headrace._loops import EventLoop, Notifier
+from headrace._message import Message
+from headrace._observer import HandlerState
 from headrace._resources import Resources
-from headrace._source import Source
-from headrace._tasks import STRAYS_AS_ERRORS, Bell, EventLoop
+from headrace._tasks import CatchUnexpectedCancel
 from headrace.backend import Backlog, ChecksConnection, ReportsBacklog, Subscription
+
+# Once calls are out of time, clean-up gets five more seconds. Each step must end by its own mark,
+# so that one that hangs leaves time for the next.
+PUBLISH_GRACE = 1.5
+COMMIT_GRACE = 2.5
+RELEASE_GRACE = 4.0
+PLUGIN_GRACE = 4.5
+CLEAN_UP_GRACE = 5.0
+
+_NAMED_CALLS = 10
 
 
 @dataclass(frozen=True, slots=True)
 class HandlerStats:
-    """A handler's counts in this process.
+    """A handler's figures in this process.
 
     Attributes:
         received: Messages fetched.
@@ -30,6 +43,8 @@ class HandlerStats:
         nacked: Attempts that ended without an ack.
         running: Calls in progress.
         waiting: Messages held that wait for a worker, a key, a back-off or their publish.
+        backing_off: Those of them that wait for another attempt, and so hold up their keys.
+        longest_call: For how many seconds the oldest call in progress has run.
     """
 
     received: int = 0
@@ -37,46 +52,44 @@ class HandlerStats:
     nacked: int = 0
     running: int = 0
     waiting: int = 0
+    backing_off: int = 0
+    longest_call: float = 0.0
 
 
 class Handler:
     """A function wired to a topic. `Router.add_handler` makes one.
 
-    `stop`, `pause` and `resume` are plain calls, safe from any thread.
+    `stop`, `pause`, `resume` and `stats` are plain calls, safe from any thread.
     """
+
+    _workers: Workers
 
     def __init__(
         self,
         function: Function,
-        source: Source,
-        context: HandlerContext,
+        context: Context,
         *,
-        observers: Sequence[Observer],
         close_timeout: float,
-        on_end: Callable[[Handler], None],
+        on_end: Callable[["Handler"], None],
     ) -> None:
         self._function = function
-        self._source = source
         self._context = context
-        self._observers = observers
-        self._audience = Audience(observers, context.info, context.log)
         self._close_timeout = close_timeout
         self._on_end = on_end
-        self._middlewares: list[Middleware] = []
-        self._state: State = "new"
-        self._changed = Bell()
-        self._loop: EventLoop | None = None
-        self._pipeline: Pipeline | None = None
+        self._state: HandlerState = "new"
+        self._changed = Notifier()
+        self._loop: EventLoop | None = None  # set at launch
+        self._flow: Flow | None = None  # set once subscribed
         self._error: Exception | None = None
-        self._launched = self._started = self._paused = self._stopping = self._ended = False
+        self._started = self._paused = self._stopping = self._ended = False
 
     @property
     def name(self) -> str:
         """The name that it has in its router."""
-        return self._context.info.name
+        return self._context.name
 
     @property
-    def state(self) -> State:
+    def state(self) -> HandlerState:
         """One of new, running, paused, stalled, reconnecting, stopping, stopped and failed."""
         return self._state
 
@@ -85,7 +98,7 @@ class Handler:
         check_instances("middleware", middlewares)
         if self._launched:
             raise LifecycleError(f"handler {self.name!r} has started: add middleware before that")
-        self._middlewares += middlewares
+        self._context.middlewares += middlewares
 
     def stop(self) -> None:
         """Begin to drain, as a close does. Once it has stopped, its name is free again."""
@@ -110,38 +123,45 @@ class Handler:
         await self._changed.until(lambda: self._ended)
 
     def stats(self) -> HandlerStats:
-        """Its counts at this moment."""
-        if self._pipeline is None:
+        """Its figures at this moment."""
+        if (flow := self._flow) is None:
             return HandlerStats()
-        flow = self._pipeline.flow
+        if self._ended:
+            return HandlerStats(flow.received, flow.acked, flow.nacked)
         running = flow.window.running
-        waiting = 0 if self._ended else max(flow.window.held - running, 0)
-        return HandlerStats(flow.received, flow.acked, flow.nacked, running, waiting)
+        return HandlerStats(
+            *(flow.received, flow.acked, flow.nacked, running),
+            waiting=max(flow.window.held - running, 0),
+            backing_off=len(flow.backing_off),
+            longest_call=self._workers.longest_call,
+        )
 
     async def backlog(self) -> Backlog | None:
         """What its group has left to do, or None if the backend cannot tell."""
-        source = self._source
-        if source.group is None or not isinstance(source.subscriber, ReportsBacklog):
+        context = self._context
+        if context.group is None or not isinstance(context.subscriber, ReportsBacklog):
             return None
-        return await source.subscriber.backlog(source.topic, source.group)
+        return await context.subscriber.backlog(context.topic, context.group)
 
     def __repr__(self) -> str:
-        return f"<Handler {self.name!r} on {self._source.topic!r}, {self._state}>"
+        return f"<Handler {self.name!r} on {self._context.topic!r}, {self._state}>"
 
     # The rest is the router's side.
 
+    @property
+    def _launched(self) -> bool:
+        return self._loop is not None
+
     def _launch(self, outer: Sequence[Middleware]) -> None:
-        self._launched = True
         self._loop = EventLoop()
-        self._context.middlewares = (*outer, *self._middlewares)
+        self._context.middlewares[:0] = outer
 
     async def _run(self, resources: Resources) -> None:
         """Subscribe, wait for `_start`, and work until stopped. An error is kept in `_error`."""
-        context, source = self._context, self._source
-        running_handler.set(context)
-        bind_contextvars(handler=self.name, topic=source.topic)
+        running_context.set(self._context)
+        bind_contextvars(handler=self.name, topic=self._context.topic)
         try:
-            with STRAYS_AS_ERRORS, context.overdue.scope(RELEASE_GRACE):
+            with CatchUnexpectedCancel(), self._context.overdue.scope(RELEASE_GRACE):
                 await self._subscribe_and_work(resources)
         except Exception as error:
             self._error = self._error or error
@@ -149,49 +169,57 @@ class Handler:
             self._end()
 
     async def _subscribe_and_work(self, resources: Resources) -> None:
-        context, source = self._context, self._source
-        handle = self._function.as_handler(context.identity, source.concurrency)
-        handle = compose(handle, context.middlewares)
-        # A stop cuts subscribing short. Once subscribed, the pipeline decides what it cuts short.
+        context = self._context
+        handle = _compose(as_handler(self._function, context), context.middlewares)
+        # A stop cuts subscribing short. Once subscribed, `_work` decides what it cuts short.
         with context.closing.scope() as subscribing:
-            publisher: object = context.info.publisher
-            if publisher is not source.subscriber and isinstance(publisher, ChecksConnection):
+            publisher: object = context.publisher
+            if publisher is not context.subscriber and isinstance(publisher, ChecksConnection):
                 await publisher.check_connection()
             async with (
-                resources.using([*context.middlewares, self._function.signature.func]),
-                source.subscribe() as subscription,
+                resources.using([*context.middlewares, self._function.func]),
+                context.subscribe() as context.subscription,
             ):
-                context.closing.spare(subscribing)
-                await self._work(subscription, handle)
+                context.closing.exempt(subscribing)
+                await self._work(context.subscription, handle)
 
     async def _work(self, subscription: Subscription, handle: HandlerFunc) -> None:
-        self._context.subscription = subscription
-        pipeline = Pipeline(self._source, subscription, handle, self._context, self._audience)
-        pipeline.flow.hooks.health = self._update_state
-        self._pipeline = pipeline
-        self._connect_observers()
-        self._changed.ring()
+        """Work until the handler is closing, then drain the stages from the inside out."""
+        context = self._context
+        flow = Flow(
+            context, subscription, on_runnable=lambda: workers.wake(), on_health=self._update_state
+        )
+        outputs = (AtomicOutputs if context.atomic else Outputs)(flow, context)
+        workers: Workers = Workers(flow, handle, outputs, context.log)
+        self._workers, self._flow = workers, flow
+        self._changed.notify()
         await self._changed.until(lambda: self._started or self._stopping)
-        pipeline.hold(self._paused or self._stopping)
-        await pipeline.run(self._source_ended)
+        self._pause(self._paused)
+        async with AsyncExitStack() as stages:
+            for stage, grace in ((flow, COMMIT_GRACE), (outputs, PUBLISH_GRACE), (workers, 0.0)):
+                stages.enter_context(context.overdue.scope(grace))
+                await stages.enter_async_context(stage.running())
+            with context.closing.scope():
+                await self._fetch_to_the_end(flow)
+        if not context.stopping:
+            raise HeadraceError("one of the handler's tasks was cancelled from outside")
 
-    def _connect_observers(self) -> None:
-        if self._observers and self._pipeline is not None:
-            self._pipeline.flow.hooks.settled = partial(self._audience.tell, "settled")
+    async def _fetch_to_the_end(self, flow: Flow) -> None:
+        try:
+            await flow.fill()
+        except Exception as error:
+            self._error = error
+        if self._error is None and not self._stopping:
+            self._context.log.warning("stopping, since the subscriber has closed or has no more")
+        self._stop(self._close_timeout)
 
     async def _wait_subscribed(self) -> None:
-        await self._changed.until(lambda: self._pipeline is not None or self._ended)
+        await self._changed.until(lambda: self._flow is not None or self._ended)
 
     def _start(self) -> None:
         if not self._stopping and not self._ended:
             self._started = True
             self._update_state()
-
-    def _source_ended(self, error: Exception | None) -> None:
-        self._error = error
-        if error is None and not self._stopping:
-            self._context.log.warning("stopping, since the subscriber has closed or has no more")
-        self._stop(self._close_timeout)
 
     def _stop(self, timeout: float) -> None:
         if self._ended:
@@ -206,8 +234,8 @@ class Handler:
 
     def _pause(self, paused: bool) -> None:
         self._paused = paused
-        if self._pipeline is not None:
-            self._pipeline.hold(paused or self._stopping)
+        if self._flow is not None:
+            self._flow.pause(paused or self._stopping)
         self._update_state()
 
     def _end(self) -> None:
@@ -216,7 +244,17 @@ class Handler:
         self._on_end(self)
 
     def _unfinished(self) -> str:
-        undone = [] if self._pipeline is None else self._pipeline.unfinished()
+        """In words, what a close that ran out of time has left undone."""
+        if self._flow is None:
+            return ""
+        undone = []
+        if calls := self._workers.interrupted:
+            more = f" and {len(calls) - _NAMED_CALLS} more" if len(calls) > _NAMED_CALLS else ""
+            undone.append(f"was still running {', '.join(calls[:_NAMED_CALLS])}{more}")
+        if n := self._flow.window.unpublished:
+            undone.append(f"had not published the outputs of {n} message(s), lost if acked early")
+        if n := self._flow.window.uncommitted:
+            undone.append(f"had not committed {n} ack(s)")
         return f"handler {self.name!r} {' and '.join(undone)}" if undone else ""
 
     def _on_loop(self, function: Callable[..., None], *args: object) -> None:
@@ -228,18 +266,36 @@ class Handler:
     def _update_state(self) -> None:
         if (state := self._derive_state()) != self._state:
             self._state = state
-            self._audience.tell("state_changed", state)
-        self._changed.ring()
+            self._context.tell_observers("state_changed", state)
+        self._changed.notify()
 
-    def _derive_state(self) -> State:
+    def _derive_state(self) -> HandlerState:
         if self._ended:
             return "stopped" if self._error is None else "failed"
         if self._stopping:
             return "stopping"
-        if self._pipeline is None or not self._started:
+        if self._flow is None or not self._started:
             return "new"
         if self._paused:
             return "paused"
-        if self._pipeline.flow.link.down:
+        if self._flow.broker.down:
             return "reconnecting"
-        return "stalled" if self._pipeline.flow.stalled else "running"
+        return "stalled" if self._flow.stalled else "running"
+
+
+def _compose(handle: HandlerFunc, middlewares: Sequence[Middleware]) -> HandlerFunc:
+    """Wrap `handle` in the middlewares, the first outermost. The result is an `async def`."""
+    for middleware in reversed(middlewares):
+        handle = middleware(handle)
+        if not callable(handle):
+            raise ArgumentTypeError(
+                f"the middleware {middleware!r} must take a handler function and return one, "
+                f"but returned {type(handle).__name__}"
+            )
+    if inspect.iscoroutinefunction(handle):
+        return handle
+
+    async def as_coroutine(message: Message) -> Sequence[Message]:
+        return await handle(message)
+
+    return as_coroutine

@@ -1,8 +1,11 @@
 """Logging for things that can happen thousands of times a second."""
 
+import atexit
+import threading
 import time
 import traceback
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 import structlog
@@ -10,60 +13,104 @@ from structlog.typing import FilteringBoundLogger as Logger
 
 from headrace._errors import describe, printable
 
-__all__ = ["Logger", "SparingLog", "default_logger", "error_fields"]
+__all__ = ["Log", "Logger", "Sink", "router_sink"]
 
 _BURST = 5
 _SECONDS_PER_LINE = 10.0
 
 
-def default_logger() -> Logger:
-    """A logger that follows the program's structlog configuration."""
-    logger: Logger = structlog.get_logger("headrace")
-    return logger
+class Log:
+    """Logs an event's first five lines, then one every ten seconds with a count of the rest.
 
-
-def error_fields(error: BaseException) -> dict[str, str]:
-    """An error and its traceback, as log fields.
-
-    The traceback is rendered here, since structlog's default renderer would print every frame's
-    local variables, and with them passwords and payloads.
+    `fields` go on every line. It writes to the logger of the router in which it was made, else of
+    the router in which it is used, else to structlog's `headrace` logger. It never raises.
     """
-    return {
-        "error": describe(error),
-        "exception": "".join(traceback.format_exception(error)).rstrip(),
-    }
 
-
-class SparingLog:
-    """Logs an event's first few lines, then one every ten seconds with a count of the rest."""
-
-    def __init__(self, logger: Logger, **fields: object) -> None:
-        self._logger = logger
+    def __init__(self, **fields: object) -> None:
         self._fields = fields
-        self._events: dict[str, tuple[float, int]] = {}
+        self._sink = router_sink.get(None)
+        self._quiet_until: dict[str, float] = {}
 
     def info(self, event: str, **fields: Any) -> None:
+        """Log what is worth knowing."""
         self._write("info", event, None, fields)
 
     def warning(self, event: str, cause: BaseException | None = None, /, **fields: Any) -> None:
+        """Log a fault that is being ridden out, with the traceback of `cause`."""
         self._write("warning", event, cause, fields)
 
     def error(self, event: str, cause: BaseException | None = None, /, **fields: Any) -> None:
+        """Log a fault that somebody must look at, with the traceback of `cause`."""
         self._write("error", event, cause, fields)
 
     def _write(
         self, level: str, event: str, cause: BaseException | None, fields: dict[str, Any]
     ) -> None:
-        now = time.monotonic()
-        paid_until, suppressed = self._events.get(event, (now, 0))
-        if paid_until - now > (_BURST - 1) * _SECONDS_PER_LINE:
-            self._events[event] = (paid_until, suppressed + 1)
+        sink, now = self._sink or router_sink.get(_default_sink), time.monotonic()
+        fields = self._fields | fields
+        quiet_until = self._quiet_until.get(event, now)
+        if quiet_until - now > (_BURST - 1) * _SECONDS_PER_LINE:
+            sink.suppress((self, event), level, fields)
             return
-        self._events[event] = (max(paid_until, now) + _SECONDS_PER_LINE, 0)
-        if suppressed:
-            fields["similar_lines_suppressed"] = suppressed
+        self._quiet_until[event] = max(quiet_until, now) + _SECONDS_PER_LINE
         if cause is not None:
-            fields |= error_fields(cause)
-        fields = {k: printable(v) if type(v) is str else v for k, v in fields.items()}
-        with suppress(Exception):  # A log that cannot be written must not stop the messages.
-            getattr(self._logger, level)(event, **(self._fields | fields))
+            # Rendered here, since structlog's default renderer would print every frame's local
+            # variables, and with them passwords and payloads.
+            trace = "".join(traceback.format_exception(cause)).rstrip()
+            fields |= {"error": describe(cause), "exception": trace}
+        sink.write((self, event), level, fields)
+
+
+class Sink:
+    """A logger, and the lines that its logs have suppressed.
+
+    Of each event it keeps the latest such line and a count. A timer writes those, so that the end
+    of a flood is counted too. It is a thread, since a log may be used where no event loop runs.
+    """
+
+    def __init__(self, logger: Logger | None = None) -> None:
+        self._logger = structlog.get_logger("headrace") if logger is None else logger
+        self._suppressed: dict[tuple[Log, str], tuple[int, Logger, str, dict[str, Any]]] = {}
+        self._timer: threading.Timer | None = None
+
+    def log(self, **fields: object) -> Log:
+        """A log that writes here, wherever it is used."""
+        log = Log(**fields)
+        log._sink = self
+        return log
+
+    def write(self, kind: tuple[Log, str], level: str, fields: dict[str, Any]) -> None:
+        """Write a line, with the count of those of its kind that were suppressed."""
+        _emit(kind[1], self._suppressed.pop(kind, (0,))[0], self._logger, level, fields)
+
+    def suppress(self, kind: tuple[Log, str], level: str, fields: dict[str, Any]) -> None:
+        """Keep a line back, in place of any earlier one of its kind."""
+        count, logger, *_ = self._suppressed.pop(kind, None) or (0, self._logger.bind())
+        self._suppressed[kind] = (count + 1, logger, level, fields)
+        if self._timer is None or not self._timer.is_alive():  # It does not survive a fork.
+            self._timer = timer = threading.Timer(_SECONDS_PER_LINE, self.flush)
+            timer.daemon = True
+            with suppress(RuntimeError):  # No thread can start once the program is exiting.
+                timer.start()
+
+    def flush(self) -> None:
+        """Write the lines that were kept back."""
+        timer, self._timer = self._timer, None
+        if timer is not None:
+            timer.cancel()
+        for kind in list(self._suppressed):
+            if line := self._suppressed.pop(kind, None):
+                _emit(kind[1], line[0] - 1, *line[1:])
+
+
+def _emit(event: str, suppressed: int, logger: Logger, level: str, fields: dict[str, Any]) -> None:
+    fields = {name: printable(v) if type(v) is str else v for name, v in fields.items()}
+    if suppressed:
+        fields["similar_lines_suppressed"] = suppressed
+    with suppress(Exception):  # A log that cannot be written must not stop the messages.
+        getattr(logger, level)(event, **fields)
+
+
+router_sink: ContextVar[Sink] = ContextVar("headrace.sink")
+_default_sink = Sink()
+atexit.register(_default_sink.flush)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
 from headrace import _json
-from headrace._arguments import check_callable, check_name, check_seconds
+from headrace._checks import check_callable, check_name, check_seconds
 from headrace._errors import ArgumentError, ArgumentTypeError
 from headrace._uuids import random_uuid
-
-if TYPE_CHECKING:
-    from headrace._delivery import Delivery
 
 T = TypeVar("T")
 
@@ -21,6 +18,28 @@ REQUEUED_FOR = "_headrace_requeued_for"
 
 _verdict_lock = threading.Lock()
 _allocate = object.__new__
+
+
+class Delivery(Protocol):
+    """A fetched message's stay in this process, over all its attempts.
+
+    Attributes:
+        fetched: The message as the backend gave it. Copy it before changing it.
+        retries: How many calls middleware has repeated in place. Add to it to be in the metrics.
+        poisoned: Set it when the message is acked only because it was moved to a poison topic.
+    """
+
+    fetched: Message
+    retries: int
+    poisoned: bool
+
+
+class _Holder(Delivery, Protocol):
+    """A delivery, with the ways in which its messages reach the engine."""
+
+    def decided(self, message: Message) -> None: ...
+
+    def withdraw(self, unless_started: bool) -> bool: ...
 
 
 class Message:
@@ -78,7 +97,7 @@ class Message:
         self._acked: bool | None = None
         self._delay: float | None = None
         self._callbacks: list[Callable[[bool], Awaitable[object] | None]] | None = None
-        self._delivery: Delivery | None = None
+        self._delivery: _Holder | None = None
         self._withdrawn = False
 
     @classmethod
@@ -106,7 +125,7 @@ class Message:
         deliveries: int | None = None,
     ) -> Message:
         """For backends: a message as it was fetched. Nothing is checked or copied."""
-        # This runs twice for each message, and takes half as long without `__init__`.
+        # This runs for each message, and takes half as long without `__init__`.
         message = _allocate(Message)
         message.payload = payload
         message.metadata = metadata or {}
@@ -123,7 +142,10 @@ class Message:
 
     @property
     def uuid(self) -> str:
-        """The message's identity. If none was given, a random one is made on first use."""
+        """The message's identity. If none was given, a random one is made when it is first read.
+
+        So do not read an output's: unread, it gets one that a repeated call repeats.
+        """
         if self._uuid is None:
             self._uuid = random_uuid()
         return self._uuid
@@ -131,6 +153,16 @@ class Message:
     @uuid.setter
     def uuid(self, uuid: str) -> None:
         self._uuid = check_name("uuid", uuid)
+
+    @property
+    def acked(self) -> bool | None:
+        """True once this attempt is acked, False once it is nacked, and None before that."""
+        return self._acked
+
+    @property
+    def withdrawn(self) -> bool:
+        """Whether the message has passed to another consumer, as it can during any wait."""
+        return (self if self._delivery is None else self._delivery.fetched)._withdrawn
 
     @overload
     def json(self, type: type[T]) -> T: ...
@@ -168,13 +200,10 @@ class Message:
         With `unless_started`, a message whose call is running, or that is acked and about to be
         committed, is left alone. Returns whether the message is withdrawn.
         """
-        delivery = self._delivery
-        if delivery is None:
-            self._withdrawn = True
-        elif not (unless_started and delivery.started):
-            delivery.flow.withdraw(delivery)
-            return True
-        return self._withdrawn
+        if self._delivery is not None:
+            return self._delivery.withdraw(unless_started)
+        self._withdrawn = True
+        return True
 
     def __repr__(self) -> str:
         return f"<Message uuid={self._uuid!r} key={self.key!r}, {len(self.payload)} bytes>"
@@ -184,6 +213,29 @@ class Message:
         twin.to = self.to
         return twin
 
+    def _for_attempt(self) -> Message:
+        """A fresh copy of a fetched message. It is spelt out, as it runs for each message."""
+        twin = _allocate(Message)
+        twin.payload = self.payload
+        twin.metadata = self.metadata.copy()
+        twin.key = self.key
+        twin.attempt = 1
+        twin.deliveries = self.deliveries
+        twin.published_at = self.published_at
+        twin.receipt = self.receipt
+        twin._uuid = self._uuid or self.uuid
+        twin._delivery = self._delivery
+        twin.to = twin.last_error = twin._acked = twin._delay = twin._callbacks = None
+        twin._withdrawn = False
+        return twin
+
+    def _default_to(self, acked: bool) -> bool:
+        """The verdict: `acked`, unless `ack` or `nack` was called first."""
+        with _verdict_lock:
+            if self._acked is None:
+                self._acked = acked
+            return self._acked
+
     def _decide(self, acked: bool, delay: float | None) -> bool:
         with _verdict_lock:
             if self._acked is not None:
@@ -191,8 +243,21 @@ class Message:
             self._delay = delay
             self._acked = acked
         if self._delivery is not None:
-            self._delivery.flow.decided(self)
+            self._delivery.decided(self)
         return True
+
+
+def delivery_of(message: Message) -> Delivery | None:
+    """The delivery that `message` is an attempt of, or None if no router or `consume` gave it."""
+    return message._delivery
+
+
+def size_of(message: Message) -> int:
+    """About how many bytes the message holds."""
+    size = len(message.payload) + len(message._uuid or "") + len(message.key or "")
+    if metadata := message.metadata:
+        size += sum(map(len, metadata)) + sum(map(len, metadata.values()))
+    return size
 
 
 def check_outgoing(messages: Sequence[object]) -> None:

@@ -1,19 +1,28 @@
 """Watching a router from outside the message's path."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
-from headrace._context import HandlerInfo
 from headrace._message import Message
+from headrace.backend import Publisher
 
-if TYPE_CHECKING:
-    from headrace._log import SparingLog
-
-State = Literal[
+HandlerState = Literal[
     "new", "running", "paused", "stalled", "reconnecting", "stopping", "stopped", "failed"
 ]
+
+
+@dataclass(frozen=True, slots=True)
+class HandlerInfo:
+    """A handler's names, and its publisher."""
+
+    name: str
+    group: str | None
+    subscriber_name: str
+    publisher_name: str | None
+    subscribe_topic: str
+    publish_topic: str | None
+    publisher: Publisher | None = field(repr=False)
 
 
 class Observer:
@@ -36,22 +45,5 @@ class Observer:
     def settled(self, handler: HandlerInfo, message: Message, acked: bool) -> None:
         """An attempt has ended, its outputs published."""
 
-    def state_changed(self, handler: HandlerInfo, state: State) -> None:
+    def state_changed(self, handler: HandlerInfo, state: HandlerState) -> None:
         """The handler's `state` has a new value."""
-
-
-class Audience:
-    """Tells a router's observers about one handler."""
-
-    def __init__(self, observers: Sequence[Observer], info: HandlerInfo, log: SparingLog) -> None:
-        self._observers = observers
-        self._info = info
-        self._log = log
-
-    def tell(self, event: str, *details: object) -> None:
-        """Call the method named `event` on each observer."""
-        for observer in self._observers:
-            try:
-                getattr(observer, event)(self._info, *details)
-            except Exception as error:
-                self._log.error("an observer failed", error)

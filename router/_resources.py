@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import anyio
 from anyio.abc import TaskGroup
 
-from headrace._tasks import Bell
+from headrace._loops import Notifier
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class Resources:
         self._tasks = tasks
         self._on_error = on_error
         self._uses: dict[int, _Use] = {}
-        self._changed = Bell()
+        self._changed = Notifier()
 
     @asynccontextmanager
     async def using(self, candidates: Iterable[object]) -> AsyncIterator[None]:
@@ -59,7 +59,7 @@ class Resources:
             use.users -= 1
             if not use.users and not use.entered:
                 use.scope.cancel()
-            self._changed.ring()
+            self._changed.notify()
             await self._changed.until(lambda: use.users or use.ended)
 
     async def _hold(self, resource: AbstractAsyncContextManager[object], use: _Use) -> None:
@@ -67,7 +67,7 @@ class Resources:
             with use.scope:
                 async with resource:
                     use.entered = True
-                    self._changed.ring()
+                    self._changed.notify()
                     await self._changed.until(lambda: not use.users)
         except Exception as error:
             if use.entered:
@@ -77,4 +77,4 @@ class Resources:
         finally:
             use.ended = True
             del self._uses[id(resource)]
-            self._changed.ring()
+            self._changed.notify()

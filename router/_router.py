@@ -1,28 +1,63 @@
-"""The router: what users build their services from."""
+"""The router: what users build their services from.
+
+A run goes through phases. It starts by entering the plugins and subscribing every handler, and only
+then lets any fetch. A close drains the handlers, leaves the plugins and closes the backends, each
+step by a deadline. All this happens in a task of its own, beside the caller's.
+"""
 
 from __future__ import annotations
 
+import inspect
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
-from types import EllipsisType, MappingProxyType, TracebackType
-from typing import Any, Self, TypeVar, Unpack, cast
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass, field
+from types import EllipsisType, MappingProxyType
+from typing import Any, Literal, Self, TypeVar, Unpack, cast
 
-from headrace._arguments import check_backend, check_instances, check_name, check_seconds
-from headrace._backoff import Backoff
-from headrace._context import HandlerContext, HandlerInfo, Middleware
-from headrace._errors import ArgumentError, ArgumentTypeError, LifecycleError
-from headrace._function import Function
-from headrace._handler import Handler
-from headrace._lifecycle import Lifecycle
-from headrace._log import Logger, SparingLog, default_logger
+import anyio
+
+from headrace._backoff import DEFAULT_REDELIVERY, Backoff
+from headrace._calling.function import Function
+from headrace._checks import check_backend, check_instances, check_name, check_seconds
+from headrace._context import Context, Middleware, Options, OrderBy, ReadingOptions, by_key
+from headrace._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CloseTimeoutError,
+    LifecycleError,
+    describe,
+)
+from headrace._handler import CLEAN_UP_GRACE, PLUGIN_GRACE, Handler
+from headrace._log import Log, Logger, Sink, router_sink
+from headrace._loops import Notifier
 from headrace._observer import Observer
-from headrace._options import Options, ReadingOptions, source_for
-from headrace._source import DEFAULT_REDELIVERY, OrderBy
-from headrace._tasks import raise_all, supervised
+from headrace._resources import Resources
+from headrace._tasks import Deadline, raise_all, supervised, task_group
 from headrace.backend import Publisher, Start, Subscriber
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_Phase = Literal["new", "starting", "running", "closing", "closed"]
+
+_enclosing: ContextVar[tuple[Router, ...]] = ContextVar("headrace.routers", default=())
+_NO_PUBLISHER: Any = object()
+
+
+@dataclass(frozen=True, slots=True)
+class RouterContext:
+    """What plugins may know of a router.
+
+    Attributes:
+        log: Writes to the router's logger, with its name.
+        middlewares: For the handlers that have yet to start, outermost first. It may be changed.
+        plugins: In the order in which they are called.
+    """
+
+    log: Log
+    middlewares: list[Middleware] = field(default_factory=list)
+    plugins: list[Callable[[Router], object]] = field(default_factory=list)
 
 
 class Router:
@@ -34,7 +69,7 @@ class Router:
         close_timeout: How long a close waits for running calls.
         close_when_idle: Close when the last handler has stopped.
         close_pubsubs: Close every publisher and subscriber at the end of a close.
-        logger: A structlog logger to use in place of the default one.
+        logger: A structlog logger for it and its backends, in place of the default one.
     """
 
     def __init__(
@@ -55,13 +90,20 @@ class Router:
         self._pubsub = pubsub
         self._publisher = cast(Publisher, pubsub) if _publishes(pubsub) else None
         self._close_timeout = check_seconds("close_timeout", close_timeout, allow_zero=True)
+        self._close_when_idle = close_when_idle
         self._close_pubsubs = close_pubsubs
-        self._logger = default_logger() if logger is None else logger
+        self._sink = Sink(logger)
+        self._context = RouterContext(self._sink.log(router=name))
+        self._handlers: dict[str, Handler] = {}
         self._observers: list[Observer] = []
-        self._log = SparingLog(self._logger, router=name)
-        self._life = Lifecycle(
-            name, self._log, close_timeout=close_timeout, close_when_idle=close_when_idle
-        )
+        self._backends: dict[int, Publisher | Subscriber] = {}
+        self._phase: _Phase = "new"
+        self._has_run = False
+        self._changed = Notifier()
+        self._closing, self._overdue = Deadline(), Deadline()
+        self._errors: list[Exception] = []
+        self._unfinished: list[str] = []
+        self._timeout_error: CloseTimeoutError | None = None
         self._own(pubsub)
 
     @property
@@ -72,17 +114,17 @@ class Router:
     @property
     def handlers(self) -> Mapping[str, Handler]:
         """A snapshot of the handlers, by name. One that stopped before the close is not in it."""
-        return MappingProxyType(dict(self._life.handlers))
+        return MappingProxyType(dict(self._handlers))
 
     @property
     def is_running(self) -> bool:
         """Whether it has started, and no close has begun."""
-        return self._life.phase == "running"
+        return self._phase == "running"
 
     @property
     def is_closed(self) -> bool:
         """Whether a close has ended."""
-        return self._life.phase == "closed"
+        return self._phase == "closed"
 
     def add_handler(
         self,
@@ -125,33 +167,50 @@ class Router:
             atomic: Store the outputs and the ack in one step, so that each output is stored
                 exactly once. Only from Redis to the same Redis.
         """
-        if publisher is not None:
-            check_backend("publisher", publisher, "publish")
-        else:
-            publisher = self._publisher
-        if publish_to is not None:
-            check_name("publish_to", publish_to)
-            if publisher is None:
-                raise ArgumentError(
-                    f"handler {name!r} has publish_to but nothing to publish with: "
-                    "pass publisher=, or give the Router a pubsub"
-                )
-        return self._add(
-            name,
-            func,
-            topic,
-            publisher,
-            publish_to,
-            atomic,
+        self._require_open("add a handler")
+        if check_name("a handler's name", name) in self._handlers:
+            raise ArgumentError(
+                f"router {self.name!r} already has a handler named {name!r}: choose another "
+                "name, or stop that one and await its wait_stopped()"
+            )
+        publisher = self._publisher_for(name, publisher, publish_to)
+        if subscriber is None and (subscriber := cast(Subscriber | None, self._pubsub)) is None:
+            raise ArgumentError(
+                f"nothing can read {topic!r}: pass subscriber=, or give the Router a pubsub"
+            )
+        if not isinstance(middlewares, Iterable):
+            raise ArgumentTypeError("middlewares must be a list: put the middleware in brackets")
+        # A wrapper, such as `in_batches`, suggests the settings that suit it.
+        suggested = getattr(func, "__dict__", {}).get("handler_defaults", {})
+        default_group = f"{self.name}.{name}"
+        group = default_group if group is ... else group
+        context = Context(
+            name=name,
+            topic=topic,
+            identity=group or default_group,
             subscriber=subscriber,
             group=group,
             start=start,
-            concurrency=concurrency,
-            order_by=order_by,
+            concurrency=suggested.get("concurrency", 1) if concurrency is None else concurrency,
+            order_by=suggested.get("order_by", by_key) if order_by is ... else order_by,
             prefetch=prefetch,
             redelivery=redelivery,
-            middlewares=middlewares,
+            publisher=publisher,
+            publish_to=publish_to,
+            atomic=atomic,
+            router_publisher=self._publisher,
+            log=self._sink.log(router=self.name, handler=name, topic=topic),
+            observers=list(self._observers),
         )
+        context.check()
+        handler = Handler(
+            Function(func), context, close_timeout=self._close_timeout, on_end=self._handler_ended
+        )
+        handler.add_middleware(*middlewares)
+        self._handlers[name] = handler
+        self._own(subscriber)
+        self._own(context.publisher)
+        return handler
 
     def add_no_publisher_handler(
         self, name: str, func: Callable[..., Any], *, topic: str, **options: Unpack[ReadingOptions]
@@ -161,7 +220,7 @@ class Router:
             raise ArgumentTypeError(
                 f"add_no_publisher_handler takes no {min(unknown)}=: see add_handler"
             )
-        return self._add(name, func, topic, None, None, False, **options)
+        return self.add_handler(name, func, topic=topic, publisher=_NO_PUBLISHER, **options)
 
     def handler(self, name: str, *, topic: str, **options: Unpack[Options]) -> Callable[[F], F]:
         """`add_handler` as a decorator, which gives the function back unchanged."""
@@ -175,8 +234,8 @@ class Router:
     def add_middleware(self, *middlewares: Middleware) -> None:
         """Wrap every handler that starts from now on. The first added is outermost."""
         check_instances("middleware", middlewares)
-        self._life.require_open("add middleware")
-        self._life.middlewares += middlewares
+        self._require_open("add middleware")
+        self._context.middlewares.extend(middlewares)
 
     def add_plugin(self, *plugins: Callable[[Router], object]) -> None:
         """Have each plugin called with the router at start, in order, before any subscription.
@@ -184,22 +243,22 @@ class Router:
         One may return an awaitable, or an async context manager that is left after the drain.
         """
         check_instances("plugin", plugins)
-        if self._life.phase not in ("new", "starting"):
+        if self._phase not in ("new", "starting"):
             raise LifecycleError(f"router {self.name!r} has started: add plugins before run()")
-        self._life.plugins += (partial(plugin, self) for plugin in plugins)
+        self._context.plugins.extend(plugins)
 
     def observe(self, observer: Observer) -> None:
         """Tell `observer` of every publish, settlement and change of state from now on."""
         if not isinstance(observer, Observer):
             raise ArgumentTypeError("observer must be an instance of a subclass of Observer")
         self._observers.append(observer)
-        for handler in self._life.handlers.values():
-            handler._connect_observers()
+        for handler in self._handlers.values():
+            handler._context.observers.append(observer)
 
     async def run(self) -> None:
         """Run until closed. If it is cancelled, so are the calls; finished work is committed."""
         async with self._running():
-            await self._life.changed.until(lambda: self.is_closed)
+            await self._changed.until(lambda: self.is_closed)
 
     async def __aenter__(self) -> Self:
         """Run during the block. If the router fails, the block is cancelled and that is raised."""
@@ -207,20 +266,14 @@ class Router:
         await self._block.__aenter__()
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool | None:
-        return await self._block.__aexit__(kind, error, traceback)
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._block.__aexit__(*exc_info)
 
     async def wait_running(self) -> None:
         """Wait until every handler is subscribed. Raises if the router closes before that."""
-        life = self._life
-        await life.changed.until(lambda: life.has_run or self.is_closed)
-        if not life.has_run:
-            cause = life.errors[0] if life.errors else None
+        await self._changed.until(lambda: self._has_run or self.is_closed)
+        if not self._has_run:
+            cause = self._errors[0] if self._errors else None
             raise LifecycleError(f"router {self.name!r} closed before it was running") from cause
 
     async def run_handlers(self) -> None:
@@ -228,14 +281,14 @@ class Router:
 
         If one cannot subscribe, its error is raised and the new ones are removed; the rest run on.
         """
-        self._life.require_open("start handlers")
-        if self._life.phase == "new":
+        self._require_open("start handlers")
+        if self._phase == "new":
             raise LifecycleError(f"router {self.name!r} is not running: run() starts its handlers")
-        if not self._life.has_run:
-            if self._life.encloses_caller:
+        if not self._has_run:
+            if self in _enclosing.get():
                 return  # A plugin is asking, and the start that it holds up will do the job.
             await self.wait_running()
-        await self._life.start_handlers()
+        await self._start_handlers()
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Drain every handler, leave the plugins and close the backends.
@@ -250,87 +303,196 @@ class Router:
         """
         if timeout is not None:
             check_seconds("timeout", timeout, allow_zero=True)
-        life = self._life
-        never_ran = life.phase == "new"
-        life.begin_close(timeout)
+        never_ran = self._phase == "new"
+        self._begin_close(timeout)
         if never_ran:
-            await life.finish()
-            raise_all(life.errors)
-        if life.encloses_caller:
+            await self._finish()
+            raise_all(self._errors)
+        if self in _enclosing.get():
             return
-        await life.changed.until(lambda: self.is_closed)
-        if life.timeout_error is not None:
-            raise life.timeout_error
+        await self._changed.until(lambda: self.is_closed)
+        if self._timeout_error is not None:
+            raise self._timeout_error
 
     def __repr__(self) -> str:
-        return f"<Router {self.name!r}, {self._life.phase}>"
+        return f"<Router {self.name!r}, {self._phase}>"
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[None]:
-        life = self._life
-        life.require_open("run")
-        if life.phase != "new":
+        self._require_open("run")
+        if self._phase != "new":
             raise LifecycleError(f"router {self.name!r} is already running: run it only once")
-        life.phase = "starting"
-        async with supervised(life.serve, stop=life.begin_close, force=lambda: life.begin_close(0)):
-            await life.changed.until(lambda: life.has_run or (self.is_closed and not life.errors))
+        self._phase = "starting"
+        async with supervised(self._serve, self._begin_close):
+            await self._changed.until(
+                lambda: self._has_run or (self.is_closed and not self._errors)
+            )
             yield
 
-    def _add(
-        self,
-        name: str,
-        func: Callable[..., Any],
-        topic: str,
-        publisher: Publisher | None,
-        publish_to: str | None,
-        atomic: bool,
-        **options: Unpack[ReadingOptions],
-    ) -> Handler:
-        life = self._life
-        life.require_open("add a handler")
-        if check_name("a handler's name", name) in life.handlers:
-            raise ArgumentError(
-                f"router {self.name!r} already has a handler named {name!r}: choose another "
-                "name, or stop that one and await its wait_stopped()"
+    async def _serve(self) -> None:
+        """Run until closed, and raise what went wrong."""
+        _enclosing.set((*_enclosing.get(), self))
+        router_sink.set(self._sink)
+        try:
+            with self._overdue.scope(PLUGIN_GRACE) as leaving:
+                async with task_group() as self._tasks, AsyncExitStack() as plugins:
+                    self._resources = Resources(self._tasks, self._fail)
+                    try:
+                        await self._start(plugins)
+                        await self._changed.until(lambda: self._phase == "closing")
+                    except Exception as error:
+                        self._fail(error)
+                    for handler in list(self._handlers.values()):
+                        await handler.wait_stopped()
+            if leaving.cancelled_caught:
+                self._unfinished.append("a plugin or middleware did not finish its clean-up")
+        finally:
+            await self._finish()
+        raise_all([*self._errors, *filter(None, [self._timeout_error])])
+
+    async def _start(self, entered: AsyncExitStack) -> None:
+        with self._closing.scope():
+            for plugin in self._context.plugins:  # One may add others, which come in their turn.
+                if inspect.isawaitable(result := plugin(self)):
+                    result = await result
+                if isinstance(result, AbstractAsyncContextManager):
+                    await entered.enter_async_context(self._resources.using([result]))
+            self._variables = copy_context()
+            if self._phase == "starting":
+                await self._start_handlers()
+        if self._phase == "starting":
+            self._has_run = True
+            self._enter("running")
+            self._context.log.info("router running", handlers=list(self._handlers))
+
+    async def _start_handlers(self) -> None:
+        """Subscribe every new handler, and only then let them fetch. All start, or none."""
+        earlier = [handler for handler in self._handlers.values() if handler._launched]
+        batch = [handler for handler in self._handlers.values() if not handler._launched]
+        self._warn_of_shared_groups(batch)
+        for handler in batch:
+            handler._launch(self._context.middlewares)
+            # With the router's context variables, so as to inherit none from whoever started it.
+            self._variables.run(self._tasks.start_soon, handler._run, self._resources)
+        try:
+            for handler in batch:
+                await handler._wait_subscribed()
+                if handler._error is not None:
+                    raise handler._error
+        except BaseException:
+            for handler in batch:
+                handler._stop(self._close_timeout)
+            for handler in batch:
+                await handler.wait_stopped()
+            raise
+        for handler in batch:
+            handler._start()
+        for handler in earlier:  # Another task may be starting these.
+            with suppress(LifecycleError):
+                await handler.wait_started()
+
+    def _warn_of_shared_groups(self, new: list[Handler]) -> None:
+        members: defaultdict[tuple[str, str, str], list[Handler]] = defaultdict(list)
+        for handler in self._handlers.values():
+            if (context := handler._context).group is not None and not handler._stopping:
+                members[repr(context.subscriber), context.topic, context.group].append(handler)
+        for (_, topic, group), handlers in members.items():
+            if len(handlers) > 1 and handlers[-1] in new:
+                self._context.log.warning(
+                    "handlers share a topic and a group, so each gets only some of the messages",
+                    handlers=[handler.name for handler in handlers],
+                    topic=topic,
+                    group=group,
+                    hint="give each its own group, or use one handler and raise its concurrency",
+                )
+
+    def _handler_ended(self, handler: Handler) -> None:
+        unfinished, log = handler._unfinished(), self._context.log
+        if handler._error is not None:
+            log.error("handler failed", handler=handler.name, error=describe(handler._error))
+            if handler._started:
+                self._fail(handler._error)
+        elif unfinished and self._phase == "closing":
+            self._unfinished.append(unfinished)
+        elif unfinished:
+            log.error("handler stopped by force", handler=handler.name, reason=unfinished)
+        if self._phase not in ("closing", "closed"):
+            del self._handlers[handler.name]
+            if self._close_when_idle and handler._started and not self._handlers:
+                self._begin_close()
+
+    def _fail(self, error: Exception) -> None:
+        """Close, and have `run` raise the error."""
+        if error not in self._errors:
+            self._errors.append(error)
+        self._begin_close()
+
+    def _begin_close(self, timeout: float | None = None) -> None:
+        """Stop every handler. A second call can only shorten the time that they get."""
+        if self.is_closed:
+            return
+        timeout = self._close_timeout if timeout is None else timeout
+        self._enter("closing")
+        self._closing.set(0)
+        self._overdue.set(timeout)
+        for handler in list(self._handlers.values()):
+            handler._stop(timeout)
+
+    async def _finish(self) -> None:
+        """The last phase: close the backends, and say whether time ran out."""
+        try:
+            with anyio.CancelScope(shield=True), self._overdue.scope(CLEAN_UP_GRACE) as scope:
+                async with task_group() as tasks:
+                    for backend in self._backends.values():
+                        tasks.start_soon(self._close_backend, backend)
+            if scope.cancelled_caught:
+                self._unfinished.append("a backend did not close")
+            if self._unfinished:
+                self._timeout_error = CloseTimeoutError(
+                    f"router {self.name!r} ran out of time to close: "
+                    f"{'; '.join(self._unfinished)}. Unacked messages will come back. If the work "
+                    "needs longer, raise close_timeout"
+                )
+        finally:
+            self._sink.flush()
+            self._enter("closed")
+            if self._has_run:
+                self._context.log.info("router closed")
+
+    async def _close_backend(self, backend: Publisher | Subscriber) -> None:
+        try:
+            await backend.aclose()
+        except Exception as error:
+            self._errors.append(error)
+
+    def _enter(self, phase: _Phase) -> None:
+        self._phase = phase
+        self._changed.notify()
+
+    def _require_open(self, action: str) -> None:
+        if self._phase in ("closing", "closed"):
+            raise LifecycleError(
+                f"cannot {action}: router {self.name!r} is {self._phase}; make a new Router"
             )
-        default_group = f"{self.name}.{name}"
-        source = source_for(func, topic, options, pubsub=self._pubsub, default_group=default_group)
-        context = HandlerContext(
-            info=HandlerInfo(
-                name=name,
-                group=source.group,
-                subscriber_name=type(source.subscriber).__name__,
-                publisher_name=None if publisher is None else type(publisher).__name__,
-                subscribe_topic=topic,
-                publish_topic=publish_to,
-                publisher=publisher,
-            ),
-            identity=source.group or default_group,
-            concurrency=source.concurrency,
-            atomic=atomic,
-            router_publisher=self._publisher,
-            log=SparingLog(self._logger, router=self.name, handler=name, topic=topic),
-        )
-        handler = Handler(
-            Function(func),
-            source,
-            context,
-            observers=self._observers,
-            close_timeout=self._close_timeout,
-            on_end=life.handler_ended,
-        )
-        middlewares = options.get("middlewares", ())
-        if not isinstance(middlewares, Iterable):
-            raise ArgumentTypeError("middlewares must be a list: put the middleware in brackets")
-        handler.add_middleware(*middlewares)
-        life.handlers[name] = handler
-        self._own(source.subscriber)
-        self._own(publisher)
-        return handler
+
+    def _publisher_for(
+        self, name: str, given: Publisher | None, publish_to: str | None
+    ) -> Publisher | None:
+        if given is _NO_PUBLISHER:
+            return None
+        if given is not None:
+            check_backend("publisher", given, "publish")
+        publisher = self._publisher if given is None else given
+        if publish_to is not None and check_name("publish_to", publish_to) and publisher is None:
+            raise ArgumentError(
+                f"handler {name!r} has publish_to but nothing to publish with: "
+                "pass publisher=, or give the Router a pubsub"
+            )
+        return publisher
 
     def _own(self, backend: Publisher | Subscriber | None) -> None:
         if backend is not None and self._close_pubsubs:
-            self._life.backends[id(backend)] = backend
+            self._backends[id(backend)] = backend
 
 
 def _publishes(backend: object) -> bool:

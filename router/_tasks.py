@@ -1,43 +1,15 @@
-"""The few concurrency tools that anyio does not have."""
+"""Deadlines, task groups and cancellation, where anyio's own do not suffice."""
 
 import asyncio
 import math
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 import anyio
-import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from headrace._errors import HeadraceError
-
-
-class Bell:
-    """Wakes the tasks that wait for something to change. Ringing is cheap when none does."""
-
-    __slots__ = ("_event",)
-
-    def __init__(self) -> None:
-        self._event: anyio.Event | None = None
-
-    def ring(self) -> None:
-        """Wake every task that is waiting now."""
-        if self._event is not None:
-            self._event.set()
-            self._event = None
-
-    async def wait(self) -> None:
-        """Wait for the next ring."""
-        if self._event is None:
-            self._event = anyio.Event()
-        await self._event.wait()
-
-    async def until(self, condition: Callable[[], object]) -> None:
-        """Wait until `condition()` holds, checking it at each ring."""
-        while not condition():
-            await self.wait()
 
 
 class Deadline:
@@ -68,56 +40,37 @@ class Deadline:
             finally:
                 self._scopes.pop(scope, None)
 
-    def spare(self, scope: anyio.CancelScope) -> None:
+    def exempt(self, scope: anyio.CancelScope) -> None:
         """Let a block that has not been cancelled yet run on past the moment."""
         del self._scopes[scope]
         scope.deadline = math.inf
 
 
-class EventLoop:
-    """A way back to the running event loop, for plain calls that may come from any thread."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-        self._native: Any = anyio.lowlevel.current_token().native_token
-        self._is_asyncio = isinstance(self._native, asyncio.AbstractEventLoop)
-
-    def call(self, function: Callable[..., None], *args: object) -> None:
-        """Call `function` in a task of the loop: at once from such a task, else soon."""
-        if threading.get_ident() == self._thread and (
-            not self._is_asyncio or asyncio.current_task(self._native) is not None
-        ):
-            function(*args)
-            return
-
-        # anyio refuses to work in a bare asyncio callback, hence the short-lived task.
-        async def in_task() -> None:
-            function(*args)
-
-        with suppress(RuntimeError):  # The loop has ended, and all that the call could affect.
-            if self._is_asyncio:
-                self._native.call_soon_threadsafe(lambda: self._native.create_task(in_task()))
-            else:
-                self._native.run_sync_soon(function, *args)
-
-
 @asynccontextmanager
 async def task_group() -> AsyncIterator[TaskGroup]:
     """An anyio task group that raises a single error as itself, not in an `ExceptionGroup`."""
-    try:
+    with _ungrouped():
         async with anyio.create_task_group() as tasks:
             yield tasks
-        return
+
+
+@contextmanager
+def _ungrouped() -> Iterator[None]:
+    try:
+        yield
     except BaseExceptionGroup as group:
         if len(group.exceptions) > 1:
             raise
-        error = group.exceptions[0]
-    raise error  # Outside the except block, so that the group does not become its context.
+        error, context = group.exceptions[0], group.exceptions[0].__context__
+        try:
+            raise error
+        finally:
+            error.__context__ = context  # and not the group
 
 
 @asynccontextmanager
 async def background(*loops: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[TaskGroup]:
-    """Run `loops`, and whatever is added to the yielded group, until the block ends."""
+    """Run `loops`, and whatever is added to the yielded task group, until the block ends."""
     async with task_group() as tasks:
         for loop in loops:
             tasks.start_soon(loop)
@@ -127,15 +80,17 @@ async def background(*loops: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIt
 
 @asynccontextmanager
 async def supervised(
-    serve: Callable[[], Awaitable[None]], *, stop: Callable[[], None], force: Callable[[], None]
+    serve: Callable[[], Awaitable[None]], stop: Callable[[float | None], None]
 ) -> AsyncIterator[None]:
     """Run `serve` beside the block, and let it wind down however the block ends.
 
-    Leaving calls `stop`, being cancelled calls `force`, and both wait for `serve` to return. It
+    Leaving calls `stop(None)`, being cancelled `stop(0)`, and both wait for `serve` to return. It
     runs in a shielded task of its own, because no shield can protect the caller's task from
     asyncio's `Task.cancel`. If `serve` fails, the block is cancelled and the error is raised.
+
+    The block may end in another task than it began in, as a pytest-asyncio fixture's does.
     """
-    finished = anyio.Event()
+    host, finished = anyio.get_current_task(), anyio.Event()
     errors: list[Exception] = []
 
     async def run_shielded() -> None:
@@ -144,11 +99,20 @@ async def supervised(
                 await serve()
             except Exception as error:
                 errors.append(error)
-                tasks.cancel_scope.cancel()
+                if host in anyio.get_running_tasks():
+                    tasks.cancel_scope.cancel()
             finally:
                 finished.set()
 
-    async with task_group() as tasks:
+    async with AsyncExitStack() as stack:
+        tasks = await anyio.create_task_group().__aenter__()
+
+        @stack.push_async_exit
+        async def leave(*exc_info: Any) -> bool | None:
+            # Only the task that entered a group can leave it. Left open, this one holds nothing.
+            with _ungrouped():
+                return anyio.get_current_task() == host and await tasks.__aexit__(*exc_info)
+
         tasks.start_soon(run_shielded)
         try:
             try:
@@ -156,23 +120,24 @@ async def supervised(
             except Exception as error:
                 if error not in errors:
                     errors.append(error)
-            stop()
+            stop(None)
             await finished.wait()
         finally:
             if not finished.is_set():
-                force()
+                stop(0)
     raise_all(errors)
 
 
 def is_cancelled() -> bool:
-    """Whether a scope around the caller is cancelled. If not, a `CancelledError` is a stray."""
+    """Whether a scope around the caller is cancelled."""
     return anyio.current_effective_deadline() == -math.inf
 
 
-class _StraysAsErrors:
-    """Turns a stray `CancelledError` into an error, before anyio cancels a task group over it.
+class CatchUnexpectedCancel:
+    """Turns a `CancelledError` that no scope asked for into an error like any other.
 
-    Code raises one when it awaits a task or a future that something else has cancelled.
+    Code raises one when it awaits a task or a future that something else has cancelled, and anyio
+    would cancel a whole task group over it.
     """
 
     def __enter__(self) -> None:
@@ -180,14 +145,11 @@ class _StraysAsErrors:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, asyncio.CancelledError) and not is_cancelled():
-            raise stray_error(error)
+            raise unexpected_cancel(error)
 
 
-STRAYS_AS_ERRORS = _StraysAsErrors()
-
-
-def stray_error(cancellation: BaseException) -> HeadraceError:
-    """The error that stands for a stray `CancelledError`."""
+def unexpected_cancel(cancellation: BaseException) -> HeadraceError:
+    """The error that stands for a `CancelledError` that no scope asked for."""
     error = HeadraceError("CancelledError was raised, though nothing here was cancelled")
     error.__cause__ = cancellation
     return error

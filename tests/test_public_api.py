@@ -16,6 +16,7 @@ MODULES = [
     "headrace",
     "headrace.backend",
     "headrace.jobs",
+    "headrace.lowlevel",
     "headrace.middlewares",
     "headrace.plugins",
     "headrace.pubsub",

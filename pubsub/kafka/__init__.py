@@ -4,7 +4,7 @@
 # not used: they retry without a deadline, keep outages and refused logins from their caller, and
 # leave heartbeats running when they are cancelled.
 
-from headrace._errors import needs_extra
+from headrace.lowlevel import needs_extra
 
 with needs_extra("kafka"):
     from headrace.pubsub.kafka._pubsub import KafkaPubSub

@@ -12,7 +12,7 @@ from aiokafka.protocol.transaction import InitProducerIdRequest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from headrace import BrokerError, Message
-from headrace._errors import describe
+from headrace.lowlevel import describe
 from headrace.pubsub.kafka._cluster import (
     LAYOUT_MAX_AGE,
     RETRY,

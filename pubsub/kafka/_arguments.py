@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 from aiokafka import conn
 from aiokafka.abc import AbstractTokenProvider
 
-from headrace._arguments import check_name
-from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace import ArgumentError, ArgumentTypeError
+from headrace.lowlevel import check_name
 
 T = TypeVar("T")
 

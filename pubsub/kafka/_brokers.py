@@ -15,7 +15,7 @@ from aiokafka.errors import (
 from aiokafka.protocol.admin import SaslAuthenticateRequest
 
 from headrace import BrokerError
-from headrace._errors import LifecycleError, describe
+from headrace.lowlevel import describe
 from headrace.pubsub.kafka._arguments import Address
 
 _SHARED_CONNECTIONS = 16
@@ -49,7 +49,7 @@ class Brokers:
         """
         try:
             async with (
-                deadline(self.timeout + waits_for),
+                asyncio.timeout(self.timeout + waits_for),
                 nullcontext() if waits_for else self._turns[address],
             ):
                 return await self._exchange(address, request)
@@ -111,14 +111,6 @@ class Brokers:
         else:
             self._idle[address].append(connection)
         return response
-
-
-def deadline(seconds: float) -> asyncio.Timeout:
-    """A block that raises `TimeoutError` after that long."""
-    try:
-        return asyncio.timeout(seconds)
-    except RuntimeError:
-        raise LifecycleError("KafkaPubSub runs on asyncio only") from None
 
 
 class _Connection(AIOKafkaConnection):  # type: ignore[misc]

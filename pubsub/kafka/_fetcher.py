@@ -7,8 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from headrace import BrokerError, Message
-from headrace._log import SparingLog
-from headrace._tasks import Bell, task_group
+from headrace.lowlevel import Log, Notifier, task_group
 from headrace.pubsub.kafka._arguments import Address
 from headrace.pubsub.kafka._cluster import Leaders, MissingTopicError, leader_of
 from headrace.pubsub.kafka._partition import Partition
@@ -33,23 +32,23 @@ class Fetcher:
         changed: Rings when there may be something new to take or to report.
     """
 
-    def __init__(self, topic: Topic, log: SparingLog, on_survey: Callable[[Leaders], None]) -> None:
+    def __init__(self, topic: Topic, log: Log, on_survey: Callable[[Leaders], None]) -> None:
         self.partitions: dict[int, Partition] = {}
-        self.changed = Bell()
-        self.trouble = Trouble(self.changed.ring)
+        self.changed = Notifier()
+        self.trouble = Trouble(self.changed.notify)
         self._topic = topic
         self._log = log
         self._on_survey = on_survey
         self._leaders: Leaders = {}
         self._followed: set[Address] = set()
         self._survey_due = anyio.Event()
-        self._appetite = Bell()  # rings when a partition may have come to want more
+        self._appetite = Notifier()  # rings when a partition may have come to want more
 
     def assign(self, partitions: dict[int, Partition]) -> None:
         """Read these from now on."""
         self.partitions = partitions
-        self.changed.ring()
-        self._appetite.ring()
+        self.changed.notify()
+        self._appetite.notify()
 
     def take(self, partition: Partition, limit: int) -> Iterable[Message]:
         """Up to `limit` of the partition's messages. More are fetched when its buffer runs low."""
@@ -58,7 +57,7 @@ class Fetcher:
             return partition.take(limit)
         finally:
             if was_full and partition.buffered < self._share:
-                self._appetite.ring()
+                self._appetite.notify()
 
     async def run(self) -> None:
         """Fetch until cancelled, following the leaders as they move."""
@@ -88,8 +87,8 @@ class Fetcher:
             leaders = await cluster.provide(name)
         self._leaders = leaders
         self._on_survey(leaders)
-        self.changed.ring()
-        self._appetite.ring()
+        self.changed.notify()
+        self._appetite.notify()
         for leader in set(filter(None, leaders.values())) - self._followed:
             self._followed.add(leader)
             tasks.start_soon(self._follow, leader)
@@ -108,7 +107,7 @@ class Fetcher:
                 tasks.start_soon(self._serve_latecomers, leader, set(hungry), polled)
                 await self._read(leader, hungry, _LONG_POLL)
                 polled.set()
-                self._appetite.ring()
+                self._appetite.notify()
         self.trouble.clear(leader)
         self._followed.remove(leader)
 
@@ -139,7 +138,7 @@ class Fetcher:
         random.shuffle(partitions)
         try:
             refusals = await self._topic.read(leader, partitions, size=self._share, wait=wait)
-            self.changed.ring()
+            self.changed.notify()
             for partition, code in refusals:
                 if code != Code.OFFSET_OUT_OF_RANGE:
                     action = f"read partition {partition.number} of {self._topic.name!r}"

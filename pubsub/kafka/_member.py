@@ -12,9 +12,8 @@ from typing import Self
 import anyio
 
 from headrace import BrokerError, Message
-from headrace._log import SparingLog
-from headrace._tasks import background
 from headrace.backend import Start
+from headrace.lowlevel import Log, background
 from headrace.pubsub.kafka._cluster import Leaders
 from headrace.pubsub.kafka._group import Group, Marks, Membership, ends_generation
 from headrace.pubsub.kafka._partition import MAX_HELD_BACK, Partition
@@ -31,7 +30,7 @@ class GroupMember(Reader):
     """Reads the partitions that the group gives it, for one generation after another."""
 
     def __init__(
-        self, topic: Topic, log: SparingLog, group: Group, *, session_timeout: float, grace: float
+        self, topic: Topic, log: Log, group: Group, *, session_timeout: float, grace: float
     ) -> None:
         super().__init__(topic, log)
         self._group = group
@@ -78,7 +77,7 @@ class GroupMember(Reader):
         for number, items in finished.items():
             if (partition := self._fetcher.partitions.get(number)) is not None:
                 partition.watermark.finish(items)
-        self._fetcher.changed.ring()
+        self._fetcher.changed.notify()
         await self._group.cluster.patiently(self._store_marks)
 
     def withdraw_expired(self) -> None:
@@ -147,7 +146,7 @@ class GroupMember(Reader):
             await self._take_over(numbers)
             self._trouble.clear("group")
             self._has_joined, self._reading = True, not over.is_set()
-            self._fetcher.changed.ring()
+            self._fetcher.changed.notify()
             tasks.start_soon(self._tend_partitions)
             await over.wait()
             await self._hand_over()

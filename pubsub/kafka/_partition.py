@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from headrace import BrokerError, Message
-from headrace._errors import describe
+from headrace.lowlevel import describe
 from headrace.pubsub.kafka._batches import Batch, messages_in, split
 from headrace.pubsub.kafka._watermark import Watermark
 

@@ -4,12 +4,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal, Self
 
-from headrace import BrokerError, Message, PublishError, Subscription
-from headrace._arguments import check_count, check_name, check_seconds, check_subscription
-from headrace._errors import ArgumentError
-from headrace._log import SparingLog, default_logger
-from headrace._message import check_outgoing
-from headrace.backend import Backlog, Start
+from headrace import ArgumentError, BrokerError, Message, PublishError, Subscription
+from headrace.backend import Backlog, Start, check_outgoing, check_subscription
+from headrace.lowlevel import Log, check_count, check_name, check_seconds
+from headrace.pubsub._connections import PerLoop
 from headrace.pubsub.kafka import _backlog
 from headrace.pubsub.kafka._appender import CODECS
 from headrace.pubsub.kafka._arguments import (
@@ -24,6 +22,7 @@ from headrace.pubsub.kafka._group import Group
 from headrace.pubsub.kafka._member import GroupMember
 from headrace.pubsub.kafka._reader import PrivateReader
 from headrace.pubsub.kafka._topic import Topic
+from headrace.pubsub.kafka._url import arguments_in
 from headrace.pubsub.kafka._writer import KEY_HASHES, Writer
 
 
@@ -68,19 +67,20 @@ class KafkaPubSub:
         self._session_timeout = check_seconds("session_timeout", session_timeout)
         self._grace = check_seconds("rebalance_grace", rebalance_grace, allow_zero=True)
         self._read_committed = check_choice("read_committed", read_committed, (True, False))
-        self._brokers = Brokers(
-            check_connection_options(connection), check_seconds("timeout", timeout)
-        )
-        self._cluster = Cluster(
-            self._brokers,
+        options, self._servers = (
+            check_connection_options(connection),
             check_servers(bootstrap_servers),
-            _new_partitions(create_topics, partitions),
         )
-        self._writer = Writer(
-            self._cluster,
-            key_hash=check_choice("key_hash", key_hash, KEY_HASHES),
-            compression=check_choice("compression", compression, CODECS),
-        )
+        new_partitions = _new_partitions(create_topics, partitions)
+        check_seconds("timeout", timeout)
+        check_choice("key_hash", key_hash, KEY_HASHES)
+        check_choice("compression", compression, CODECS)
+
+        def connect() -> Writer:
+            cluster = Cluster(Brokers(options, timeout), self._servers, new_partitions)
+            return Writer(cluster, key_hash=key_hash, compression=compression)
+
+        self._writers = PerLoop("KafkaPubSub", connect, Writer.aclose)
         self._readers: dict[PrivateReader | GroupMember, tuple[str, str | None]] = {}
         self._closed = False
 
@@ -94,7 +94,7 @@ class KafkaPubSub:
         except ArgumentError as error:  # An output's `to` may say anything; no retry can help.
             raise PublishError(str(error), unsent=messages, permanent=True) from None
         if messages:
-            await self._writer.publish(topic, messages)
+            await self._writers.get().publish(topic, messages)
 
     def subscribe(
         self, topic: str, *, group: str | None = None, start: Start | None = None
@@ -133,10 +133,7 @@ class KafkaPubSub:
         self._closed = True
         for reader in self._readers:
             reader.end()
-        try:
-            await self._writer.aclose()
-        finally:
-            self._brokers.close()
+        await self._writers.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -145,18 +142,26 @@ class KafkaPubSub:
         await self.aclose()
 
     def __repr__(self) -> str:
-        return f"<KafkaPubSub {self._cluster}>"
+        return f"<KafkaPubSub {','.join(map(str, self._servers))}>"
 
-    async def _groups(self) -> dict[str, list[str]]:
+    async def topics(self) -> dict[str, list[str]]:
         """Each topic that is not Kafka's own, with the groups that have offsets on it."""
         self._require_open()
         return await _backlog.groups_by_topic(self._cluster)
 
-    def _history(self, topic: str) -> AsyncIterator[list[Message]]:
+    def history(self, topic: str) -> AsyncIterator[list[Message]]:
         """What the topic holds now, in batches. Unlike a subscription, it ends."""
         return _backlog.history(self._topic(check_topic(topic)))
 
-    async def _written(self, topic: str) -> int:
+    def position_of(self, message: Message) -> str:
+        """The record's `partition-offset`."""
+        return f"{message.receipt.partition}-{message.receipt.offset}"
+
+    def partition_of(self, topic: str, message: Message) -> int | None:
+        """The partition that the message's key leads to, once that is known."""
+        return self._writers.get().partition_of(topic, message.key) if message.key else None
+
+    async def written(self, topic: str) -> int:
         """How many messages the topic has ever been given."""
         return sum(span.stop for span in (await _backlog.spans(self._topic(topic))).values())
 
@@ -165,7 +170,7 @@ class KafkaPubSub:
         self, topic: str, group: str | None, start: Start | None
     ) -> AsyncIterator[Subscription]:
         self._require_open()
-        log = SparingLog(default_logger(), topic=topic, group=group)
+        log = Log(topic=topic, group=group)
         reader: PrivateReader | GroupMember
         if group is None:
             reader = PrivateReader(self._topic(topic), log)
@@ -184,12 +189,21 @@ class KafkaPubSub:
         finally:
             del self._readers[reader]
 
+    @property
+    def _cluster(self) -> Cluster:
+        return self._writers.get().cluster
+
     def _topic(self, name: str) -> Topic:
         return Topic(self._cluster, name, read_committed=self._read_committed)
 
     def _require_open(self) -> None:
         if self._closed:
             raise BrokerError("this KafkaPubSub is closed: make a new one", permanent=True)
+
+
+def from_url(url: str, **options: Any) -> KafkaPubSub:
+    """The backend that a `kafka://` URL names. `options` override those in its query."""
+    return KafkaPubSub(**(arguments_in(url) | options))
 
 
 def _new_partitions(create: bool, partitions: int | None) -> int | None:

@@ -12,9 +12,8 @@ import anyio
 import anyio.lowlevel
 
 from headrace import BrokerError, Message
-from headrace._log import SparingLog
-from headrace._tasks import background
 from headrace.backend import Start
+from headrace.lowlevel import Log, background
 from headrace.pubsub.kafka._cluster import Leaders
 from headrace.pubsub.kafka._fetcher import Fetcher
 from headrace.pubsub.kafka._partition import Partition
@@ -26,7 +25,7 @@ _CROWDED_AFTER = 1.0
 class Reader:
     """The `fetch` that both kinds of subscription share."""
 
-    def __init__(self, topic: Topic, log: SparingLog) -> None:
+    def __init__(self, topic: Topic, log: Log) -> None:
         self._topic = topic
         self._log = log
         self._fetcher = Fetcher(topic, log, self._surveyed)
@@ -60,7 +59,7 @@ class Reader:
     def end(self) -> None:
         """Make `fetch` raise `EndOfStream`."""
         self._ended = True
-        self._fetcher.changed.ring()
+        self._fetcher.changed.notify()
 
     def _surveyed(self, leaders: Leaders) -> None:
         raise NotImplementedError
@@ -128,7 +127,7 @@ class Reader:
 class PrivateReader(Reader):
     """Reads every partition, and leaves no trace in Kafka."""
 
-    def __init__(self, topic: Topic, log: SparingLog) -> None:
+    def __init__(self, topic: Topic, log: Log) -> None:
         super().__init__(topic, log)
         self._unacked: Counter[int] = Counter()  # by partition
 
@@ -144,7 +143,7 @@ class PrivateReader(Reader):
     async def commit(self, messages: Sequence[Message]) -> None:
         """Nothing is recorded, but the partitions get their places in the window back."""
         self._unacked -= _count_by_partition(messages)
-        self._fetcher.changed.ring()
+        self._fetcher.changed.notify()
 
     def _held(self, partition: Partition) -> int:
         return self._unacked[partition.number]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from headrace._errors import ArgumentError
+from headrace import ArgumentError
 
 _FORM = (
     "kafka://[user:password@]host[:port][,host[:port]...][?option=value&...], with any of "

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from headrace import Message
-from headrace._uuids import derived_uuid
+from headrace.backend import derived_uuid
 
 UUID = "_watermill_message_uuid"
 

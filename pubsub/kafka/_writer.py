@@ -11,7 +11,6 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from headrace import BrokerError, Message, PublishError
 from headrace.pubsub.kafka import _wire
 from headrace.pubsub.kafka._appender import Appender, Call, Producer, Record
-from headrace.pubsub.kafka._brokers import deadline
 from headrace.pubsub.kafka._cluster import (
     LAYOUT_MAX_AGE,
     RETRY,
@@ -45,13 +44,14 @@ class Writer:
     """Chooses partitions: by the key's hash, or in turn for messages without one."""
 
     def __init__(self, cluster: Cluster, *, key_hash: str, compression: str | None) -> None:
-        self._cluster = cluster
+        self.cluster = cluster
         self._producer = Producer(cluster, compression)
         self._hash = KEY_HASHES[key_hash]
         # In Python, hashing a key costs more than all the rest of publishing its message.
         self._cached_hash = lru_cache(_CACHED_KEYS)(self._hash)
         self._turn = random.randrange(2**16)
         self._appenders: dict[tuple[str, int], Appender] = {}
+        self._partitions: dict[str, int] = {}
         self._calls: set[Call] = set()
 
     async def publish(self, topic: str, messages: Sequence[Message]) -> None:
@@ -62,10 +62,10 @@ class Writer:
         except ValueError as problem:  # None is sent, so that the others cannot overtake it.
             reason = f"a message for {topic!r} {problem}"
             raise PublishError(reason, unsent=messages, permanent=True) from None
-        timeout, outcome = self._cluster.brokers.timeout, "failed"
+        timeout, outcome = self.cluster.brokers.timeout, "failed"
         self._calls.add(call)
         try:
-            async with deadline(timeout):
+            async with asyncio.timeout(timeout):
                 self._dispatch(topic, records, await self._leaders(topic, call))
                 await call.ended.wait()
         except TimeoutError:
@@ -76,15 +76,21 @@ class Writer:
             call.ended.set()
             self._calls.remove(call)
         if unsent := [record for record in records if not record.stored]:
-            reason = call.problem or f"Kafka at {self._cluster} did not answer"
+            reason = call.problem or f"Kafka at {self.cluster} did not answer"
             raise PublishError(
                 f"publishing to {topic!r} {outcome}: {reason}",
                 unsent=[record.message for record in unsent],
                 permanent=all(record.unfit for record in unsent),
             )
 
+    def partition_of(self, topic: str, key: str) -> int | None:
+        """Where a key goes, as far as the topic's layout is known."""
+        if (count := self._partitions.get(topic, 1)) == 1:
+            return None
+        return self._hash_of(key.encode(errors="replace")) % count
+
     async def aclose(self) -> None:
-        """Wait for the publishes under way, each of which has its deadline."""
+        """Wait for the publishes under way, each by its deadline, and drop the connections."""
         try:
             for call in list(self._calls):
                 await call.ended.wait()
@@ -92,8 +98,12 @@ class Writer:
             tasks = [appender.task for appender in self._appenders.values() if appender.task]
             for task in tasks:
                 task.cancel()
+            self.cluster.brokers.close()
         if tasks:
             await asyncio.wait(tasks)
+
+    def _hash_of(self, key: bytes) -> int:
+        return self._cached_hash(key) if len(key) <= _LONGEST_CACHED_KEY else self._hash(key)
 
     def _encode(self, message: Message, call: Call) -> Record:
         key, value, headers = _wire.encode(message)
@@ -105,7 +115,7 @@ class Writer:
         failures = 0
         while True:
             try:
-                return await self._cluster.provide(topic, max_age=LAYOUT_MAX_AGE)
+                return await self.cluster.provide(topic, max_age=LAYOUT_MAX_AGE)
             except BrokerError as error:
                 if not is_worth_retrying(error):
                     raise
@@ -115,6 +125,7 @@ class Writer:
 
     def _dispatch(self, topic: str, records: list[Record], leaders: Leaders) -> None:
         available = [number for number, leader in leaders.items() if leader] or list(leaders)
+        self._partitions[topic] = len(leaders)
         shares: dict[int, list[Record]] = {}
         for record in records:
             if len(leaders) == 1:
@@ -123,8 +134,7 @@ class Writer:
                 self._turn += 1
                 number = available[self._turn % len(available)]
             else:
-                hash_of = self._cached_hash if len(key) <= _LONGEST_CACHED_KEY else self._hash
-                number = hash_of(key) % len(leaders)
+                number = self._hash_of(key) % len(leaders)
             shares.setdefault(number, []).append(record)
         for number, share in shares.items():
             if (topic, number) not in self._appenders:

@@ -1,6 +1,6 @@
 """Redis Streams, in Go Watermill's wire format. Needs the `redis` extra, and asyncio."""
 
-from headrace._errors import needs_extra
+from headrace.lowlevel import needs_extra
 
 with needs_extra("redis"):
     from headrace.pubsub.redis._pubsub import RedisPubSub

@@ -11,7 +11,7 @@ async def all_groups(server: Server) -> dict[str, list[str]]:
     """Every stream with its groups, in order of name. Names that are not UTF-8 are left out."""
     keys: set[bytes] = set()
     await server.call("PING", at="")  # It finds out whether this is a cluster.
-    for node in server.topology.primaries:
+    for node in server.topologies.get().primaries:
         cursor = None
         while cursor != b"0":
             command = ("SCAN", cursor or 0, "COUNT", 1000, "TYPE", "stream")

@@ -1,14 +1,13 @@
 """Keeping hold of fetched entries, and noticing when that has failed."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from time import monotonic
 
 import anyio
 
-from headrace import BrokerError, Message
+from headrace import Message
 from headrace.pubsub.redis import _scripts
-from headrace.pubsub.redis._server import Argument, Script, Server
+from headrace.pubsub.redis._server import Argument, Server
 
 _KEEP = -1
 _TRUSTED_SHARE = 0.9  # of a lease; the rest allows for clocks that tick at different rates
@@ -19,8 +18,8 @@ class Lease:
 
     Attributes:
         held: What has been fetched and not committed, by entry id.
-        has_strays: Whether Redis may list entries for this consumer that are not in `held`.
-        spares_bystanders: Whether a crash is to count against the blamed entry alone.
+        has_unheld: Whether Redis may list entries for this consumer that are not in `held`.
+        attributes_crashes: Whether a crash is to count against one chosen entry alone.
         claiming: Held from when a claim is sent until its entries are in `held`.
     """
 
@@ -29,16 +28,16 @@ class Lease:
     ) -> None:
         self.seconds = seconds
         self.held: dict[bytes, Message] = {}
-        self.has_strays = False
-        self.spares_bystanders = False
+        self.has_unheld = False
+        self.attributes_crashes = False
         self.claiming = anyio.Lock(fast_acquire=True)
         self._server = server
         self._topic = topic
         self._names = (group, consumer)
         self._trusted_until = 0.0
-        self._blamed: list[Message] | None = None
+        self._suspects: list[Message] | None = None
 
-    async def run(self, script: Script, *arguments: Argument) -> list[bytes]:
+    async def run(self, script: str, *arguments: Argument) -> list[bytes]:
         """Run a script whose first arguments are the group and the consumer."""
         result: list[bytes] = await self._server.run(
             script, [self._topic], *self._names, *arguments
@@ -60,13 +59,6 @@ class Lease:
         for entry_id in ids:
             self.held.pop(entry_id, None)
 
-    async def keep_renewing(self) -> None:
-        """Renew three times a lease. An outage is the fetch's to report."""
-        while True:
-            await anyio.sleep(self.seconds / 3)
-            with suppress(BrokerError):
-                await self.renew()
-
     async def renew(self) -> None:
         """Renew what is still ours, and withdraw what is not."""
         if not self.held:
@@ -83,16 +75,16 @@ class Lease:
             for entry_id, message in list(self.held.items()):
                 if message.withdraw(unless_started=True):
                     del self.held[entry_id]
-                    self.has_strays = True
+                    self.has_unheld = True
 
-    async def release_strays(self) -> None:
+    async def release_unheld(self) -> None:
         """Make the entries that are listed for us, but not held, claimable at once."""
-        self.has_strays = False
+        self.has_unheld = False
         try:
             await self.renew()
             await self._run_on_counts(_scripts.RELEASE, [(id_, _KEEP) for id_ in self.held])
         except BaseException:
-            self.has_strays = True
+            self.has_unheld = True
             raise
 
     async def release_all(self) -> None:
@@ -103,17 +95,17 @@ class Lease:
 
     async def blame(self, message: Message | None) -> None:
         """Count the present delivery of `message`, and uncount that of the others."""
-        blamed = [] if message is None else [message]
-        self.spares_bystanders = True
+        suspects = [] if message is None else [message]
+        self.attributes_crashes = True
         async with self.claiming:  # One that is on its way has counted what it brings.
-            spared = self.held.values() if self._blamed is None else self._blamed
+            spared = self.held.values() if self._suspects is None else self._suspects
         counts = {m.receipt: (m.deliveries or 1) - 1 for m in spared}
-        counts |= {m.receipt: m.deliveries or 1 for m in blamed}
+        counts |= {m.receipt: m.deliveries or 1 for m in suspects}
         if counts:
             await self._run_on_counts(_scripts.RECOUNT, counts.items())
-        self._blamed = blamed
+        self._suspects = suspects
 
-    async def _run_on_counts(self, script: Script, counts: Iterable[tuple[bytes, int]]) -> None:
+    async def _run_on_counts(self, script: str, counts: Iterable[tuple[bytes, int]]) -> None:
         await self.run(script, *(value for pair in counts for value in pair))
 
     def _trust(self, renewed_at: float) -> None:

@@ -34,15 +34,11 @@ class Node:
         self._pool = pool
         self._endpoint = endpoint
         self._idle: list[AbstractConnection] = []
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._turns = asyncio.Semaphore(_SHARED_CONNECTIONS)
         self._closed = False
 
     async def send(self, *commands: Command, blocking: bool = False) -> Any:
         """The reply to the last of the commands. One that is `blocking` waits for no turn."""
-        if (loop := asyncio.get_running_loop()) is not self._loop:
-            # Nothing made in an earlier event loop, such as another test's, works in this one.
-            self._loop, self._idle = loop, []
-            self._turns = asyncio.Semaphore(_SHARED_CONNECTIONS)
         if blocking:
             return await self._exchange(commands)
         async with self._turns:
@@ -55,7 +51,7 @@ class Node:
 
     async def drop_idle(self) -> None:
         """Drop the idle connections, which after a failure may all be dead."""
-        while self._idle and self._loop is asyncio.get_running_loop():
+        while self._idle:
             await self._idle.pop().disconnect(nowait=True)
 
     async def _exchange(self, commands: tuple[Command, ...]) -> Any:

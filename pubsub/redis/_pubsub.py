@@ -1,14 +1,12 @@
 """The Redis backend's public face."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Self
+from typing import Any, Self
 
 from headrace import Message, Subscription
-from headrace._arguments import check_count, check_name, check_seconds, check_subscription
-from headrace._log import SparingLog, default_logger
-from headrace._message import check_outgoing
-from headrace.backend import Backlog, Start
+from headrace.backend import Backlog, Start, check_outgoing, check_subscription
+from headrace.lowlevel import Log, check_count, check_name, check_seconds
 from headrace.pubsub.redis import _scripts, _wire
 from headrace.pubsub.redis._inventory import all_groups, history
 from headrace.pubsub.redis._readers import GroupMember, PrivateReader
@@ -48,14 +46,16 @@ class RedisPubSub:
         if retention is not None:
             check_seconds("retention", retention)
         self._server = Server(url_or_client, check_seconds("timeout", timeout))
-        self._retention = Retention(self._server, retention, SparingLog(default_logger()))
-        self._writer = Writer(self._server, self._retention, check_count("max_size", max_size))
+        self._retention = Retention(self._server, retention, Log())
+        self._writer = Writer(self._server, check_count("max_size", max_size))
 
     async def publish(self, topic: str, *messages: Message) -> None:
         """Append the messages to the stream. Concurrent calls share round trips."""
         check_name("topic", topic)
         check_outgoing(messages)
+        self._server.topologies.get()  # It refuses any event loop but asyncio's.
         await self._writer.publish(topic, messages)
+        await self._retention.apply(topic)
 
     def subscribe(
         self, topic: str, *, group: str | None = None, start: Start | None = None
@@ -64,7 +64,7 @@ class RedisPubSub:
         check_subscription(topic, group, start)
         if group is None:
             return PrivateReader(self._server, topic, self._retention).opened(start)
-        log = SparingLog(default_logger(), topic=topic, group=group)
+        log = Log(topic=topic, group=group)
         member = GroupMember(
             self._server,
             topic,
@@ -95,22 +95,33 @@ class RedisPubSub:
         """Raise `BrokerError` if Redis is out of reach or refuses the login."""
         await self._server.call("PING", at="")
 
+    async def run_script(self, script: str, keys: Sequence[str], *args: bytes | str | int) -> Any:
+        """Run Lua where the first of `keys` is, for code that keeps state beside the streams.
+
+        It is sent at most once, and strings come back as bytes. Raises `BrokerError`.
+        """
+        return await self._server.run(script, keys, *args)
+
     async def aclose(self) -> None:
         """Finish the publishes under way, and drop every connection."""
         try:
-            await self._writer.aclose()
+            await self._writer.merger.wait_idle()
         finally:
             await self._server.aclose()
 
-    async def _groups(self) -> dict[str, list[str]]:
+    async def topics(self) -> dict[str, list[str]]:
         """Every topic, with its groups."""
         return await all_groups(self._server)
 
-    def _history(self, topic: str) -> AsyncIterator[list[Message]]:
+    def history(self, topic: str) -> AsyncIterator[list[Message]]:
         """What the topic holds now, in batches. Unlike a subscription, it ends."""
         return history(self._server, topic)
 
-    async def _written(self, topic: str) -> int:
+    def position_of(self, message: Message) -> str:
+        """The id of the message's entry."""
+        return bytes(message.receipt).decode()
+
+    async def written(self, topic: str) -> int:
         """How many messages the topic has ever been given."""
         return int(await self._server.run(_scripts.WRITTEN, [topic]))
 

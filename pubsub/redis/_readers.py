@@ -9,11 +9,11 @@ from time import monotonic
 from typing import Any, Self
 
 import anyio
+import msgpack
 
 from headrace import BrokerError, Message
-from headrace._log import SparingLog
-from headrace._tasks import background
-from headrace.backend import Publisher, Start
+from headrace.backend import Publisher, Start, keep_lease, release
+from headrace.lowlevel import Log
 from headrace.pubsub.redis import _scripts, _wire
 from headrace.pubsub.redis._lease import Lease
 from headrace.pubsub.redis._retention import Retention
@@ -21,7 +21,7 @@ from headrace.pubsub.redis._server import Argument, RefusedError, Server, entrie
 from headrace.pubsub.redis._writer import Writer
 
 _LONGEST_BLOCK = 3.0
-_RELEASE_TIMEOUT = 1.5
+_WAKE_UP_READ = 8  # entries; only a script can limit a read by size, and a script cannot wait
 
 
 class Reader:
@@ -32,7 +32,7 @@ class Reader:
         self._topic = topic
         self._retention = retention
         self._position = b"0-0"
-        self._failed = False
+        self._failed = self._behind = False
 
     async def fetch(self, limit: int) -> Sequence[Message]:
         """Wait for messages. After a failure it returns at once, to show that Redis is back."""
@@ -54,22 +54,31 @@ class Reader:
         raise NotImplementedError
 
     async def _read_stream(
-        self, command: list[Argument], after: bytes, limit: int, block: float, count: int | None
-    ) -> list[Message]:
-        command += (
-            "COUNT",
-            limit,
-            "BLOCK",
-            max(int(block * 1000), 1),
-            "STREAMS",
-            self._topic,
-            after,
-        )
-        reply = await self._server.call(*command, at=self._topic, blocks_for=block)
-        if entries := entries_of(reply):
+        self, limit: int, block: float, *member: str
+    ) -> tuple[list[Message], bool]:
+        """The next entries, and whether Redis read more than it sent. `member` is for a group."""
+        topic, after = self._topic, b">" if member else self._position
+        entries, cut = [], False
+        if self._behind:
+            entries, cut = await self._read_by_size(after, limit, *member)
+        if not entries:
+            count, wait = min(limit, _WAKE_UP_READ), max(int(block * 1000), 1)
+            read = ("XREADGROUP", "GROUP", *member) if member else ("XREAD",)
+            command: Any = (*read, "COUNT", count, "BLOCK", wait, "STREAMS", topic, after)
+            entries = entries_of(await self._server.call(*command, at=topic, blocks_for=block))
+            if len(entries) == count < limit:
+                after = after if member else entries[-1][0]
+                more, cut = await self._read_by_size(after, limit - count, *member)
+                entries += more
+        self._behind = len(entries) >= _WAKE_UP_READ
+        if entries:
             self._position = entries[-1][0]
-        topic, decode = self._topic, _wire.decode
-        return [decode(topic, entry_id, fields, count) for entry_id, fields in entries]
+        decode, deliveries = _wire.decode, 1 if member else None
+        return [decode(topic, entry_id, fields, deliveries) for entry_id, fields in entries], cut
+
+    async def _read_by_size(self, *arguments: Argument) -> Any:
+        reply = await self._server.run(_scripts.READ, [self._topic], *arguments)
+        return msgpack.unpackb(reply, raw=True)
 
 
 class PrivateReader(Reader):
@@ -87,7 +96,7 @@ class PrivateReader(Reader):
 
     async def _read(self, limit: int, *, wait: bool) -> list[Message]:
         block = _LONGEST_BLOCK if wait else 0.001
-        return await self._read_stream(["XREAD"], self._position, limit, block, None)
+        return (await self._read_stream(limit, block))[0]
 
 
 class GroupMember(Reader):
@@ -102,7 +111,7 @@ class GroupMember(Reader):
         group: str,
         lease: float,
         writer: Writer,
-        log: SparingLog,
+        log: Log,
     ) -> None:
         super().__init__(server, topic, retention)
         self._group = group
@@ -121,10 +130,13 @@ class GroupMember(Reader):
         if is_new and length and start != "latest":
             self._log.info("a new group reads its topic's history", messages=length)
         try:
-            async with background(self._lease.keep_renewing):
+            async with keep_lease(self._lease.renew, self._lease.seconds):
                 yield self
         finally:
-            await self._release()
+            if (error := await release(self._lease.release_all)) and not _is_group_gone(error):
+                self._log.warning(
+                    "could not hand messages back; their lease must run out", error=str(error)
+                )
 
     async def commit(self, messages: Sequence[Message]) -> None:
         """Ack the entries."""
@@ -155,19 +167,20 @@ class GroupMember(Reader):
     async def _read(self, limit: int, *, wait: bool) -> list[Message]:
         lease = self._lease
         try:
-            if lease.has_strays:
-                await lease.release_strays()
+            if lease.has_unheld:
+                await lease.release_unheld()
                 self._claim_due = 0.0
             asked_at = monotonic()
             if asked_at >= self._claim_due:
                 async with lease.claiming:
                     return lease.take(await self._claim(limit), asked_at)
-            command: list[Argument] = ["XREADGROUP", "GROUP", self._group, self._consumer]
             block = self._claim_due - asked_at if wait else 0.001
-            return lease.take(await self._read_stream(command, b">", limit, block, 1), asked_at)
+            messages, cut = await self._read_stream(limit, block, self._group, self._consumer)
+            lease.has_unheld |= cut
+            return lease.take(messages, asked_at)
         except BaseException as error:
             # Redis may have carried out a read whose reply we never saw.
-            lease.has_strays = True
+            lease.has_unheld = True
             if not _is_group_gone(error):
                 raise
         await self._rejoin()
@@ -176,7 +189,7 @@ class GroupMember(Reader):
     async def _claim(self, limit: int) -> list[Message]:
         lease = self._lease
         reply: Any = await lease.run(
-            _scripts.CLAIM, int(lease.seconds * 1000), limit, int(lease.spares_bystanders)
+            _scripts.CLAIM, int(lease.seconds * 1000), limit, int(lease.attributes_crashes)
         )
         more, entries, deleted = reply
         if deleted:
@@ -198,18 +211,6 @@ class GroupMember(Reader):
         is_new, _ = await self._join(after)
         if is_new:
             self._log.warning("the stream or the group was deleted, and has been made again")
-
-    async def _release(self) -> None:
-        problem = "it took too long"
-        with anyio.move_on_after(_RELEASE_TIMEOUT, shield=True):
-            try:
-                return await self._lease.release_all()
-            except BrokerError as error:
-                if _is_group_gone(error):
-                    return None
-                problem = str(error)
-        self._log.warning("could not hand messages back; their lease must run out", error=problem)
-        return None
 
 
 def _is_group_gone(error: BaseException) -> bool:

@@ -3,7 +3,7 @@
 from time import monotonic
 
 from headrace import BrokerError
-from headrace._log import SparingLog
+from headrace.lowlevel import Log
 from headrace.pubsub.redis import _scripts
 from headrace.pubsub.redis._server import Server
 
@@ -13,7 +13,7 @@ _LONGEST_INTERVAL = 5.0
 class Retention:
     """Trims the topics that are in use, every few seconds. With `seconds` None it does nothing."""
 
-    def __init__(self, server: Server, seconds: float | None, log: SparingLog) -> None:
+    def __init__(self, server: Server, seconds: float | None, log: Log) -> None:
         self._server = server
         self._seconds = seconds
         self._log = log

@@ -4,7 +4,7 @@ In all of them KEYS[1] is the stream. `unpack` is never used on a list of unboun
 Lua refuses more than 7,999 values.
 """
 
-from headrace.pubsub.redis._server import Script
+# fmt: off
 
 _COMMON = """
 local stream = KEYS[1]
@@ -45,6 +45,17 @@ local function now_ms()
 end
 """
 
+# One fetch stops at this many bytes, since they count toward its handler's window only afterwards.
+_SIZE = """
+local MAX_BYTES = 8 * 1024 * 1024
+
+local function size_of(entry)
+  local size, fields = 0, entry[2]
+  for i = 1, #fields do size = size + #fields[i] end
+  return size
+end
+"""
+
 _ADD_ENTRY = """
 local function add_entry(stream, i)
   if ARGV[i + 3] == '' then
@@ -57,22 +68,17 @@ end
 """
 
 # ARGV: four values for each entry. Returns how many were stored, and the error that ended it.
-PUBLISH = Script(
-    _ADD_ENTRY
-    + """
+PUBLISH = _ADD_ENTRY + """
 for i = 1, #ARGV, 4 do
   local reply = add_entry(KEYS[1], i)
   if type(reply) == 'table' then return {(i - 1) / 4, reply.err} end
 end
 return {#ARGV / 4, ''}
 """
-)
 
 # KEYS[2..]: the outputs' streams. ARGV: group, then for each input its id and its number of
 # outputs, and for each of those an index into KEYS and the entry's four values.
-COMMIT_WITH = Script(
-    _ADD_ENTRY
-    + """
+COMMIT_WITH = _ADD_ENTRY + """
 -- A script that fails is not rolled back, so what can fail is found out before the first write.
 for i = 2, #KEYS do redis.call('XLEN', KEYS[i]) end
 local i = 2
@@ -90,33 +96,25 @@ while i <= #ARGV do
   i = after
 end
 """
-)
 
-LAST_ID = Script(_COMMON + "return last_id()")
+LAST_ID = _COMMON + "return last_id()"
 
-WRITTEN = Script(
-    """
+WRITTEN = """
 if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end
 local info = redis.call('XINFO', 'STREAM', KEYS[1])
 for i = 1, #info, 2 do
   if info[i] == 'entries-added' then return info[i + 1] end
 end
 """
-)
 
-GROUP_NAMES = Script(
-    _COMMON
-    + """
+GROUP_NAMES = _COMMON + """
 local names = {}
 for name in pairs(groups()) do names[#names + 1] = name end
 return names
 """
-)
 
 # ARGV: group, the id to start after. Returns whether it is new, its place, and the stream's length.
-JOIN = Script(
-    _COMMON
-    + """
+JOIN = _COMMON + """
 local group, after = ARGV[1], ARGV[2]
 local is_new = groups()[group] == nil
 if is_new then
@@ -126,23 +124,21 @@ if is_new then
 end
 return {is_new and 1 or 0, groups()[group]['last-delivered-id'], redis.call('XLEN', stream)}
 """
-)
 
 # ARGV: group, consumer, lease in ms, count, whether the claim goes uncounted.
 # Returns whether there may be more; {id, fields, deliveries} for each entry, oldest first; and how
 # many were found deleted.
-CLAIM = Script(
-    _COMMON
-    + """
+CLAIM = _COMMON + _SIZE + """
 local group, consumer, lease, count = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
 local expired = redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', count)
-local claimed, deleted = {}, 0
+local claimed, deleted, bytes = {}, 0, 0
 for _, pending in ipairs(expired) do
+  if bytes >= MAX_BYTES then break end
   local id, deliveries = pending[1], pending[4] + 1
   local counted = ARGV[5] == '1' and deliveries - 1 or deliveries
   local entry = redis.call('XCLAIM', stream, group, consumer, 0, id, 'RETRYCOUNT', counted)[1]
   if entry then
-    claimed[#claimed + 1] = {id, entry[2], deliveries}
+    claimed[#claimed + 1], bytes = {id, entry[2], deliveries}, bytes + size_of(entry)
   else
     redis.call('XACK', stream, group, id)
     deleted = deleted + 1
@@ -155,9 +151,30 @@ for _, fields in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
     redis.call('XGROUP', 'DELCONSUMER', stream, group, member.name)
   end
 end
-return {#expired == count and 1 or 0, claimed, deleted}
+return {(#expired == count or bytes >= MAX_BYTES) and 1 or 0, claimed, deleted}
 """
-)
+
+# ARGV: the id to read after, a count, and for a group its name and the consumer.
+# Returns, as MessagePack, which halves the client's work: the entries, and whether more were read
+# than fit. Sizes are not known before a read, so it goes in steps.
+READ = _SIZE + """
+local after, count, entries, bytes = ARGV[1], tonumber(ARGV[2]), {}, 0
+local step = 4
+while #entries < count do
+  step = math.min(2 * step, 64, count - #entries)
+  local reply = after == '>'
+    and redis.call('XREADGROUP', 'GROUP', ARGV[3], ARGV[4], 'COUNT', step, 'STREAMS', KEYS[1], '>')
+    or after ~= '>' and redis.call('XREAD', 'COUNT', step, 'STREAMS', KEYS[1], after)
+  local page = reply and reply[1][2] or {}
+  for _, entry in ipairs(page) do
+    if bytes >= MAX_BYTES then return cmsgpack.pack({entries, true}) end
+    entries[#entries + 1], bytes = entry, bytes + size_of(entry)
+  end
+  if #page < step or bytes + step * size_of(page[step]) > MAX_BYTES then break end
+  if after ~= '>' then after = page[step][1] end
+end
+return cmsgpack.pack({entries, false})
+"""
 
 _OWNED = """
 local group, consumer = ARGV[1], ARGV[2]
@@ -166,10 +183,7 @@ local owned = redis.call('XPENDING', stream, group, '-', '+', ALL, consumer)
 
 # ARGV: group, consumer, ids. Returns those that have passed to another consumer.
 # XCLAIM checks no owner, so without the list a renewal would steal entries back.
-RENEW = Script(
-    _COMMON
-    + _OWNED
-    + """
+RENEW = _COMMON + _OWNED + """
 local ours, lost = {}, {}
 for _, pending in ipairs(owned) do ours[pending[1]] = true end
 for i = 3, #ARGV do
@@ -182,14 +196,10 @@ for i = 3, #ARGV do
 end
 return lost
 """
-)
 
 # ARGV: group, consumer, then pairs of an id and its delivery count; -1 keeps the entry.
 # Every other entry of the consumer is made claimable at once, with this delivery uncounted.
-RELEASE = Script(
-    _COMMON
-    + _OWNED
-    + """
+RELEASE = _COMMON + _OWNED + """
 local counts = {}
 for i = 3, #ARGV, 2 do counts[ARGV[i]] = tonumber(ARGV[i + 1]) end
 for _, pending in ipairs(owned) do
@@ -203,11 +213,9 @@ for _, pending in ipairs(owned) do
 end
 if #owned == 0 and #ARGV == 2 then redis.call('XGROUP', 'DELCONSUMER', stream, group, consumer) end
 """
-)
 
 # ARGV: group, consumer, then pairs of an id and the delivery count to give it.
-RECOUNT = Script(
-    """
+RECOUNT = """
 for i = 3, #ARGV, 2 do
   local id = ARGV[i]
   if #redis.call('XPENDING', KEYS[1], ARGV[1], id, id, 1, ARGV[2]) > 0 then
@@ -215,12 +223,9 @@ for i = 3, #ARGV, 2 do
   end
 end
 """
-)
 
 # ARGV: retention in ms. Drops older entries, but none that a group has yet to read or ack.
-TRIM = Script(
-    _COMMON
-    + """
+TRIM = _COMMON + """
 local keep_from = string.format('%.0f-0', math.max(now_ms() - ARGV[1], 0))
 for name, group in pairs(groups()) do
   local needed = redis.call('XPENDING', stream, name, '-', '+', 1)[1]
@@ -229,12 +234,9 @@ for name, group in pairs(groups()) do
 end
 return redis.call('XTRIM', stream, 'MINID', keep_from)
 """
-)
 
 # ARGV: group. Returns waiting, pending, the oldest id or '', and the time in ms; or nothing.
-BACKLOG = Script(
-    _COMMON
-    + """
+BACKLOG = _COMMON + """
 local group = groups()[ARGV[1]]
 if not group then return {} end
 local length, after = redis.call('XLEN', stream), '(' .. group['last-delivered-id']
@@ -252,4 +254,3 @@ end
 local oldest = redis.call('XPENDING', stream, ARGV[1], '-', '+', 1)[1] or unread
 return {waiting, group.pending, oldest and oldest[1] or '', now_ms()}
 """
-)

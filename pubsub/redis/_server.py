@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from redis.exceptions import (
@@ -15,12 +17,12 @@ from redis.exceptions import (
 )
 
 from headrace import BrokerError
-from headrace._errors import LifecycleError
+from headrace.pubsub._connections import PerLoop
 from headrace.pubsub.redis._node import Argument, Command, Node
 from headrace.pubsub.redis._settings import Client, address_of, pools_of
 from headrace.pubsub.redis._topology import Topology
 
-__all__ = ["Argument", "RefusedError", "Script", "Server", "entries_of"]
+__all__ = ["Argument", "RefusedError", "Server", "entries_of"]
 
 _CROSS_SLOT = "on a cluster, topics used in one step need one hash tag, as in {a} and {a}.out"
 
@@ -37,14 +39,6 @@ class RefusedError(BrokerError):
         self.reply = reply
 
 
-class Script:
-    """Lua, sent by its hash once the server knows it."""
-
-    def __init__(self, source: str) -> None:
-        self.source = source
-        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-
-
 class Server:
     """A single Redis, one that Sentinel names, or a cluster.
 
@@ -58,7 +52,7 @@ class Server:
         self.address = ",".join(map(address_of, pools))
         self.database = (self.address, int(pools[0].connection_kwargs.get("db", 0)))
         self.closed = False
-        self.topology = Topology(pools)
+        self.topologies = PerLoop("Redis", lambda: Topology(pools), Topology.aclose)
         self._timeout = timeout
 
     async def call(self, *command: Argument, at: str | Node, blocks_for: float = 0.0) -> Any:
@@ -68,11 +62,11 @@ class Server:
         """
         if self.closed:
             raise BrokerError("this RedisPubSub is closed: make a new one", permanent=True)
-        node = None
+        topology, node = self.topologies.get(), None
         try:
-            async with _deadline(self._timeout + blocks_for):
-                node = at if isinstance(at, Node) else await self.topology.node_for(at)
-                return await self._send(node, command, blocking=blocks_for > 0)
+            async with asyncio.timeout(self._timeout + blocks_for):
+                node = at if isinstance(at, Node) else await topology.node_for(at)
+                return await _send(topology, node, command, blocking=blocks_for > 0)
         except ResponseError as error:
             raise RefusedError(self.address, _reply_of(error)) from None
         except AuthenticationError:
@@ -81,34 +75,36 @@ class Server:
             reason = f"did not answer within {self._timeout:g} s"
         except (RedisError, OSError) as error:
             reason = f"cannot be reached: {error}"
-        self.topology.doubt()
+        topology.invalidate()
         if node is not None:
             await node.drop_idle()
         raise BrokerError(f"Redis at {self.address} {reason}")
 
-    async def run(self, script: Script, keys: list[str], *arguments: Argument) -> Any:
-        """The result of a script."""
+    async def run(self, script: str, keys: Sequence[str], *arguments: Argument) -> Any:
+        """The result of a Lua script, which is sent by its hash once the server knows it."""
+        sha = _sha_of(script)
         try:
-            return await self.call("EVALSHA", script.sha, len(keys), *keys, *arguments, at=keys[0])
+            return await self.call("EVALSHA", sha, len(keys), *keys, *arguments, at=keys[0])
         except RefusedError as error:
             if error.reply != "NOSCRIPT":
                 raise
-        return await self.call("EVAL", script.source, len(keys), *keys, *arguments, at=keys[0])
+        return await self.call("EVAL", script, len(keys), *keys, *arguments, at=keys[0])
 
     async def aclose(self) -> None:
         """Refuse further commands, and drop every connection."""
         self.closed = True
-        await self.topology.aclose()
+        await self.topologies.aclose()
 
-    async def _send(self, node: Node, command: Command, *, blocking: bool) -> Any:
-        try:
-            return await node.send(command, blocking=blocking)
-        except AskError as redirect:  # It has not been carried out, so it is safe to send again.
-            node = self.topology.member(redirect.host, redirect.port)
-            if not isinstance(redirect, MovedError):
-                return await node.send(("ASKING",), command, blocking=blocking)
-        self.topology.doubt()
+
+async def _send(topology: Topology, node: Node, command: Command, *, blocking: bool) -> Any:
+    try:
         return await node.send(command, blocking=blocking)
+    except AskError as redirect:  # It has not been carried out, so it is safe to send again.
+        node = topology.member(redirect.host, redirect.port)
+        if not isinstance(redirect, MovedError):
+            return await node.send(("ASKING",), command, blocking=blocking)
+    topology.invalidate()
+    return await node.send(command, blocking=blocking)
 
 
 def entries_of(reply: Any) -> list[tuple[bytes, list[bytes]]]:
@@ -127,8 +123,6 @@ def _reply_of(error: ResponseError) -> str:
     return str(error).partition(", with args")[0]  # The arguments may be a login.
 
 
-def _deadline(seconds: float) -> asyncio.Timeout:
-    try:
-        return asyncio.timeout(seconds)
-    except RuntimeError:
-        raise LifecycleError("RedisPubSub runs on asyncio only") from None
+@lru_cache(maxsize=256)
+def _sha_of(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()

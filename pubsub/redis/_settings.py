@@ -5,7 +5,8 @@ from urllib.parse import urlsplit
 import redis.asyncio as redis
 from redis.exceptions import RedisError
 
-from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace import ArgumentError, ArgumentTypeError
+from headrace.pubsub._connections import splits_login
 
 Client = redis.Redis | redis.RedisCluster
 
@@ -28,7 +29,8 @@ def pools_of(url_or_client: object) -> list[redis.ConnectionPool]:
         return [redis.ConnectionPool(host=n.host, port=n.port, **settings) for n in nodes]  # type: ignore[arg-type]
     kind = type(url_or_client)
     raise ArgumentTypeError(
-        f"expected a URL or a client from redis.asyncio, not {kind.__module__}.{kind.__name__}"
+        "expected a URL, a redis.asyncio.Redis or a redis.asyncio.RedisCluster, "
+        f"not {kind.__module__}.{kind.__name__}"
     )
 
 
@@ -50,12 +52,12 @@ def _pool_for_url(url: str) -> redis.ConnectionPool:
     except (ValueError, TypeError, RedisError):
         pass  # Neither the URL nor the parser's complaint is quoted: they may hold the password.
     else:
-        if not _splits_login(url) and _names_a_database(url):
+        if not splits_login(url) and _names_a_database(url):
             return pool
     raise ArgumentError(
-        "the Redis URL is malformed or has an unknown option. Its form is "
-        "redis[s]://[user:password@]host[:port][/db] or unix://[user:password@]/path, with any "
-        "of / ? # in the password percent-encoded"
+        "the Redis URL is malformed or has an unknown option: write "
+        "redis://[user:password@]host[:port][/db], the same with rediss://, or "
+        "unix://[user:password@]/path, and percent-encode any of / ? # in the password"
     )
 
 
@@ -63,9 +65,3 @@ def _names_a_database(url: str) -> bool:
     """redis-py would take any other path for database 0."""
     parts = urlsplit(url)
     return parts.scheme == "unix" or (parts.path.strip("/") or "0").isdecimal()
-
-
-def _splits_login(url: str) -> bool:
-    """Whether part of a password would be taken for the address, and so end up in a log."""
-    login = url.partition("://")[2].rpartition("@")[0]
-    return ":" in login and "?" not in login.partition(":")[0] and any(c in login for c in "/?#")

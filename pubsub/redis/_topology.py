@@ -47,7 +47,7 @@ class Topology:
             self._contacts.append(node)
         return self._members[endpoint]
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """Have a cluster's map looked up again, since a slot has moved or a node has failed."""
         if self._slots:
             self._known = False

@@ -5,7 +5,7 @@ import json
 import msgpack
 
 from headrace import Message
-from headrace._uuids import derived_uuid
+from headrace.backend import derived_uuid
 
 UUID = b"_watermill_message_uuid"
 METADATA = b"metadata"

@@ -1,6 +1,6 @@
 """A Telegram bot: updates in, Bot API calls out. Needs the `telegram` extra."""
 
-from headrace._errors import needs_extra
+from headrace.lowlevel import needs_extra
 
 with needs_extra("telegram"):
     from headrace.pubsub.telegram._handlers import by_kind, chat_and_user, reply

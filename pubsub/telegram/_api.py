@@ -8,9 +8,9 @@ import anyio
 import httpx
 import msgspec
 
-from headrace import BrokerError
-from headrace._arguments import check_name, check_seconds
-from headrace._errors import ArgumentError, MissingExtraError, describe
+from headrace import ArgumentError, BrokerError, MissingExtraError
+from headrace.lowlevel import check_name, check_seconds, describe
+from headrace.pubsub._connections import splits_login
 from headrace.pubsub.telegram._updates import UNREADABLE, decode_leniently
 
 DEFAULT_API_URL = "https://api.telegram.org"
@@ -133,7 +133,7 @@ def _read_answer(content: bytes) -> _Answer | None:
 
 def _checked_proxy(proxy: str) -> httpx.URL:
     url = _checked_url("proxy", proxy, ("http", "https", "socks5", "socks5h"))
-    if b"@" in url.raw_path or url.fragment:  # Part of a password was taken for the address.
+    if splits_login(proxy):
         raise ArgumentError("percent-encode any of / ? # @ in the proxy's password")
     if url.scheme.startswith("socks") and find_spec("socksio") is None:
         raise MissingExtraError("a SOCKS proxy needs httpx[socks]: install that", name="socksio")

@@ -3,9 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from headrace import Message, Reject
-from headrace._arguments import check_name
-from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace import ArgumentError, ArgumentTypeError, Message, Reject
+from headrace.lowlevel import check_name
 from headrace.pubsub.telegram._splitting import Params, split_message
 from headrace.pubsub.telegram._updates import Update, read_update
 

@@ -12,11 +12,15 @@ from time import monotonic
 from anyio.abc import TaskGroup
 
 from headrace import BrokerError, HeadraceError, Message
-from headrace._arguments import check_callable, check_count
-from headrace._context import running_handler
-from headrace._errors import ArgumentTypeError, describe
-from headrace._log import SparingLog
-from headrace._tasks import Bell, background
+from headrace.lowlevel import (
+    Log,
+    Notifier,
+    background,
+    check_callable,
+    check_count,
+    describe,
+    handler_context,
+)
 from headrace.pubsub.telegram._pacing import ChatLimited
 from headrace.pubsub.telegram._updates import DEFAULT_KINDS, EVERY_KIND, OPT_IN_KINDS, Update
 
@@ -33,7 +37,7 @@ class Inbox:
         waiting: Those not yet fetched.
         held: Those fetched, each with the failures that count against it.
         reader: The subscription, or None if it has left.
-        orphans: Those that it left unfinished, and that have not passed to another since.
+        left_behind: Those that it left unfinished, and that have not passed to another since.
         abandoned: Whether it has been vacant for too long to take any more.
     """
 
@@ -42,7 +46,7 @@ class Inbox:
         self.waiting: deque[Update] = deque()
         self.held: dict[Update, int] = {}
         self.reader: Reader | None = None
-        self.orphans: set[Update] = set()
+        self.left_behind: set[Update] = set()
         self.vacated_at = 0.0
         self.abandoned = False
 
@@ -56,12 +60,12 @@ class Inbox:
 
     def occupy(self, reader: Reader) -> None:
         self.reader, self.abandoned = reader, False
-        self.orphans.clear()
+        self.left_behind.clear()
 
     def vacate(self) -> None:
         self.waiting.extendleft(reversed(self.held))
         self.held.clear()
-        self.orphans = set(self.waiting)
+        self.left_behind = set(self.waiting)
         self.reader = None
         self.vacated_at = monotonic()
 
@@ -70,23 +74,23 @@ class Inboxes:
     """Gives each update to every subscription that matches it, and counts who still owes it.
 
     Attributes:
-        changed: Rings when an update arrives or is finished, and when a subscription leaves.
+        changed: Notified when an update arrives or is finished, and when a subscription leaves.
         ignored: How many updates of each kind matched no subscription.
     """
 
     def __init__(
-        self, bot: str, log: SparingLog, give_up_after: int | None, on_give_up: OnGiveUp | None
+        self, bot: str, log: Log, give_up_after: int | None, on_give_up: OnGiveUp | None
     ) -> None:
         if give_up_after is not None:
             check_count("give_up_after, unless None,", give_up_after)
         if on_give_up is not None:
-            _check_on_give_up(on_give_up)
+            check_callable("on_give_up", on_give_up, "message", "error")
         self.bot = bot
         self.log = log
         self.give_up_after = give_up_after
         self.on_give_up = on_give_up
         self.all: list[Inbox] = []
-        self.changed = Bell()
+        self.changed = Notifier()
         self.ignored: Counter[str] = Counter()
         self._releasing = False
 
@@ -110,7 +114,7 @@ class Inboxes:
             if not any(other.reader for other in self.all):
                 self.all.clear()  # What they owe stays unconfirmed, and Telegram sends it again.
             self._pass_on()
-            self.changed.ring()
+            self.changed.notify()
 
     def deliver(self, update: Update) -> None:
         for inbox in self.all:
@@ -119,7 +123,7 @@ class Inboxes:
                 update.owe(inbox)
         if not update.owed:
             self._ignore(update)
-        self.changed.ring()
+        self.changed.notify()
 
     def message_for(self, update: Update) -> Message:
         return Message.received(
@@ -149,18 +153,18 @@ class Inboxes:
             self.log.error("on_give_up failed", failure, update_id=update.id)
 
     async def release_abandoned(self) -> None:
-        """Stop keeping updates for handlers that are gone, lest they hold up those that run."""
+        """Stop keeping updates for handlers that are gone, which would hold up those that run."""
         if self._releasing:
             return
         self._releasing = True
         try:
             for inbox in list(self.all):
-                if self._is_forsaken(inbox):
+                if self._is_abandoned(inbox):
                     await self._release(inbox)
         finally:
             self._releasing = False
 
-    def _is_forsaken(self, inbox: Inbox) -> bool:
+    def _is_abandoned(self, inbox: Inbox) -> bool:
         # With nobody attending, the router is closing, and its successor will want the updates.
         return (
             inbox.reader is None
@@ -170,39 +174,39 @@ class Inboxes:
         )
 
     async def _release(self, inbox: Inbox) -> None:
-        if inbox.orphans and not inbox.abandoned:
+        if inbox.left_behind and not inbox.abandoned:
             self.log.warning(
                 "a handler stopped and was not replaced, so its updates hold up the bot",
                 topic=inbox.topic,
-                count=len(inbox.orphans),
+                count=len(inbox.left_behind),
                 hint="start another for that topic",
             )
         inbox.abandoned = True
         for update in list(inbox.waiting):
-            if update in inbox.orphans:
+            if update in inbox.left_behind:
                 if self.give_up_after is None:
                     continue
                 await self.give_up(update, HeadraceError("its handler stopped before finishing it"))
-                if not self._is_forsaken(inbox):
+                if not self._is_abandoned(inbox):
                     return
             elif len(update.given_to) == 1:
                 self._ignore(update)
             inbox.waiting.remove(update)
             update.owed -= 1
-            self.changed.ring()
+            self.changed.notify()
         if not inbox.waiting:
             self.all.remove(inbox)
 
     def _pass_on(self) -> None:
         """Give what stopped handlers still owe to those that subscribed too late to get it."""
-        for vacant, heir in product(self.all, repeat=2):
-            if vacant.reader is not None or not heir.attended:
+        for vacant, successor in product(self.all, repeat=2):
+            if vacant.reader is not None or not successor.attended:
                 continue
             for update in reversed(vacant.waiting):
-                if heir.takes(update.kind) and heir not in update.given_to:
-                    heir.waiting.appendleft(update)
-                    update.owe(heir)
-                    vacant.orphans.discard(update)
+                if successor.takes(update.kind) and successor not in update.given_to:
+                    successor.waiting.appendleft(update)
+                    update.owe(successor)
+                    vacant.left_behind.discard(update)
 
     def _ignore(self, update: Update) -> None:
         self.ignored[update.kind] += 1
@@ -224,12 +228,12 @@ class Reader:
         self._inbox = inbox
         self._wait = wait
         self._tasks = tasks
-        self._handler = running_handler.get(None)
+        self._handler = handler_context()
 
     @property
     def stopping(self) -> bool:
         """Whether its handler is draining, and so will start no more calls."""
-        return self._handler is not None and self._handler.closing.passed
+        return self._handler.stopping
 
     async def fetch(self, limit: int) -> Sequence[Message]:
         inbox = self._inbox
@@ -261,22 +265,11 @@ class Reader:
     def _finish(self, update: Update) -> None:
         if self._inbox.held.pop(update, None) is not None:
             update.owed -= 1
-            self._inboxes.changed.ring()
-
-
-def _check_on_give_up(callback: OnGiveUp) -> None:
-    """A slip that showed only at the first call would cost the update that it was to save."""
-    check_callable("on_give_up", callback)
-    try:
-        inspect.signature(callback).bind(None, None)
-    except ValueError:
-        pass  # Some built-ins have no signature to read.
-    except TypeError:
-        raise ArgumentTypeError("on_give_up must take (message, error)") from None
+            self._inboxes.changed.notify()
 
 
 def _is_outage(error: Exception | None) -> bool:
-    """Whether any update would have failed so. To give up then would drain them all into a void."""
+    """Whether any update would have failed so. To give up then would drop them all."""
     if isinstance(error, ChatLimited):
         return False
     return isinstance(error, BrokerError) and not error.permanent

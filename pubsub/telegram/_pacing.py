@@ -7,9 +7,8 @@ from time import monotonic
 
 import anyio
 
-from headrace import PublishError
-from headrace._arguments import check_count, check_seconds
-from headrace._errors import ArgumentTypeError
+from headrace import ArgumentTypeError, PublishError
+from headrace.lowlevel import check_count, check_seconds
 
 Limit = tuple[int, float]
 """So many calls in so many seconds."""

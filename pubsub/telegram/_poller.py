@@ -10,7 +10,8 @@ import anyio.lowlevel
 import msgspec
 
 from headrace import BrokerError
-from headrace._errors import describe
+from headrace.backend import release
+from headrace.lowlevel import describe
 from headrace.pubsub.telegram._api import BotApi, Refusal
 from headrace.pubsub.telegram._inboxes import Inbox, Inboxes
 from headrace.pubsub.telegram._offset import WINDOW, Unconfirmed
@@ -22,11 +23,10 @@ WEBHOOK_IS_SET = (
 )
 
 _SAME_OFFSET_GAP = 0.55  # Asked for one offset twice in 0.5 s, Telegram shows a single update.
-_STRAGGLERS = 0.03  # Worth waiting for, since a poll downloads the unfinished updates again.
-_TENDING_INTERVAL = 0.5
+_WAIT_FOR_UNFINISHED = 0.03  # since a poll downloads the unfinished updates again
+_CONFIRM_INTERVAL = 0.5
 _HELD_UP_AFTER = 1.0
 _RIVAL_GONE_AFTER = 30.0
-_LAST_CONFIRMATION = 1.5
 _MOST_WAITING = 10 * WINDOW  # Only updates that expire while they wait can pile up like this.
 
 _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -78,11 +78,11 @@ class Poller:
                     raise
         self._told_of_failure.discard(inbox)
 
-    async def tend(self) -> None:
-        """Watch over the window, also while every handler is too busy to fetch."""
+    async def keep_confirming(self) -> None:
+        """Confirm what is finished, also while every handler is too busy to fetch."""
         while True:
-            await anyio.sleep(_TENDING_INTERVAL)
-            self._name_the_hold_up()
+            await anyio.sleep(_CONFIRM_INTERVAL)
+            self._warn_if_blocked()
             if not self._polling and self._unconfirmed.confirmable:
                 try:
                     await self._poll_when_due()
@@ -97,20 +97,18 @@ class Poller:
             return
         # Telegram would keep a repeated offset waiting, so another is sent in between.
         offsets = [0, self._offset] if unconfirmed.offset == self._offset else [unconfirmed.offset]
-        reason = "no answer in time"
-        with anyio.move_on_after(_LAST_CONFIRMATION, shield=True):
-            try:
-                for offset in offsets:
-                    request = {"offset": offset, "limit": 1, "timeout": 0}
-                    await self._api.call("getUpdates", msgspec.json.encode(request))
-                return
-            except BrokerError as error:
-                reason = describe(error)
-        self._inboxes.log.warning(
-            "could not confirm the last updates, so they may be handled again",
-            count=unconfirmed.confirmable,
-            error=reason,
-        )
+
+        async def confirm() -> None:
+            for offset in offsets:
+                request = {"offset": offset, "limit": 1, "timeout": 0}
+                await self._api.call("getUpdates", msgspec.json.encode(request))
+
+        if error := await release(confirm):
+            self._inboxes.log.warning(
+                "could not confirm the last updates, so they may be handled again",
+                count=unconfirmed.confirmable,
+                error=describe(error),
+            )
 
     async def _poll_when_due(self) -> None:
         self._polling = True
@@ -123,7 +121,7 @@ class Poller:
             raise
         finally:
             self._polling = False
-            self._inboxes.changed.ring()
+            self._inboxes.changed.notify()
 
     async def _wait_until_due(self) -> None:
         await self._inboxes.release_abandoned()
@@ -139,7 +137,7 @@ class Poller:
         if unconfirmed.offset == self._offset:
             return max(self._not_before, self._asked_at + _SAME_OFFSET_GAP)
         if unconfirmed.oldest_unfinished is not None:
-            return max(self._not_before, self._answered_at + _STRAGGLERS)
+            return max(self._not_before, self._answered_at + _WAIT_FOR_UNFINISHED)
         return self._not_before
 
     async def _poll(self) -> None:
@@ -171,7 +169,7 @@ class Poller:
         for update in self._unconfirmed.merge(shown):
             self._inboxes.deliver(update)
 
-    def _name_the_hold_up(self) -> None:
+    def _warn_if_blocked(self) -> None:
         unconfirmed, seconds = self._unconfirmed, monotonic() - self._moved_at
         if seconds < _HELD_UP_AFTER or len(unconfirmed) < WINDOW or unconfirmed.confirmable:
             return

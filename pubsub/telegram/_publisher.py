@@ -9,11 +9,10 @@ from typing import Any, Self
 import anyio
 import msgspec
 
-from headrace import Backoff, BrokerError, Message, PublishError, _json
-from headrace._arguments import check_name, check_seconds
-from headrace._log import SparingLog, default_logger
-from headrace._message import check_outgoing
-from headrace._tasks import task_group
+from headrace import Backoff, BrokerError, Message, PublishError
+from headrace.backend import check_outgoing, on_shared_loop
+from headrace.lowlevel import Log, check_name, check_seconds, task_group
+from headrace.pubsub._connections import PerLoop
 from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi, Refusal
 from headrace.pubsub.telegram._pacing import ChatLimited, Lane, Limit, Pacer
 from headrace.pubsub.telegram._splitting import Params, split_message
@@ -24,12 +23,12 @@ _TRIES = 3
 _BETWEEN_TRIES = Backoff(initial=0.25)
 _CHATS_AT_ONCE = 64
 # What a call meets when it is repeated after a redelivery, or comes too late to matter.
-_MOOT = ("message is not modified", "message to delete not found", "query is too old")
+_POINTLESS = ("message is not modified", "message to delete not found", "query is too old")
 
 _decode_params = msgspec.json.Decoder(Params).decode
 
 
-class _Moot(PublishError):
+class _Pointless(PublishError):
     """There is nobody to receive the call, or nothing left for it to do."""
 
 
@@ -37,7 +36,8 @@ class TelegramPublisher:
     """Calls the Bot API: the topic is the method, and the payload its parameters as JSON.
 
     Calls that write to a chat keep their order and Telegram's limits. A limit is a pair of calls
-    and seconds, or None for no limit; it counts this publisher's calls only.
+    and seconds, or None for no limit; it counts this publisher's calls in this process. They
+    are made on one background event loop, so any thread or loop may use it.
 
     Args:
         token: The bot's token.
@@ -50,7 +50,7 @@ class TelegramPublisher:
         proxy: The URL of a proxy to connect through.
     """
 
-    _keeps_messages = False  # So a PoisonQueue will not take it for a broker.
+    stores_messages = False
 
     def __init__(
         self,
@@ -64,10 +64,14 @@ class TelegramPublisher:
         timeout: float = 10.0,
         proxy: str | None = None,
     ) -> None:
-        self._api = BotApi(token, api_url, timeout, proxy)
-        self._pacer = Pacer(chat_limit, group_limit, overall_limit)
+        def connect() -> tuple[BotApi, Pacer]:
+            api = BotApi(token, api_url, timeout, proxy)
+            return api, Pacer(chat_limit, group_limit, overall_limit)
+
+        self._bot, _ = connect()  # to check the arguments now
+        self._clients = PerLoop("TelegramPublisher", connect, lambda client: client[0].aclose())
         self._publish_timeout = check_seconds("publish_timeout", publish_timeout)
-        self._log = SparingLog(default_logger(), bot=self._api.bot_id)
+        self._log = Log(bot=self._bot.bot_id)
 
     async def publish(self, topic: str, *messages: Message) -> None:
         """Call the method `topic` for each message: in order for one chat, and chats side by side.
@@ -83,9 +87,13 @@ class TelegramPublisher:
         queues = iter(chats.values())
         sent: set[int] = set()
         errors: list[PublishError] = []
-        async with task_group() as tasks:
-            for _ in range(min(len(chats), _CHATS_AT_ONCE)):
-                tasks.start_soon(self._serve_chats, topic, queues, sent, errors)
+
+        async def send_all() -> None:
+            async with task_group() as tasks:
+                for _ in range(min(len(chats), _CHATS_AT_ONCE)):
+                    tasks.start_soon(self._serve_chats, topic, queues, sent, errors)
+
+        await on_shared_loop(send_all)
         if errors:
             error = min(errors, key=lambda error: (error.permanent, isinstance(error, ChatLimited)))
             error.unsent = [message for message in messages if id(message) not in sent]
@@ -99,19 +107,20 @@ class TelegramPublisher:
         """
         _check_method(method, ())
         given = {name: value for name, value in params.items() if value is not None}
-        return msgspec.json.decode(await self._send(method, given))
+        return msgspec.json.decode(await on_shared_loop(self._send, method, given))
 
     async def check_connection(self) -> None:
         """Raise `BrokerError` if Telegram is out of reach or refuses the token."""
         try:
-            await self._api.call("getMe")
+            await on_shared_loop(self._request, "getMe", b"{}")
         except Refusal as refusal:
             if refusal.retry_after is None:
                 raise
 
     async def aclose(self) -> None:
         """Drop every connection."""
-        await self._api.aclose()
+        self._bot.closed = True
+        await on_shared_loop(self._clients.aclose)
 
     async def __aenter__(self) -> Self:
         return self
@@ -120,7 +129,7 @@ class TelegramPublisher:
         await self.aclose()
 
     def __repr__(self) -> str:
-        return f"<TelegramPublisher for bot {self._api.bot_id} at {self._api.address}>"
+        return f"<TelegramPublisher for bot {self._bot.bot_id} at {self._bot.address}>"
 
     async def _serve_chats(
         self,
@@ -143,12 +152,12 @@ class TelegramPublisher:
         try:
             for part in split_message(params) if method.lower() == "sendmessage" else [params]:
                 await self._send(method, part)
-        except _Moot as error:
+        except _Pointless as error:
             self._log.warning("dropped a call", chat=_chat_of(params), reason=str(error))
 
     async def _send(self, method: str, params: Params, *, moved: bool = False) -> msgspec.Raw:
         try:
-            return await self._send_in_time(method, _chat_of(params), _json.encode(params))
+            return await self._send_in_time(method, _chat_of(params), Message.of(params).payload)
         except Refusal as refusal:
             if refusal.new_chat_id is None or moved:
                 raise _as_publish_error(refusal) from None
@@ -157,7 +166,7 @@ class TelegramPublisher:
         return await self._send(method, params | {"chat_id": new_id}, moved=True)
 
     async def _send_in_time(self, method: str, chat: str | None, body: bytes) -> msgspec.Raw:
-        async with self._pacer.lane(method, chat) as lane:
+        async with self._clients.get()[1].lane(method, chat) as lane:
             with anyio.move_on_after(self._publish_timeout):
                 async with lane.turn:
                     return await self._keep_trying(lane, method, chat, body)
@@ -173,7 +182,7 @@ class TelegramPublisher:
         while True:
             try:
                 async with lane.permit():
-                    return await self._api.call(method, body)
+                    return await self._request(method, body)
             except Refusal as refusal:
                 if (seconds := refusal.retry_after) is None:
                     raise
@@ -181,14 +190,17 @@ class TelegramPublisher:
                 self._log.warning("Telegram asks to wait", method=method, chat=chat, wait=seconds)
             except BrokerError as error:
                 # Trying here spares the handler a second call, and the chat its earlier replies.
-                if (failures := failures + 1) == _TRIES or self._api.closed:
+                if (failures := failures + 1) == _TRIES or self._bot.closed:
                     raise PublishError(str(error)) from None
                 await anyio.sleep(_BETWEEN_TRIES.delay(failures))
 
+    async def _request(self, method: str, body: bytes) -> msgspec.Raw:
+        return await (self._bot if self._bot.closed else self._clients.get()[0]).call(method, body)
+
 
 def _as_publish_error(refusal: Refusal) -> PublishError:
-    if refusal.code == HTTPStatus.FORBIDDEN or any(moot in refusal.description for moot in _MOOT):
-        return _Moot(str(refusal), permanent=True)
+    if refusal.code == HTTPStatus.FORBIDDEN or any(t in refusal.description for t in _POINTLESS):
+        return _Pointless(str(refusal), permanent=True)
     # A revoked token is no fault of the message's, which must still be there when it is mended.
     return PublishError(str(refusal), permanent=refusal.code != HTTPStatus.UNAUTHORIZED)
 

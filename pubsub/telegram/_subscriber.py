@@ -6,12 +6,9 @@ from typing import Self
 
 import msgspec
 
-from headrace import BrokerError, Subscription
-from headrace._arguments import check_count, check_name, check_seconds, check_subscription
-from headrace._errors import ArgumentError, ArgumentTypeError
-from headrace._log import SparingLog, default_logger
-from headrace._tasks import background
-from headrace.backend import Start
+from headrace import ArgumentError, ArgumentTypeError, BrokerError, Subscription
+from headrace.backend import Start, check_subscription
+from headrace.lowlevel import Log, background, check_count, check_name, check_seconds
 from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi, Refusal
 from headrace.pubsub.telegram._inboxes import Inboxes, OnGiveUp
 from headrace.pubsub.telegram._poller import WEBHOOK_IS_SET, Poller
@@ -56,7 +53,7 @@ class TelegramSubscriber:
     ) -> None:
         self._api = api = BotApi(token, api_url, timeout, proxy)
         self._allowed = None if allowed_updates is None else _checked_kinds(allowed_updates)
-        log = SparingLog(default_logger(), bot=api.bot_id)
+        log = Log(bot=api.bot_id)
         self._inboxes = Inboxes(str(api.bot_id), log, give_up_after, on_give_up)
         self._poller = Poller(
             api,
@@ -87,7 +84,7 @@ class TelegramSubscriber:
             await self._poller.finish()
         finally:
             await self._api.aclose()
-            self._inboxes.changed.ring()
+            self._inboxes.changed.notify()
 
     async def __aenter__(self) -> Self:
         return self
@@ -104,7 +101,7 @@ class TelegramSubscriber:
         try:
             async with (
                 self._inboxes.reading(topic, self._poller.fill) as reader,
-                background(self._poller.tend),
+                background(self._poller.keep_confirming),
             ):
                 yield reader
         finally:

@@ -10,11 +10,9 @@ from typing import Any, Self
 import anyio
 import anyio.lowlevel
 
-from headrace import BrokerError, Subscription
-from headrace._arguments import check_count, check_name, check_seconds, check_subscription
-from headrace._errors import ArgumentError
-from headrace._log import SparingLog, default_logger
-from headrace.backend import Start
+from headrace import ArgumentError, BrokerError, Subscription
+from headrace.backend import Start, check_subscription
+from headrace.lowlevel import Log, check_count, check_name, check_seconds
 from headrace.pubsub.telegram._inboxes import Inbox, Inboxes, OnGiveUp
 from headrace.pubsub.telegram._updates import Update, read_update
 
@@ -63,8 +61,7 @@ class TelegramWebhook:
         self._max_pending = check_count("max_pending", max_pending)
         self._max_size = check_count("max_size", max_size)
         self._timeout = check_seconds("timeout", timeout)
-        self._log = SparingLog(default_logger(), bot=bot)
-        self._inboxes = Inboxes(bot, self._log, give_up_after, on_give_up)
+        self._inboxes = Inboxes(bot, Log(bot=bot), give_up_after, on_give_up)
         self._unanswered: dict[int, Update] = {}
         self._started = self._closed = False
 
@@ -101,7 +98,7 @@ class TelegramWebhook:
     async def aclose(self) -> None:
         """Answer 503 from now on, and end every subscription."""
         self._closed = True
-        self._inboxes.changed.ring()
+        self._inboxes.changed.notify()
 
     async def __aenter__(self) -> Self:
         return self
@@ -113,6 +110,8 @@ class TelegramWebhook:
     async def _subscribed(self, topic: str) -> AsyncIterator[Subscription]:
         if self._closed:
             raise BrokerError("this TelegramWebhook is closed: make a new one", permanent=True)
+        # Made here, so that requests, which the web server runs, reach the router's logger too.
+        self._inboxes.log = Log(bot=self._inboxes.bot)
         try:
             async with self._inboxes.reading(topic, self._fill) as reader:
                 yield reader
@@ -125,7 +124,7 @@ class TelegramWebhook:
         # Only a fetch shows that all handlers have subscribed, and that no kind is ignored unduly.
         if not self._started:
             self._started = True
-            self._inboxes.changed.ring()
+            self._inboxes.changed.notify()
         await anyio.lowlevel.checkpoint_if_cancelled()
         await self._inboxes.changed.until(lambda: inbox.waiting or self._closed)
         if self._closed:
@@ -135,13 +134,15 @@ class TelegramWebhook:
         if scope["method"] != "POST":
             return HTTPStatus.METHOD_NOT_ALLOWED
         if not hmac.compare_digest(dict(scope["headers"]).get(_SECRET_HEADER, b""), self._secret):
-            self._log.warning("refused a request that lacks the webhook's secret_token")
+            self._inboxes.log.warning("refused a request that lacks the webhook's secret_token")
             return HTTPStatus.FORBIDDEN
         if (body := await self._read_body(receive)) is None:
-            self._log.warning("refused a request larger than max_size", max_size=self._max_size)
+            self._inboxes.log.warning(
+                "refused a request larger than max_size", max_size=self._max_size
+            )
             return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
         if (update := read_update(body)) is None:
-            self._log.warning("refused a request that is not an update")
+            self._inboxes.log.warning("refused a request that is not an update")
             return HTTPStatus.BAD_REQUEST
         return HTTPStatus.OK if await self._handled(update) else HTTPStatus.SERVICE_UNAVAILABLE
 
@@ -196,5 +197,7 @@ class TelegramWebhook:
         if finished := next((u for u in self._unanswered.values() if not u.owed), None):
             del self._unanswered[finished.id]
             return True
-        self._log.warning("the webhook is full; Telegram will try again", held=self._max_pending)
+        self._inboxes.log.warning(
+            "the webhook is full; Telegram will try again", held=self._max_pending
+        )
         return False

@@ -115,7 +115,7 @@ async def test_a_killed_requeue_loses_nothing(headrace, redis_url, redis_bus, to
     await redis_bus.publish(poison, *entries)
 
     command = headrace("poison", "requeue", redis_url, poison, "--all")
-    await until(lambda: redis_bus._written(topic))
+    await until(lambda: redis_bus.written(topic))
     command.process.kill()
     await headrace("poison", "requeue", redis_url, poison, "--all").ended()
 

@@ -21,7 +21,7 @@ async def test_it_shows_what_comes_next_and_disturbs_no_group(headrace, url, bus
 
         first, second = (await command.ended()).objects
         assert len(await take(subscription, 4)) == 4
-        assert (await bus._groups())[topic] in ([topic], [])
+        assert (await bus.topics())[topic] in ([topic], [])
     assert first.pop("published_at") > 0
     assert first == {"uuid": text.uuid, "key": "k", "metadata": {"a": "b"}, "payload": "é"}
     assert second["payload_base64"] == "/w=="

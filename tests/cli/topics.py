@@ -8,7 +8,7 @@ from headrace import Message
 
 async def stored(bus, topic: str) -> list[Message]:
     """All that the topic holds."""
-    return [message async for batch in bus._history(topic) for message in batch]
+    return [message async for batch in bus.history(topic) for message in batch]
 
 
 async def take(subscription, count: int) -> list[Message]:

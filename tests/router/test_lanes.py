@@ -1,7 +1,7 @@
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from headrace._lanes import Lanes, Ticket
+from headrace._engine.lanes import Lanes, Ticket
 
 
 class LanesAgainstAList(RuleBasedStateMachine):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import Backoff
-from headrace._window import MAX_BYTES, Window
+from headrace._engine.window import MAX_BYTES, Window
 
 
 def window_after(call_time, concurrency=1, prefetch=None):
@@ -28,7 +28,8 @@ def test_it_refills_once_a_third_is_free():
     window = window_after(1e-6)
     window.admit(700, 700)
     assert window.room(700) == 0
-    window.held = 600
+    for _ in range(100):
+        window.withdraw(1)
     assert window.room(600) == 400
 
 
@@ -48,7 +49,9 @@ def test_large_messages_shrink_the_fetch():
 
 def test_acks_that_cannot_be_committed_stop_the_fetching():
     window = window_after(1e-6, prefetch=10)
-    window.uncommitted = 10
+    window.admit(10, 10)
+    for _ in range(10):
+        window.ack()
     assert window.room(0) == 0
 
 

@@ -1,18 +1,30 @@
 """Waiting for what has no event to wait on."""
 
 import inspect
+import reprlib
 
 import anyio
 
 
 async def until(condition, timeout=20.0):
     """Wait until `condition()`, plain or async, is true, and return its value."""
-    with anyio.fail_after(timeout):
+    with anyio.move_on_after(timeout):
         while True:
             value = condition()
             if value := (await value if inspect.isawaitable(value) else value):
                 return value
             await anyio.sleep(0.005)
+    raise TimeoutError(f"waited {timeout:g} s for {_describe(condition)}")
+
+
+def _describe(condition):
+    """Its source, and the values of the local variables that it reads."""
+    try:
+        source, variables = inspect.getsource(condition), inspect.getclosurevars(condition)
+    except (TypeError, OSError, ValueError):
+        return repr(condition)
+    values = [f"{name} = {reprlib.repr(value)}" for name, value in variables.nonlocals.items()]
+    return "\n".join([source.strip(), *values])
 
 
 async def drained(bus, topic, group, timeout=20.0):

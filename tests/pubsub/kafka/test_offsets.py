@@ -270,6 +270,6 @@ async def test_deleting_a_group_spares_its_other_topics_and_needs_it_stopped(bus
         with pytest.raises(BrokerError, match="stop its members first"):
             await bus.delete_group(topic, group)
     await bus.delete_group(topic, group)
-    groups = await bus._groups()
+    groups = await bus.topics()
     assert (groups[topic], groups[other]) == ([], [group])
     assert "__consumer_offsets" not in groups

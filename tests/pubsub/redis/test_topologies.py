@@ -46,7 +46,7 @@ async def test_one_node_leads_to_the_topics_on_all_three(cluster, topic, given):
             await bus.publish(name, Message("1"))
         async with router:
             await until(lambda: len(seen) == 12)
-            assert set(topics) <= set(await bus._groups())
+            assert set(topics) <= set(await bus.topics())
     assert all(client_of(node).keys(f"*{topic}") for node in cluster)
 
 

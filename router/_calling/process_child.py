@@ -21,13 +21,21 @@ from typing import Any, NoReturn
 import anyio
 from structlog.contextvars import bind_contextvars
 
-from headrace import _frames
-from headrace._context import HandlerContext, HandlerFunc, HandlerInfo, running_handler
+from headrace._calling.function import Function, as_handler
+from headrace._calling.process_frames import (
+    HEADER,
+    frame,
+    pack_error,
+    pack_message,
+    unpack_error,
+    unpack_message,
+)
+from headrace._context import Context, HandlerFunc, running_context
 from headrace._errors import LifecycleError, describe
-from headrace._function import Function
-from headrace._log import SparingLog, default_logger
+from headrace._loops import EventLoop
 from headrace._message import Message
-from headrace._tasks import STRAYS_AS_ERRORS, EventLoop, task_group
+from headrace._observer import HandlerInfo
+from headrace._tasks import CatchUnexpectedCancel, task_group
 
 EXIT_GRACE = 1.0
 """How long a worker gets to end by itself once its parent has hung up."""
@@ -47,7 +55,7 @@ def main(connection: socket.socket, pickled_function: bytes) -> None:
     try:
         function = Function(pickle.loads(pickled_function))
     except Exception as error:
-        connection.sendall(_frames.frame("refused", describe(error)))
+        connection.sendall(frame("refused", describe(error)))
     else:
         anyio.run(_Worker(connection, function).serve)
 
@@ -74,10 +82,10 @@ class _Worker:
         self._function = function
         self._sending = threading.Lock()
         self._scopes: dict[int, anyio.CancelScope] = {}
-        self._handlers: dict[Caller, tuple[HandlerContext, HandlerFunc]] = {}
+        self._handlers: dict[Caller, tuple[Context, HandlerFunc]] = {}
 
     async def serve(self) -> None:
-        func: Any = self._function.signature.func
+        func: Any = self._function.func
         async with AsyncExitStack() as stack, task_group() as self._tasks:
             if isinstance(func, AbstractAsyncContextManager):
                 await stack.enter_async_context(func)
@@ -88,17 +96,17 @@ class _Worker:
     def _listen(self, loop: EventLoop) -> None:
         """In a thread, so that the parent's death is noticed even while a call blocks the loop."""
         with suppress(OSError), self._connection.makefile("rb") as frames:
-            while len(header := frames.read(_frames.HEADER.size)) == _frames.HEADER.size:
+            while len(header := frames.read(HEADER.size)) == HEADER.size:
                 with suppress(EOFError, pickle.UnpicklingError):
-                    body = frames.read(*_frames.HEADER.unpack(header))
-                    loop.call(self._obey, *pickle.loads(body))
+                    body = frames.read(*HEADER.unpack(header))
+                    loop.call(self._execute, *pickle.loads(body))
         loop.call(self._tasks.cancel_scope.cancel)
         time.sleep(EXIT_GRACE)
         with suppress(Exception):
             sys.stdout.flush()
         os._exit(1)
 
-    def _obey(self, order: str, number: int, *details: Any) -> None:
+    def _execute(self, order: str, number: int, *details: Any) -> None:
         if order == "call":
             self._scopes[number] = anyio.CancelScope()
             self._tasks.start_soon(self._call, number, *details)
@@ -108,39 +116,34 @@ class _Worker:
     async def _call(self, number: int, caller: Caller, packed: Any, last_error: Any) -> None:
         context, handle = self._handler_for(caller)
         message = _RemoteMessage()
-        _frames.unpack_message(message, packed)
-        message.last_error = last_error and _frames.unpack_error(last_error)
+        unpack_message(message, packed)
+        message.last_error = last_error and unpack_error(last_error)
         message.report = lambda acked, delay: self._send("decided", number, acked, delay)
-        running_handler.set(context)
+        running_context.set(context)
         info = context.info
         bind_contextvars(handler=info.name, topic=info.subscribe_topic, uuid=message.uuid)
         with self._scopes[number] as scope:
             try:
-                with STRAYS_AS_ERRORS:
+                with CatchUnexpectedCancel():
                     outputs = await handle(message)
-                self._send("returned", number, [_frames.pack_message(m) for m in outputs])
+                self._send("returned", number, [pack_message(m) for m in outputs])
             except Exception as error:
                 trace = "".join(traceback.format_exception(error))
-                self._send("raised", number, _frames.pack_error(error), trace)
+                self._send("raised", number, pack_error(error), trace)
         del self._scopes[number]
         if scope.cancelled_caught:
             self._send("cancelled", number)
 
-    def _handler_for(self, caller: Caller) -> tuple[HandlerContext, HandlerFunc]:
+    def _handler_for(self, caller: Caller) -> tuple[Context, HandlerFunc]:
         if caller not in self._handlers:
             info, identity, concurrency = caller
-            context = HandlerContext(
-                info=info,
-                identity=identity,
-                concurrency=concurrency,
-                router_publisher=None,
-                log=SparingLog(default_logger()),
-            )
-            self._handlers[caller] = context, self._function.as_handler(identity, concurrency)
+            context = Context(identity=identity, concurrency=concurrency)
+            context.info = info
+            self._handlers[caller] = context, as_handler(self._function, context)
         return self._handlers[caller]
 
     def _send(self, *parts: object) -> None:
         # Blocking, so that a result leaves even if the next call never awaits.
-        frame = _frames.frame(*parts)
+        data = frame(*parts)
         with self._sending, suppress(OSError):
-            self._connection.sendall(frame)
+            self._connection.sendall(data)

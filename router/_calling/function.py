@@ -1,28 +1,46 @@
-"""Reading what a user's function asks for."""
+"""The argument binder: what a user's function asks for, and how each parameter is filled.
+
+Plain handlers, batches, worker processes and jobs all call their functions through it. Everything
+is worked out once, when the function is added, so that a mistake shows before the first message.
+"""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from headrace._calling.codec import Reader, json_reader_for, outputs_of, reader_for
+from headrace._calling.threads import in_threads
+from headrace._context import Context, HandlerFunc
 from headrace._errors import ArgumentTypeError
 from headrace._message import Message
-from headrace._threads import in_threads
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-class Signature:
-    """A function that a router is able to call.
+class Function:
+    """A user's function, plain or async, whose parameters can be filled from a message.
+
+    Args:
+        func: The function.
+        reads: What its first parameter gets. "payload" is a handler's: the message, bytes, text or
+            decoded JSON, as annotated. "batch" is a list of those, and "json" is always decoded.
+        second: The type of what it may ask for as its second parameter.
 
     Attributes:
-        takes: The annotation of its first parameter; `Message` if there is none.
-        takes_second: Whether it has a second parameter, annotated as `second`.
+        name: For messages.
+        is_async: Whether it runs on the event loop, and not in a thread.
     """
 
-    def __init__(self, func: Callable[..., Any], second: type = Message) -> None:
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        *,
+        reads: Literal["payload", "batch", "json"] = "payload",
+        second: type = Message,
+    ) -> None:
         if not callable(func):
             raise ArgumentTypeError(f"a handler needs a function, not {type(func).__name__}")
         self.func = func
@@ -32,7 +50,12 @@ class Signature:
         if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
             raise ArgumentTypeError(f"{self.name} is a generator: return a list of messages")
         self._namespace = getattr(inspect.unwrap(target), "__globals__", {})
-        self.takes, self.takes_second = self._read_parameters(second)
+        kind, self._takes_second = self._read_parameters(second)
+        self._reader: Reader | None
+        if reads == "json":
+            self._reader = json_reader_for(Any if kind is Message else kind)
+        else:
+            self._reader = reader_for(self._element_of(kind) if reads == "batch" else kind)
 
     def returns(self) -> Any:
         """The return annotation, or `Any` if there is none that can be resolved."""
@@ -42,9 +65,24 @@ class Signature:
         except (NameError, ValueError):
             return Any
 
-    def as_async(self, threads: int) -> Callable[..., Awaitable[Any]]:
-        """The function itself, or if it is a plain `def`, one that runs it in a thread."""
-        return self.func if self.is_async else in_threads(self.func, threads)
+    def decode(self, message: Message) -> Any:
+        """The first argument, or for a batch one element of it. Raises `Reject`."""
+        return message if self._reader is None else self._reader(message)
+
+    def caller(self, threads: int) -> Callable[[Any, Any], Awaitable[Any]]:
+        """Takes both arguments, and passes on those asked for. A plain `def` gets `threads`."""
+        call = self.func if self.is_async else in_threads(self.func, threads)
+        return call if self._takes_second else lambda first, _: call(first)
+
+    def _element_of(self, kind: Any) -> Any:
+        if not self._takes_second:
+            if kind in (Message, list):
+                return Message
+            if get_origin(kind) in (list, Sequence):
+                return get_args(kind)[0]
+        raise ArgumentTypeError(
+            f"{self.name} must take one parameter, a list such as list[Order] or list[Message]"
+        )
 
     def _read_parameters(self, second: type) -> tuple[Any, bool]:
         try:
@@ -87,6 +125,17 @@ class Signature:
                 f"the annotation of {parameter.name!r} in {self.name} cannot be resolved "
                 f"({error}): define or import that type at the top of its module"
             ) from None
+
+
+def as_handler(function: Function, context: Context) -> HandlerFunc:
+    """Decode, call, and turn the result into messages."""
+    call, read = function.caller(context.concurrency), function._reader
+
+    async def handle(message: Message) -> Sequence[Message]:
+        result = await call(message if read is None else read(message), message)
+        return () if result is None else outputs_of(result, message, context)
+
+    return handle
 
 
 def _target_of(func: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
-from headrace._context import handler_context
+from headrace._context import current_context
+from headrace._errors import describe
 
 _POLL_INTERVAL = 0.005
 
@@ -23,20 +24,25 @@ def in_threads(func: Callable[..., Any], limit: int) -> Callable[..., Awaitable[
 
     async def call(*args: object) -> Any:
         running = threading.Lock()
-        cancelled = False
+        cancelled, cancellation = False, anyio.get_cancelled_exc_class()
 
         def run() -> tuple[Any]:  # Boxed, since trio refuses a coroutine as a thread's result.
             with running:
                 try:
                     return (None if cancelled else func(*args),)
-                except StopIteration as error:  # An asyncio future refuses to carry one.
-                    raise RuntimeError("the function raised StopIteration") from error
+                except BaseException as error:
+                    # A future refuses to carry StopIteration, and SystemExit ends only a thread.
+                    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                        raise
+                    if isinstance(error, cancellation):  # from `anyio.from_thread`
+                        raise
+                    raise RuntimeError(f"the function raised {describe(error)}") from error
 
         try:
             (result,) = await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=limiter)
-        except anyio.get_cancelled_exc_class():
+        except cancellation:
             cancelled = True
-            with anyio.CancelScope(shield=True), handler_context().overdue.scope():
+            with anyio.CancelScope(shield=True), current_context().overdue.scope():
                 while running.locked():
                     await anyio.sleep(_POLL_INTERVAL)
             raise

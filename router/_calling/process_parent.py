@@ -6,18 +6,22 @@ import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from headrace import _frames, _process_worker
+from headrace._calling import process_child
+from headrace._calling.process_frames import HEADER, frame, unpack_error, unpack_message
 from headrace._errors import HeadraceError
 from headrace._message import Message
-from headrace._tasks import Bell, background
+from headrace._tasks import background
+from headrace.backend._batching import Batcher
 
 _CANCEL_GRACE = 2.0
+_EXIT_POLL = 0.5
 _HUNG_UP = (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
@@ -31,7 +35,7 @@ class Call:
 
     message: Message
     alone: bool = False
-    died_in_company: bool = False
+    crashed_with_others: bool = False
     ended: anyio.Event = field(default_factory=anyio.Event)
     outputs: Sequence[Message] = ()
     error: Exception | None = None
@@ -42,16 +46,14 @@ class WorkerProcess:
 
     def __init__(self) -> None:
         self.calls: dict[int, Call] = {}
-        self.fate = "a worker process died"
-        self._unsent: list[bytes] = []
-        self._more_to_send = Bell()
+        self.exit_reason = "a worker process died"
 
     @asynccontextmanager
     async def running(self, pickled: bytes) -> AsyncIterator["WorkerProcess"]:
         ours, theirs = socket.socketpair()
         # Spawned, since a fork would copy the event loop, its sockets and any lock that is held.
         self._process = process = multiprocessing.get_context("spawn").Process(
-            target=_process_worker.main, args=(theirs, pickled), name="headrace-worker"
+            target=process_child.main, args=(theirs, pickled), name="headrace-worker"
         )
         with ours:
             with theirs:
@@ -59,24 +61,27 @@ class WorkerProcess:
             try:
                 async with await SocketStream.from_socket(ours) as self._stream:
                     self._frames = BufferedByteReceiveStream(self._stream)
-                    async with background(self._keep_sending):
+                    async with background(partial(self._notice_exit, ours)) as tasks:
+                        self._unsent: Batcher[None, bytes] = Batcher(self._write, tasks.start_soon)
                         yield self
             finally:
                 ours.close()
-                with anyio.move_on_after(_process_worker.EXIT_GRACE, shield=True):
+                with anyio.move_on_after(process_child.EXIT_GRACE, shield=True):
                     while process.is_alive():
                         await anyio.sleep(0.005)
                 process.kill()
                 process.join()
-                self.fate = f"worker process {process.pid} died, with status {process.exitcode}"
+                self.exit_reason = (
+                    f"worker process {process.pid} died, with status {process.exitcode}"
+                )
                 for call in self.calls.values():
-                    call.error = HeadraceError(self.fate)
-                    call.died_in_company = len(self.calls) > 1
+                    call.error = HeadraceError(self.exit_reason)
+                    call.crashed_with_others = len(self.calls) > 1
                     call.ended.set()
 
     def send(self, *parts: object) -> None:
-        self._unsent.append(_frames.frame(*parts))
-        self._more_to_send.ring()
+        with suppress(RuntimeError):  # The worker has gone, and its calls are about to be ended.
+            self._unsent.add(None, frame(*parts))
 
     async def cancel(self, number: int, call: Call) -> None:
         """Have a call end, by killing the process if it does not react."""
@@ -106,19 +111,23 @@ class WorkerProcess:
                     call.message._decide(*details)
                     continue
                 if kind == "returned":
-                    call.outputs = [_frames.unpack_message(Message(), m) for m in details[0]]
+                    call.outputs = [unpack_message(Message(), m) for m in details[0]]
                 elif kind == "raised":
-                    call.error = _frames.unpack_error(details[0])
+                    call.error = unpack_error(details[0])
                     call.error.__cause__ = WorkerTraceback(f"\n{details[1].rstrip()}")
                 self.calls.pop(number).ended.set()
 
     async def _next_frame(self) -> Any:
-        (size,) = _frames.HEADER.unpack(await self._frames.receive_exactly(_frames.HEADER.size))
+        (size,) = HEADER.unpack(await self._frames.receive_exactly(HEADER.size))
         return pickle.loads(await self._frames.receive_exactly(size))
 
-    async def _keep_sending(self) -> None:
+    async def _write(self, _key: None, frames: list[bytes]) -> None:
         with suppress(*_HUNG_UP):
-            while True:
-                await self._more_to_send.until(lambda: self._unsent)
-                frames, self._unsent = self._unsent, []
-                await self._stream.send(b"".join(frames))
+            await self._stream.send(b"".join(frames))
+
+    async def _notice_exit(self, connection: socket.socket) -> None:
+        """A process that the worker has forked keeps the socket open after the worker's death."""
+        while self._process.is_alive():
+            await anyio.sleep(_EXIT_POLL)
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RD)

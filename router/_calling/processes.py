@@ -11,17 +11,18 @@ from typing import Any
 
 import anyio
 
-from headrace import _frames
-from headrace._arguments import check_count
 from headrace._backoff import Backoff
-from headrace._context import handler_context
+from headrace._calling.function import Function
+from headrace._calling.process_frames import pack_error, pack_message
+from headrace._calling.process_parent import Call, WorkerProcess
+from headrace._calling.wrapper import Wrapper
+from headrace._checks import check_count
+from headrace._context import current_context
 from headrace._errors import ArgumentError, describe
-from headrace._function import Function
-from headrace._log import SparingLog, default_logger
+from headrace._log import Log
+from headrace._loops import Notifier
 from headrace._message import Message
-from headrace._process_handle import Call, WorkerProcess
-from headrace._tasks import Bell, background
-from headrace._wrapper import Wrapper
+from headrace._tasks import background
 
 _ASYNC_CALLS_PER_WORKER = 8
 _RESTART = Backoff(initial=0.05, maximum=10.0)
@@ -45,21 +46,21 @@ def in_processes(
 
 class _Pool(Wrapper):
     def __init__(self, function: Function, size: int) -> None:
-        each = _ASYNC_CALLS_PER_WORKER if function.signature.is_async else 1
+        each = _ASYNC_CALLS_PER_WORKER if function.is_async else 1
         self.handler_defaults = {"concurrency": size * each}
-        self.func = function.signature.func
-        self._name = function.signature.name
+        self.func = function.func
+        self._name = function.name
         self._size = size
         self._numbers = itertools.count()
         self._ready: list[WorkerProcess] = []
-        self._seeking_solitude = 0
-        self._changed = Bell()
-        self._log = SparingLog(default_logger(), function=self._name)
+        self._waiting_to_run_alone = 0
+        self._changed = Notifier()
+        self._log = Log(function=self._name)
 
     async def __call__(self, message: Message) -> Sequence[Message]:
         self._require_entered()
         call = await self._make(Call(message))
-        if call.died_in_company and message._acked is None:
+        if call.crashed_with_others and message._acked is None:
             # Any of that worker's calls may have killed it. Alone, the others lose no attempt.
             call = await self._make(Call(message, alone=True))
         if call.error is not None:
@@ -67,20 +68,20 @@ class _Pool(Wrapper):
         return call.outputs
 
     async def _make(self, call: Call) -> Call:
-        context, message = handler_context(), call.message
-        self._seeking_solitude += call.alone
+        context, message = current_context(), call.message
+        self._waiting_to_run_alone += call.alone
         try:
             if not self._workers_for(call):
-                with context.unless_closing():
+                with context.unless_stopping():
                     await self._changed.until(lambda: self._workers_for(call))
         finally:
-            self._seeking_solitude -= call.alone
-            self._changed.ring()
+            self._waiting_to_run_alone -= call.alone
+            self._changed.notify()
         worker = min(self._workers_for(call), key=lambda worker: len(worker.calls))
         caller = (replace(context.info, publisher=None), context.identity, context.concurrency)
-        last_error = message.last_error and _frames.pack_error(message.last_error)
+        last_error = message.last_error and pack_error(message.last_error)
         number = next(self._numbers)
-        worker.send("call", number, caller, _frames.pack_message(message), last_error)
+        worker.send("call", number, caller, pack_message(message), last_error)
         worker.calls[number] = call
         try:
             await call.ended.wait()
@@ -90,13 +91,13 @@ class _Pool(Wrapper):
                 await worker.cancel(number, call)
             raise
         finally:
-            self._changed.ring()
+            self._changed.notify()
         return call
 
     def _workers_for(self, call: Call) -> list[WorkerProcess]:
         if call.alone:
             return [worker for worker in self._ready if not worker.calls]
-        if self._seeking_solitude:
+        if self._waiting_to_run_alone:
             return []
         return [w for w in self._ready if not any(other.alone for other in w.calls.values())]
 
@@ -120,7 +121,7 @@ class _Pool(Wrapper):
                 refusal = await worker.wait_ready()
                 if generation == 0:
                     outcomes.append(refusal)
-                self._changed.ring()
+                self._changed.notify()
                 if refusal is None:
                     failures = 0
                     self._ready.append(worker)
@@ -129,7 +130,7 @@ class _Pool(Wrapper):
                     finally:
                         self._ready.remove(worker)
             if generation or refusal is None:
-                self._log.error("replacing a worker process", reason=refusal or worker.fate)
+                self._log.error("replacing a worker process", reason=refusal or worker.exit_reason)
             failures += 1
             await anyio.sleep(_RESTART.delay(failures))
 

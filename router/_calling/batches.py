@@ -2,19 +2,19 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, get_args, get_origin
+from typing import Any
 
 import anyio
 from structlog.contextvars import unbind_contextvars
 
-from headrace._arguments import check_count, check_seconds
-from headrace._context import HandlerContext, handler_context
-from headrace._errors import ArgumentTypeError, HeadraceError, RetryLater
-from headrace._function import reader_for
+from headrace._calling.function import Function
+from headrace._calling.wrapper import Wrapper
+from headrace._checks import check_count, check_seconds
+from headrace._context import Context, current_context
+from headrace._errors import HeadraceError, RetryLater
+from headrace._loops import Notifier
 from headrace._message import Message
-from headrace._signature import Signature
-from headrace._tasks import STRAYS_AS_ERRORS, Bell, background
-from headrace._wrapper import Wrapper
+from headrace._tasks import CatchUnexpectedCancel, background
 
 
 def in_batches(
@@ -30,10 +30,10 @@ def in_batches(
         func: Takes a `list[T]`, for any `T` that a handler can take. It returns None, or one
             result for each input; a result that is an exception fails that input alone.
         size: The most messages in a batch.
-        wait: The longest that a message waits for company.
+        wait: The longest that a message waits for others.
     """
     check_seconds("wait", wait, allow_zero=True)
-    return _Batcher(Signature(func), check_count("size", size), wait)
+    return _InBatches(Function(func, reads="batch"), check_count("size", size), wait)
 
 
 class _Batch:
@@ -41,20 +41,19 @@ class _Batch:
         self.inputs: dict[Message, object] = {}
         self.results: dict[Message, object] | None = None
         self.started = False
-        self.impatient = 0
-        self.changed = Bell()
+        self.cancelled = 0
+        self.changed = Notifier()
         self.filled = anyio.Event()
         self.scope = anyio.CancelScope()
 
 
-class _Batcher(Wrapper):
-    def __init__(self, signature: Signature, size: int, wait: float) -> None:
+class _InBatches(Wrapper):
+    def __init__(self, function: Function, size: int, wait: float) -> None:
         self.handler_defaults = {"concurrency": size, "order_by": None}
-        self._signature = signature
-        self._decode = reader_for(_element_type(signature))
+        self._function = function
         self._size = size
         self._wait = wait
-        self._gathering: dict[HandlerContext, _Batch] = {}
+        self._gathering: dict[Context, _Batch] = {}
 
     @asynccontextmanager
     async def _run(self) -> AsyncIterator[None]:
@@ -63,8 +62,8 @@ class _Batcher(Wrapper):
 
     async def __call__(self, message: Message) -> Any:
         self._require_entered()
-        value = message if self._decode is None else self._decode(message)
-        context = handler_context()
+        value = self._function.decode(message)
+        context = current_context()
         if (batch := self._gathering.get(context)) is None:
             batch = self._gathering[context] = _Batch()
             # In a task of its own, so that one member's timeout does not fail the others.
@@ -83,23 +82,23 @@ class _Batcher(Wrapper):
             raise result.error.with_traceback(result.traceback)
         return result
 
-    def _close(self, batch: _Batch, context: HandlerContext) -> None:
+    def _close(self, batch: _Batch, context: Context) -> None:
         if self._gathering.get(context) is batch:
             del self._gathering[context]
         batch.filled.set()
 
-    async def _leave(self, batch: _Batch, message: Message, context: HandlerContext) -> None:
+    async def _leave(self, batch: _Batch, message: Message, context: Context) -> None:
         if not batch.started:
             del batch.inputs[message]
             return
-        batch.impatient += 1
-        if batch.impatient == len(batch.inputs):
+        batch.cancelled += 1
+        if batch.cancelled == len(batch.inputs):
             batch.scope.cancel()
         # The function is still at work on this message, so it must not come back yet.
         with anyio.CancelScope(shield=True), context.overdue.scope():
             await batch.changed.until(lambda: batch.results is not None)
 
-    async def _gather_and_call(self, batch: _Batch, context: HandlerContext) -> None:
+    async def _gather_and_call(self, batch: _Batch, context: Context) -> None:
         unbind_contextvars("uuid")
         results: Sequence[object] = ()
         try:
@@ -112,17 +111,17 @@ class _Batcher(Wrapper):
         finally:
             results = results or [_Failure(RetryLater(0))] * len(batch.inputs)
             batch.results = dict(zip(batch.inputs, results, strict=True))
-            batch.changed.ring()
+            batch.changed.notify()
 
     async def _call(self, values: list[object]) -> Sequence[object]:
         try:
-            with STRAYS_AS_ERRORS:
-                results = await self._signature.as_async(threads=1)(values)
+            with CatchUnexpectedCancel():
+                results = await self._function.caller(threads=1)(values, None)
             if results is None:
                 return [None] * len(values)
             if not isinstance(results, list | tuple) or len(results) != len(values):
                 raise HeadraceError(
-                    f"{self._signature.name} was given {len(values)} inputs: it must return None, "
+                    f"{self._function.name} was given {len(values)} inputs: it must return None, "
                     "or a list with one result for each"
                 )
         except Exception as error:
@@ -136,15 +135,3 @@ class _Failure:
     def __init__(self, error: Exception) -> None:
         self.error = error
         self.traceback = error.__traceback__
-
-
-def _element_type(signature: Signature) -> Any:
-    kind = signature.takes
-    if not signature.takes_second:
-        if kind in (Message, list):
-            return Message
-        if get_origin(kind) in (list, Sequence):
-            return get_args(kind)[0]
-    raise ArgumentTypeError(
-        f"{signature.name} must take one parameter, a list such as list[Order] or list[Message]"
-    )

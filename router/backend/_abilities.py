@@ -1,71 +1,14 @@
-"""What a backend provides: three required protocols, and optional abilities.
+"""What a backend may provide. It has an ability by having that protocol's members.
 
-Redelivery, back-off, ordering and back-pressure are the router's work, not a backend's.
+A protocol that has been released never gains a member: a new need gets a new protocol.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from headrace._message import Message
-
-__all__ = [
-    "Backlog",
-    "CommitsAtomically",
-    "MergesPublishes",
-    "Publisher",
-    "ReportsBacklog",
-    "Subscriber",
-    "Subscription",
-    "WatchesFailures",
-]
-
-Start = Literal["earliest", "latest"]
-
-
-class Publisher(Protocol):
-    """Stores messages."""
-
-    async def publish(self, topic: str, *messages: Message) -> None:
-        """Return once the messages are stored, in order, and give up by a deadline.
-
-        `PublishError.unsent` lists what was not confirmed. Any other error means that none was.
-        """
-
-    async def aclose(self) -> None:
-        """Let go of every connection."""
-
-
-class Subscription(Protocol):
-    """One reader's place in a topic."""
-
-    async def fetch(self, limit: int) -> Sequence[Message]:
-        """Wait for 1 to `limit` messages, made with `Message.received`.
-
-        It may be cancelled, overlap `commit`, or go uncalled for long. It raises
-        `anyio.EndOfStream` when no more can come. After any other error, short of a permanent
-        `BrokerError`, it is called again, and may then return nothing to show that it recovered.
-        """
-
-    async def commit(self, messages: Sequence[Message]) -> None:
-        """Record that these fetched messages are acked. They come in any order."""
-
-
-class Subscriber(Protocol):
-    """Opens subscriptions."""
-
-    def subscribe(
-        self, topic: str, *, group: str | None = None, start: Start | None = None
-    ) -> AbstractAsyncContextManager[Subscription]:
-        """Join `group`, whose members share the topic's messages; None reads privately.
-
-        `start` says where a new reader begins: by default a group at the earliest message and a
-        private reader at the latest. Leaving the context hands back all that is uncommitted.
-        """
-
-    async def aclose(self) -> None:
-        """Let go of every connection."""
+from headrace.backend._contract import Publisher
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,9 +71,6 @@ class WatchesFailures(Protocol):
         """
 
 
-# The abilities below serve the built-in backends, and are not public.
-
-
 @runtime_checkable
 class ChecksConnection(Protocol):
     """A publisher that can be tried at start, so that a wrong address fails there."""
@@ -160,8 +100,45 @@ class SharesWindow(Protocol):
 
 
 @runtime_checkable
-class AssignsBlame(Protocol):
-    """A subscription that can charge a crash to one message, sparing those fetched beside it."""
+class AttributesCrashes(Protocol):
+    """A subscription that can count a crash against one message, and not those held beside it."""
 
     async def blame(self, message: Message | None) -> None:
         """From now on, a crash raises `deliveries` for this message, if any, and for no other."""
+
+
+@runtime_checkable
+class PartitionsTopics(Protocol):
+    """A merging publisher whose topics have parts that can fail apart."""
+
+    def partition_of(self, topic: str, message: Message) -> Hashable:
+        """Where the message would go, or None if that is open. Partitions share no call."""
+
+
+@runtime_checkable
+class DeclaresStorage(Protocol):
+    """A publisher that says whether it stores messages. One that does not say is taken to."""
+
+    stores_messages: bool
+
+
+@runtime_checkable
+class ListsTopics(Protocol):
+    """A backend that can say what it holds."""
+
+    async def topics(self) -> dict[str, list[str]]:
+        """Every topic, with its groups, both in order of name."""
+
+    async def written(self, topic: str) -> int:
+        """How many messages the topic has ever been given."""
+
+
+@runtime_checkable
+class ReadsHistory(Protocol):
+    """A backend whose topics can be read without a subscription."""
+
+    def history(self, topic: str) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches. Unlike a subscription, it ends."""
+
+    def position_of(self, message: Message) -> str:
+        """The place in its topic of a message that was read. No other message has the same."""

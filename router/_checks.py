@@ -1,5 +1,6 @@
 """Checks that make a wrong argument fail at the call that gave it."""
 
+import inspect
 import math
 
 from headrace._errors import ArgumentError, ArgumentTypeError
@@ -33,10 +34,17 @@ def check_seconds(argument: str, value: object, *, allow_zero: bool = False) -> 
     return float(value)
 
 
-def check_callable(argument: str, value: object) -> None:
-    """Require something to call."""
+def check_callable(argument: str, value: object, *parameters: str) -> None:
+    """Require something to call, which accepts `parameters` if any are named."""
     if not callable(value):
         raise ArgumentTypeError(f"{argument} must be callable, not {type(value).__name__}")
+    try:
+        if parameters:
+            inspect.signature(value).bind(*parameters)
+    except ValueError:
+        pass  # Some built-ins have no signature to read.
+    except TypeError:
+        raise ArgumentTypeError(f"{argument} must take ({', '.join(parameters)})") from None
 
 
 def check_instances(kind: str, values: tuple[object, ...]) -> None:

@@ -1,0 +1,1 @@
+"""From fetch to commit. Start reading at `flow`."""

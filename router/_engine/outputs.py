@@ -1,0 +1,167 @@
+"""Publishing what functions return, and settling each input by what became of its outputs."""
+
+from collections.abc import AsyncIterator, Hashable, Sequence
+from contextlib import asynccontextmanager
+from itertools import groupby
+from time import monotonic
+
+from headrace._context import Context
+from headrace._engine.flow import Flow
+from headrace._engine.tasks import Tasks
+from headrace._errors import HeadraceError, RetryLater, Undeliverable
+from headrace._message import Message, check_outgoing, size_of
+from headrace._tasks import CatchUnexpectedCancel
+from headrace.backend import MergesPublishes, PartitionsTopics
+from headrace.backend._batching import Batcher
+from headrace.backend._contract import PublishError, is_hopeless
+
+_SMALL_OUTPUTS = 4096  # bytes for each input that an error may keep alive
+
+
+class Result:
+    """One input's outputs, as runs of messages for one topic each. The runs go out in order.
+
+    Attributes:
+        topic: Where the present run goes.
+        messages: What is left of the present run.
+        later: The runs after it.
+    """
+
+    __slots__ = ("source", "size", "topic", "messages", "later")
+
+    def __init__(self, source: Message, size: int, runs: list[tuple[str, list[Message]]]) -> None:
+        self.source = source
+        self.size = size
+        (self.topic, self.messages), *self.later = runs
+
+
+class Outputs:
+    """Takes outputs off the workers' hands.
+
+    A publisher that merges gets one call at a time for each topic, or for each of its partitions,
+    with all that has gathered meanwhile. Any other gets a call for each input, concurrently.
+    """
+
+    def __init__(self, flow: Flow, context: Context) -> None:
+        publisher: object = context.publisher
+        self._flow = flow
+        self._context = context
+        self._merges = isinstance(publisher, MergesPublishes) and publisher.merges_publishes
+        self._partitioned = publisher if isinstance(publisher, PartitionsTopics) else None
+        self._tasks = Tasks()
+        self._batcher: Batcher[Hashable, Result] = Batcher(self._publish, self._tasks.start)
+        self._unsettled: set[Message] = set()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Publish during the block. Leaving it waits for all that was put."""
+        try:
+            async with self._tasks.running():
+                yield
+        finally:
+            for source in self._unsettled:  # A close ran out of time.
+                self._flow.settle(source, None if source._acked else RetryLater(0))
+
+    def put(self, source: Message, outputs: Sequence[Message]) -> None:
+        """Publish the outputs and then settle `source`."""
+        if source._acked is False or (source._acked is None and source.withdrawn):
+            self._flow.settle(source)  # It will be handled again, and its outputs made again.
+            return
+        try:
+            result = self._addressed(source, outputs)
+        except Undeliverable as error:
+            self._flow.settle(source, error)
+        else:
+            self._flow.window.count_outputs(1, result.size)
+            self._unsettled.add(source)
+            self._dispatch(result)
+
+    def _addressed(self, source: Message, outputs: Sequence[Message]) -> Result:
+        if self._context.publisher is None:
+            raise Undeliverable(
+                "the function returned a result, but the handler has no publisher: return None, "
+                "or use add_handler with publish_to"
+            )
+        try:
+            if not isinstance(outputs, (list, tuple)):
+                raise Undeliverable("a middleware must return a list of messages")
+            check_outgoing(outputs)
+        except HeadraceError as error:
+            raise Undeliverable(f"an output cannot be published: {error}") from None
+        messages = self._context.fill_in(outputs, source)
+        if len(messages) == 1:  # by far the most common case, and `groupby` is not free
+            return Result(source, size_of(messages[0]), [(self._topic_of(messages[0]), messages)])
+        runs = [(topic, list(run)) for topic, run in groupby(messages, self._topic_of)]
+        return Result(source, sum(map(size_of, messages)), runs)
+
+    def _topic_of(self, output: Message) -> str:
+        if topic := output.to or self._context.publish_to:
+            return topic
+        raise Undeliverable(
+            "the function returned a result with nowhere to go: give the handler publish_to, "
+            "set the message's `to`, or return None"
+        )
+
+    def _dispatch(self, result: Result) -> None:
+        if not self._merges:
+            self._tasks.start(self._publish, None, [result])
+        elif self._partitioned is None:
+            self._batcher.add(result.topic, result)
+        else:
+            parts = [self._partitioned.partition_of(result.topic, m) for m in result.messages]
+            self._batcher.add((result.topic, frozenset(parts)), result)
+
+    async def _publish(self, _key: Hashable, results: list[Result]) -> None:
+        assert self._context.publisher is not None
+        topic = results[0].topic
+        messages = [message for result in results for message in result.messages]
+        began, error = monotonic(), None
+        try:
+            with CatchUnexpectedCancel():
+                await self._context.publisher.publish(topic, *messages)
+        except Exception as failure:
+            error = failure
+        self._context.tell_observers("published", topic, messages, monotonic() - began, error)
+        unsent = _unsent_ids(error, messages)
+        stored, failed = [], []
+        for result in results:
+            if unsent and (rest := [m for m in result.messages if id(m) in unsent]):
+                result.messages = rest
+                failed.append(result)
+            elif result.later:
+                result.topic, result.messages = result.later.pop(0)
+                self._dispatch(result)
+            else:
+                stored.append(result)
+        self._settle(stored, None)
+        if len(failed) > 1 and is_hopeless(error):
+            for result in failed:  # It may be one input's fault. Sending each alone shows whose.
+                self._tasks.start(self._publish, None, [result])
+        elif failed:
+            self._settle(failed, error)
+
+    def _settle(self, results: list[Result], error: Exception | None) -> None:
+        size = sum([result.size for result in results])
+        self._flow.window.count_outputs(-len(results), -size)
+        for result in results:
+            self._unsettled.discard(result.source)
+            self._flow.settle(result.source, error)
+        if size > _SMALL_OUTPUTS * len(results):
+            _drop_references(error)
+        self._flow.recheck()
+
+
+def _unsent_ids(error: Exception | None, messages: list[Message]) -> set[int]:
+    """Which messages were not confirmed: after an error all, unless it names some of ours."""
+    ours = set() if error is None else set(map(id, messages))
+    named = set(map(id, error.unsent)) if isinstance(error, PublishError) else set()
+    return named if named and named <= ours else ours
+
+
+def _drop_references(error: BaseException | None) -> None:
+    """An error is kept as `last_error`, and must not keep outputs that are no longer counted."""
+    while error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        if isinstance(error, PublishError):
+            error.unsent = []
+        error = error.__cause__ or error.__context__

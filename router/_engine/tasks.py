@@ -1,0 +1,81 @@
+"""Tasks that are cheap enough to start one for each message.
+
+An anyio task costs about 50 microseconds and a bare asyncio one 5, while a whole message has 10. So
+on asyncio these are bare tasks, each inside a cancel scope of its own. They are owned all the same:
+an error in one fails the block, and none outlives it.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from contextvars import copy_context
+from typing import Any
+
+import anyio
+
+from headrace._loops import EventLoop
+from headrace._tasks import task_group
+
+
+class Tasks:
+    """A task group. Its tasks inherit context variables from where it was made."""
+
+    def __init__(self) -> None:
+        self._loop = EventLoop()
+        self._context = copy_context()
+        self._running: dict[anyio.CancelScope, asyncio.Task[None] | None] = {}
+        self._cancelled = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Allow `start` during the block. Leaving it waits for the tasks."""
+        async with task_group() as self._group:
+            try:
+                yield
+                await self._join()
+            except BaseException:
+                self.cancel()
+                with anyio.CancelScope(shield=True):
+                    await self._join()
+                raise
+
+    def start(self, function: Callable[..., Awaitable[None]], *args: Any) -> anyio.CancelScope:
+        """Run `function(*args)` in a new task, and return what cancels it."""
+        scope, task = anyio.CancelScope(), None
+        if self._cancelled:
+            scope.cancel()
+        if self._loop.is_asyncio:
+            # Not `create_task`: under an eager task factory, that would run it before returning.
+            task = asyncio.Task(self._run(scope, function, args), context=self._context.copy())
+        else:
+            self._context.run(self._group.start_soon, self._run, scope, function, args)
+        self._running[scope] = task
+        return scope
+
+    def cancel(self) -> None:
+        """Cancel every task, present and future."""
+        self._cancelled = True
+        for scope in self._running:
+            scope.cancel()
+
+    async def _run(
+        self, scope: anyio.CancelScope, function: Callable[..., Awaitable[None]], args: Any
+    ) -> None:
+        try:
+            with scope:
+                await function(*args)
+        except BaseException as error:
+            interrupts = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
+            if not self._loop.is_asyncio or isinstance(error, interrupts):
+                raise
+            self._group.start_soon(_raise, error)
+        finally:
+            del self._running[scope]
+
+    async def _join(self) -> None:
+        while tasks := [task for task in self._running.values() if task and not task.done()]:
+            await asyncio.wait(tasks)
+
+
+async def _raise(error: BaseException) -> None:
+    raise error

@@ -1,0 +1,103 @@
+"""The window: how much a handler holds, and when it may fetch more."""
+
+DEFAULT_PREFETCH = 1000
+MAX_BYTES = 64 * 1024 * 1024
+
+_OUTPUT_RESERVE = MAX_BYTES // 4  # so that a window full of inputs can still be worked off
+_LOOKAHEAD = 0.1  # seconds of work to keep at hand
+_SMOOTHING = 0.2  # the weight of the newest sample in the mean call time
+
+
+class Window:
+    """Counts what a subscription holds, and sizes its next fetch. Only its methods change a count.
+
+    Under a hard cap, it aims to have work for the next tenth of a second: a quick function gets
+    big batches, and a slow one leaves the backlog to other replicas.
+
+    Attributes:
+        held: Messages that are neither acked nor withdrawn.
+        uncommitted: Messages that are acked and not yet committed.
+        unpublished: Messages, acked or not, whose outputs are on their way.
+        bytes: The size of all those messages and outputs.
+        running: Calls in progress.
+        outputs_fit: Whether another call may start, and so make more outputs.
+    """
+
+    def __init__(self, concurrency: int, prefetch: int | None) -> None:
+        self.concurrency = concurrency
+        self.held = self.uncommitted = self.unpublished = self.bytes = self.running = 0
+        self.outputs_fit = True
+        self._cap = prefetch or max(DEFAULT_PREFETCH, 2 * concurrency)
+        self._call_time: float | None = None
+        self._message_size = 1
+        self._output_bytes = 0
+
+    @property
+    def full(self) -> bool:
+        """Whether a hard cap forbids another fetch."""
+        count = max(self.held, self.uncommitted, self.unpublished)
+        return count >= self._cap or self.bytes >= MAX_BYTES
+
+    def free(self) -> int:
+        """How many more messages fit under the hard caps."""
+        return min(self._cap - self.held, (MAX_BYTES - self.bytes) // self._message_size + 1)
+
+    def room(self, runnable: int) -> int:
+        """How many messages to fetch now; 0 to wait."""
+        if self.full:
+            return 0
+        aim = self.concurrency
+        if self._call_time is not None:
+            aim = int(aim * (1 + _LOOKAHEAD / self._call_time))
+        fitting = MAX_BYTES // self._message_size + 1
+        active = runnable + self.running
+        room = min(aim - active, self.free())
+        # Refilling when a third is free keeps batches big, yet lets reading overlap handling.
+        if active < self.concurrency or 3 * room >= min(aim, self._cap, fitting):
+            return max(room, 0)
+        return 0
+
+    def admit(self, count: int, size: int) -> None:
+        """Count a fetched batch of `size` bytes in all."""
+        self.held += count
+        self.bytes += size
+        if count:
+            self._message_size = size // count + 1
+
+    def withdraw(self, size: int) -> None:
+        """Stop counting a held message."""
+        self.held -= 1
+        self.bytes -= size
+
+    def ack(self) -> None:
+        """Count a held message as acked."""
+        self.held -= 1
+        self.uncommitted += 1
+
+    def commit(self, count: int, size: int) -> None:
+        """Stop counting acked messages."""
+        self.uncommitted -= count
+        self.bytes -= size
+
+    def count_outputs(self, inputs: int, size: int) -> None:
+        """Count the outputs of so many inputs, or with negative numbers stop counting them."""
+        self.unpublished += inputs
+        self.bytes += size
+        self._output_bytes += size
+        self.outputs_fit = self.bytes < MAX_BYTES or self._output_bytes < _OUTPUT_RESERVE
+
+    def begin_calls(self) -> None:
+        """Count a worker that makes calls, one after another."""
+        self.running += 1
+
+    def end_calls(self, count: int, seconds: float) -> None:
+        """Stop counting a worker, whose `count` calls took `seconds` in all."""
+        self.running -= 1
+        if count:
+            self.record_calls(count, seconds)
+
+    def record_calls(self, count: int, seconds: float) -> None:
+        """Learn from `count` calls that took `seconds` in all."""
+        sample = max(seconds / count, 1e-9)
+        mean = self._call_time
+        self._call_time = sample if mean is None else mean + _SMOOTHING * (sample - mean)

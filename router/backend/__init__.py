@@ -1,0 +1,54 @@
+"""For writing backends: the contract, the optional abilities, and what backends share."""
+
+from headrace._checks import check_subscription
+from headrace._loops import on_shared_loop
+from headrace._message import check_outgoing
+from headrace._uuids import derived_uuid
+from headrace.backend._abilities import (
+    AttributesCrashes,
+    Backlog,
+    ChecksConnection,
+    CommitsAtomically,
+    DeclaresStorage,
+    HoldsLeases,
+    ListsTopics,
+    MergesPublishes,
+    PartitionsTopics,
+    ReadsHistory,
+    ReportsBacklog,
+    SharesWindow,
+    WatchesFailures,
+)
+from headrace.backend._batching import Merger
+from headrace.backend._contract import Publisher, Start, Subscriber, Subscription
+from headrace.backend._outages import keep_lease, release, retry
+from headrace.backend._wrapping import PublisherWrapper
+
+__all__ = [
+    "AttributesCrashes",
+    "Backlog",
+    "ChecksConnection",
+    "CommitsAtomically",
+    "DeclaresStorage",
+    "HoldsLeases",
+    "ListsTopics",
+    "Merger",
+    "MergesPublishes",
+    "PartitionsTopics",
+    "Publisher",
+    "PublisherWrapper",
+    "ReadsHistory",
+    "ReportsBacklog",
+    "SharesWindow",
+    "Start",
+    "Subscriber",
+    "Subscription",
+    "WatchesFailures",
+    "check_outgoing",
+    "check_subscription",
+    "derived_uuid",
+    "keep_lease",
+    "on_shared_loop",
+    "release",
+    "retry",
+]

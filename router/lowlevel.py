@@ -1,0 +1,113 @@
+"""For writing middlewares, plugins and tools. The built-in ones use nothing else."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Protocol
+
+from headrace._calling.function import Function
+from headrace._checks import check_backend, check_callable, check_count, check_name, check_seconds
+from headrace._context import Middleware, OrderBy, current_context
+from headrace._errors import describe, needs_extra
+from headrace._handler import Handler
+from headrace._log import Log
+from headrace._loops import Notifier
+from headrace._message import REQUEUED_FOR, Delivery, Message, delivery_of
+from headrace._observer import HandlerInfo, Observer
+from headrace._router import Router, RouterContext
+from headrace._tasks import background, task_group
+from headrace.backend._contract import Publisher, Subscriber, Subscription, is_hopeless
+
+__all__ = [
+    "REQUEUED_FOR",
+    "Delivery",
+    "Function",
+    "HandlerContext",
+    "Log",
+    "Notifier",
+    "RouterContext",
+    "abandon_threads_at_exit",
+    "background",
+    "check_backend",
+    "check_callable",
+    "check_count",
+    "check_name",
+    "check_seconds",
+    "delivery_of",
+    "describe",
+    "handler_context",
+    "is_hopeless",
+    "needs_extra",
+    "router_context",
+    "task_group",
+]
+
+_EXIT_GRACE = 1.0
+
+
+class HandlerContext(Protocol):
+    """What middleware may know of its handler. Only `observers` is there to be changed.
+
+    Attributes:
+        log: Writes to the router's logger, with the handler's name and topic.
+        middlewares: Outermost first. The router's are added when the handler starts.
+        observers: Those that are told of this handler.
+        order_by: As given to `add_handler`, with the default filled in.
+        router_publisher: The router's own backend, if it can publish.
+        subscriber: The backend that it reads from.
+        subscription: Its subscription, once it has one.
+    """
+
+    log: Log
+    middlewares: list[Middleware]
+    observers: list[Observer]
+    order_by: OrderBy | None
+    router_publisher: Publisher | None
+    subscriber: Subscriber | None
+    subscription: Subscription | None
+
+    @property
+    def info(self) -> HandlerInfo:
+        """Its names, and its publisher."""
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the handler has begun to stop, and so starts no more calls."""
+
+    def unless_stopping(self) -> AbstractContextManager[None]:
+        """Cuts a wait short with `RetryLater(0)` when the handler begins to stop."""
+
+    def fill_in(self, outputs: Sequence[Message], source: Message) -> list[Message]:
+        """The outputs with their default keys and uuids. Call it before you copy or read them."""
+
+
+def handler_context(handler: Handler | None = None) -> HandlerContext:
+    """The context of `handler`, by default the one whose middleware is being composed or run.
+
+    Outside any handler it is a stand-in with no backends, so that middleware works in unit tests.
+    """
+    return current_context() if handler is None else handler._context
+
+
+def router_context(router: Router) -> RouterContext:
+    """The context of `router`."""
+    return router._context
+
+
+def abandon_threads_at_exit() -> None:
+    """Have the process end with status 1 if threads keep it alive a second after its main one.
+
+    Python waits at exit for every thread, even one that a forced close has abandoned.
+    """
+
+    def watch() -> None:
+        threading.main_thread().join()
+        time.sleep(_EXIT_GRACE)
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
