@@ -9,11 +9,12 @@ nav:
   - index.md
   - concepts.md
   - guarantees.md
+  - publishing.md
   - Backends: [redis.md, kafka.md, telegram.md]
   - Building: [middlewares.md, plugins.md, wrappers.md, jobs.md, testing.md, migrating.md]
   - Operating: [cli.md, slow-service.md]
   - Inside: [architecture.md, backends.md, benchmarks.md, chaos.md]
-  - reference.md
+  - Reference: [reference.md, backend-api.md, lowlevel.md]
 
 validation:
   anchors: warn
