@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import hiredis
@@ -14,6 +14,7 @@ from redis.exceptions import RedisError, ResponseError
 
 Argument = bytes | str | int
 Command = tuple[Argument, ...]
+Enough = Callable[[Any], bool]
 
 # Made on demand. Waiting for one counts against the timeout, so there must be enough for many
 # busy handlers to commit at once.
@@ -37,12 +38,17 @@ class Node:
         self._turns = asyncio.Semaphore(_SHARED_CONNECTIONS)
         self._closed = False
 
-    async def send(self, *commands: Command, blocking: bool = False) -> Any:
-        """The reply to the last of the commands. One that is `blocking` waits for no turn."""
+    async def send(
+        self, commands: Sequence[Command], enough: Enough | None = None, *, blocking: bool = False
+    ) -> list[Any]:
+        """The replies to commands that are sent together. A `blocking` one waits for no turn.
+
+        The replies end early at one that is `enough`, though every command may have been run.
+        """
         if blocking:
-            return await self._exchange(commands)
+            return await self._exchange(commands, enough)
         async with self._turns:
-            return await self._exchange(commands)
+            return await self._exchange(commands, enough)
 
     async def aclose(self) -> None:
         """Drop the idle connections. A busy one is dropped when its command ends."""
@@ -54,18 +60,23 @@ class Node:
         while self._idle:
             await self._idle.pop().disconnect(nowait=True)
 
-    async def _exchange(self, commands: tuple[Command, ...]) -> Any:
+    async def _exchange(self, commands: Sequence[Command], enough: Enough | None) -> list[Any]:
         connection = self._idle.pop() if self._idle else self._new_connection()
-        reusable = False
+        replies, reusable = [], False
         try:
             await _make_ready(connection)
-            for command in commands:
-                await connection.send_packed_command(_pack(command), check_health=False)
+            await connection.send_packed_command(b"".join(map(_pack, commands)), check_health=False)
+            for _ in commands:
                 reply = await connection.read_response(disable_decoding=True, timeout=math.inf)
-            reusable = True
-            return reply
+                replies.append(reply)
+                if enough is not None and enough(reply):
+                    break
+            reusable = len(replies) == len(commands)
+            return replies
         except ResponseError:
-            reusable = True
+            reusable = len(commands) == 1
+            if replies and enough is not None:
+                return replies
             raise
         finally:
             if reusable and not self._closed:

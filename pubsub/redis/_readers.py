@@ -5,6 +5,8 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from itertools import chain
+from operator import itemgetter
 from time import monotonic
 from typing import Any, Self
 
@@ -21,17 +23,22 @@ from headrace.pubsub.redis._server import Argument, RefusedError, Server, entrie
 from headrace.pubsub.redis._writer import Writer
 
 _LONGEST_BLOCK = 3.0
-_WAKE_UP_READ = 8  # entries; only a script can limit a read by size, and a script cannot wait
+# Redis cannot limit a read by size. So reads go by pages of entries, and aim at a size by the last.
+_PAGE = 32
+_AIMED_BYTES = 8 * 1024 * 1024
 
 
 class Reader:
     """The fetch loop that both kinds share."""
+
+    _first_delivery: int | None = None
 
     def __init__(self, server: Server, topic: str, retention: Retention) -> None:
         self._server = server
         self._topic = topic
         self._retention = retention
         self._position = b"0-0"
+        self._entry_size = 1
         self._failed = self._behind = False
 
     async def fetch(self, limit: int) -> Sequence[Message]:
@@ -53,32 +60,25 @@ class Reader:
     async def _read(self, limit: int, *, wait: bool) -> list[Message]:
         raise NotImplementedError
 
-    async def _read_stream(
-        self, limit: int, block: float, *member: str
-    ) -> tuple[list[Message], bool]:
-        """The next entries, and whether Redis read more than it sent. `member` is for a group."""
-        topic, after = self._topic, b">" if member else self._position
-        entries, cut = [], False
-        if self._behind:
-            entries, cut = await self._read_by_size(after, limit, *member)
+    async def _read_stream(self, limit: int, block: float, *read: Argument) -> list[Message]:
+        """The next messages. `read` is a command up to its COUNT, and then the id to read after."""
+        limit, topic = min(limit, _AIMED_BYTES // self._entry_size + 1), self._topic
+        entries = await self._read_backlog(limit, self._position) if self._behind else []
         if not entries:
-            count, wait = min(limit, _WAKE_UP_READ), max(int(block * 1000), 1)
-            read = ("XREADGROUP", "GROUP", *member) if member else ("XREAD",)
-            command: Any = (*read, "COUNT", count, "BLOCK", wait, "STREAMS", topic, after)
+            count, wait = min(limit, _PAGE), max(int(block * 1000), 1)
+            command = (*read[:-1], "COUNT", count, "BLOCK", wait, "STREAMS", topic, read[-1])
             entries = entries_of(await self._server.call(*command, at=topic, blocks_for=block))
-            if len(entries) == count < limit:
-                after = after if member else entries[-1][0]
-                more, cut = await self._read_by_size(after, limit - count, *member)
-                entries += more
-        self._behind = len(entries) >= _WAKE_UP_READ
+            if len(entries) == count < limit and _size_of(entries) < _AIMED_BYTES:
+                entries += await self._read_backlog(limit - count, entries[-1][0])
+        self._behind = len(entries) >= _PAGE
         if entries:
             self._position = entries[-1][0]
-        decode, deliveries = _wire.decode, 1 if member else None
-        return [decode(topic, entry_id, fields, deliveries) for entry_id, fields in entries], cut
+            self._entry_size = _size_of(last := entries[-_PAGE:]) // len(last) + 1
+        decode, deliveries = _wire.decode, self._first_delivery
+        return [decode(topic, entry_id, fields, deliveries) for entry_id, fields in entries]
 
-    async def _read_by_size(self, *arguments: Argument) -> Any:
-        reply = await self._server.run(_scripts.READ, [self._topic], *arguments)
-        return msgpack.unpackb(reply, raw=True)
+    async def _read_backlog(self, limit: int, after: bytes) -> list[Any]:
+        raise NotImplementedError
 
 
 class PrivateReader(Reader):
@@ -96,11 +96,17 @@ class PrivateReader(Reader):
 
     async def _read(self, limit: int, *, wait: bool) -> list[Message]:
         block = _LONGEST_BLOCK if wait else 0.001
-        return (await self._read_stream(limit, block))[0]
+        return await self._read_stream(limit, block, "XREAD", self._position)
+
+    async def _read_backlog(self, limit: int, after: bytes) -> list[Any]:
+        reply = await self._server.run(_scripts.READ, [self._topic], after, limit)
+        return list(msgpack.unpackb(reply, raw=True))
 
 
 class GroupMember(Reader):
     """Reads for a group: first what others released or died holding, then what is new."""
+
+    _first_delivery = 1
 
     def __init__(
         self,
@@ -116,6 +122,7 @@ class GroupMember(Reader):
         super().__init__(server, topic, retention)
         self._group = group
         self._consumer = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+        self._read_group = ("XREADGROUP", "GROUP", group, self._consumer)
         self._lease = Lease(server, topic, group, self._consumer, lease)
         self._writer = writer
         self._log = log
@@ -175,8 +182,7 @@ class GroupMember(Reader):
                 async with lease.claiming:
                     return lease.take(await self._claim(limit), asked_at)
             block = self._claim_due - asked_at if wait else 0.001
-            messages, cut = await self._read_stream(limit, block, self._group, self._consumer)
-            lease.has_unheld |= cut
+            messages = await self._read_stream(limit, block, *self._read_group, ">")
             return lease.take(messages, asked_at)
         except BaseException as error:
             # Redis may have carried out a read whose reply we never saw.
@@ -185,6 +191,23 @@ class GroupMember(Reader):
                 raise
         await self._rejoin()
         return []
+
+    async def _read_backlog(self, limit: int, after: bytes) -> list[Any]:
+        """Ask for every page at once, and hang up if they turn out far bigger than expected."""
+        size = 0
+
+        def too_big(reply: Any) -> bool:
+            nonlocal size
+            size += _size_of(entries_of(reply))
+            return size > 2 * _AIMED_BYTES
+
+        pages = [
+            (*self._read_group, "COUNT", min(left, _PAGE), "STREAMS", self._topic, ">")
+            for left in range(limit, 0, -_PAGE)
+        ]
+        replies = await self._server.pipeline(pages, too_big, at=self._topic)
+        self._lease.has_unheld |= len(replies) < len(pages)
+        return [entry for reply in replies for entry in entries_of(reply)]
 
     async def _claim(self, limit: int) -> list[Message]:
         lease = self._lease
@@ -211,6 +234,10 @@ class GroupMember(Reader):
         is_new, _ = await self._join(after)
         if is_new:
             self._log.warning("the stream or the group was deleted, and has been made again")
+
+
+def _size_of(entries: list[Any]) -> int:
+    return sum(map(len, chain.from_iterable(map(itemgetter(1), entries))))
 
 
 def _is_group_gone(error: BaseException) -> bool:

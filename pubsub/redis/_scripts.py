@@ -154,26 +154,17 @@ end
 return {(#expired == count or bytes >= MAX_BYTES) and 1 or 0, claimed, deleted}
 """
 
-# ARGV: the id to read after, a count, and for a group its name and the consumer.
-# Returns, as MessagePack, which halves the client's work: the entries, and whether more were read
-# than fit. Sizes are not known before a read, so it goes in steps.
+# ARGV: the id to read after, and a count. Returns the entries as MessagePack.
 READ = _SIZE + """
 local after, count, entries, bytes = ARGV[1], tonumber(ARGV[2]), {}, 0
-local step = 4
-while #entries < count do
-  step = math.min(2 * step, 64, count - #entries)
-  local reply = after == '>'
-    and redis.call('XREADGROUP', 'GROUP', ARGV[3], ARGV[4], 'COUNT', step, 'STREAMS', KEYS[1], '>')
-    or after ~= '>' and redis.call('XREAD', 'COUNT', step, 'STREAMS', KEYS[1], after)
-  local page = reply and reply[1][2] or {}
+repeat
+  local page = redis.call('XRANGE', KEYS[1], '(' .. after, '+', 'COUNT', 32)
   for _, entry in ipairs(page) do
-    if bytes >= MAX_BYTES then return cmsgpack.pack({entries, true}) end
-    entries[#entries + 1], bytes = entry, bytes + size_of(entry)
+    if #entries == count or bytes >= MAX_BYTES then return cmsgpack.pack(entries) end
+    entries[#entries + 1], after, bytes = entry, entry[1], bytes + size_of(entry)
   end
-  if #page < step or bytes + step * size_of(page[step]) > MAX_BYTES then break end
-  if after ~= '>' then after = page[step][1] end
-end
-return cmsgpack.pack({entries, false})
+until #page < 32
+return cmsgpack.pack(entries)
 """
 
 _OWNED = """

@@ -18,7 +18,7 @@ from redis.exceptions import (
 
 from headrace import BrokerError
 from headrace.pubsub._connections import PerLoop
-from headrace.pubsub.redis._node import Argument, Command, Node
+from headrace.pubsub.redis._node import Argument, Command, Enough, Node
 from headrace.pubsub.redis._settings import Client, address_of, pools_of
 from headrace.pubsub.redis._topology import Topology
 
@@ -60,13 +60,24 @@ class Server:
 
         Raises `BrokerError`, within the timeout plus `blocks_for`.
         """
+        return (await self.pipeline([command], at=at, blocks_for=blocks_for))[0]
+
+    async def pipeline(
+        self,
+        commands: Sequence[Command],
+        enough: Enough | None = None,
+        *,
+        at: str | Node,
+        blocks_for: float = 0.0,
+    ) -> list[Any]:
+        """As `call`, for commands that share a round trip. See `Node.send`."""
         if self.closed:
             raise BrokerError("this RedisPubSub is closed: make a new one", permanent=True)
         topology, node = self.topologies.get(), None
         try:
             async with asyncio.timeout(self._timeout + blocks_for):
                 node = at if isinstance(at, Node) else await topology.node_for(at)
-                return await _send(topology, node, command, blocking=blocks_for > 0)
+                return await _send(topology, node, commands, enough, blocks_for > 0)
         except ResponseError as error:
             raise RefusedError(self.address, _reply_of(error)) from None
         except AuthenticationError:
@@ -96,23 +107,26 @@ class Server:
         await self.topologies.aclose()
 
 
-async def _send(topology: Topology, node: Node, command: Command, *, blocking: bool) -> Any:
+async def _send(
+    topology: Topology, node: Node, commands: Sequence[Command], enough: Enough | None, blocks: bool
+) -> list[Any]:
     try:
-        return await node.send(command, blocking=blocking)
+        return await node.send(commands, enough, blocking=blocks)
     except AskError as redirect:  # It has not been carried out, so it is safe to send again.
         node = topology.member(redirect.host, redirect.port)
         if not isinstance(redirect, MovedError):
-            return await node.send(("ASKING",), command, blocking=blocking)
+            asked = [step for command in commands for step in (("ASKING",), command)]
+            return (await node.send(asked, blocking=blocks))[1::2]
     topology.invalidate()
-    return await node.send(command, blocking=blocking)
+    return await node.send(commands, enough, blocking=blocks)
 
 
 def entries_of(reply: Any) -> list[tuple[bytes, list[bytes]]]:
     """The ids and fields in the reply to a read of one stream, in RESP3 or RESP2."""
     if not reply:
         return []
-    entries: list[Any] = reply.popitem()[1] if isinstance(reply, dict) else reply[0][1]
-    return entries
+    [(_, entries)] = reply.items() if isinstance(reply, dict) else reply
+    return list(entries)
 
 
 def _reply_of(error: ResponseError) -> str:

@@ -64,7 +64,7 @@ class Topology:
             ranges: Any = ()
             try:
                 with suppress(ResponseError):  # It is no cluster, or this user may not ask.
-                    ranges = await self._contacts[0].send(("CLUSTER", "SLOTS"))
+                    [ranges] = await self._contacts[0].send([("CLUSTER", "SLOTS")])
             except BaseException:
                 self._contacts.rotate(-1)  # The next call asks another.
                 raise
