@@ -20,6 +20,10 @@ async def ignore(payload: bytes) -> None:
     pass
 
 
+async def await_once(payload: bytes) -> None:
+    await asyncio.sleep(0)
+
+
 async def pass_on(payload: bytes) -> bytes:
     return payload
 

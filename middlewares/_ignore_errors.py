@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import anyio.lowlevel
-
 from headrace import HandlerFunc, Message, RetryLater
 from headrace.lowlevel import describe, handler_context
 from headrace.middlewares._callbacks import check_error_classes
@@ -24,8 +22,6 @@ class IgnoreErrors:
             except Exception as error:
                 if isinstance(error, RetryLater) or not isinstance(error, self._types):
                     raise
-                # An error from the clean-up of a cancelled call must not get its message acked.
-                await anyio.lowlevel.checkpoint_if_cancelled()
                 log.info("error ignored", uuid=message.uuid, error=describe(error))
                 return ()
 

@@ -144,7 +144,7 @@ class Message:
     def uuid(self) -> str:
         """The message's identity. If none was given, a random one is made when it is first read.
 
-        So do not read an output's: unread, it gets one that a repeated call repeats.
+        So do not read or `copy` an output's: unread, it gets one that a repeated call repeats.
         """
         if self._uuid is None:
             self._uuid = random_uuid()

@@ -32,6 +32,8 @@ from headrace.backend._contract import is_hopeless
 
 _SHORTEST_DELAY = 0.002  # so that no failure becomes a hot loop
 _LEASE_CHECK_INTERVAL = 0.01
+# A commit costs as much as ten quick calls, so under a backlog small ones are spaced out.
+_SMALL_COMMIT, _COMMIT_INTERVAL = 64, 0.001
 _STALL_AFTER = 0.5
 _ERRORS_KEPT = 8
 _HOW_TO_END_IT = "it comes back until it succeeds, unless a PoisonQueue takes it"
@@ -137,9 +139,10 @@ class Flow:
                 self._set_stalled(False)
                 if (fetched := await self.broker.fetch(limit)) is None:
                     break
-                self._admit(fetched)
+                # With room left, the next fetch goes out at once, and the calls overlap it.
+                if not self._admit(fetched):
+                    await anyio.lowlevel.checkpoint()
                 del fetched  # or it would outlive its commit while the next fetch waits
-                await anyio.lowlevel.checkpoint()
             elif self.window.full and not self.paused and not self.stalled:
                 await self._watch_for_stall()
             else:
@@ -153,7 +156,8 @@ class Flow:
 
     def recheck(self) -> None:
         """See whether a fetch or a call can start, since the window or the pause has changed."""
-        self._changed.notify()
+        if self.window.full or self.window.room(self._lanes.runnable):
+            self._changed.notify()
         self._on_runnable()
 
     def take(self, now: float) -> Message | None:
@@ -209,7 +213,7 @@ class Flow:
         self._end_back_off(held)
         self._changed.notify()
 
-    def _admit(self, fetched: Sequence[Message]) -> None:
+    def _admit(self, fetched: Sequence[Message]) -> int:
         keys_of, group, add = self._context.keys_of, self._context.group, self._lanes.add
         count = size = 0
         for message in fetched:
@@ -231,6 +235,7 @@ class Flow:
         self.received += count
         self.window.admit(count, size)
         self._on_runnable()
+        return count
 
     async def _call_back(
         self, message: Message, held: Held | None, error: Exception | None
@@ -323,6 +328,8 @@ class Flow:
             held.fetched._delivery = held.last_error = None
         self.window.commit(len(batch), size)
         self._changed.notify()
+        if self.runnable and len(batch) < _SMALL_COMMIT:
+            await anyio.sleep(_COMMIT_INTERVAL)
 
     async def _watch_for_stall(self) -> None:
         window, acked = self.window, self.acked

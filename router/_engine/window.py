@@ -19,7 +19,7 @@ class Window:
         uncommitted: Messages that are acked and not yet committed.
         unpublished: Messages, acked or not, whose outputs are on their way.
         bytes: The size of all those messages and outputs.
-        running: Calls in progress.
+        running: Workers that are making calls.
         outputs_fit: Whether another call may start, and so make more outputs.
     """
 

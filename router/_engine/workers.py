@@ -20,6 +20,7 @@ from typing import Any, cast
 import anyio
 from structlog.contextvars import bind_contextvars
 
+from headrace._calling.function import call_failed
 from headrace._context import HandlerFunc
 from headrace._engine.flow import Flow
 from headrace._engine.outputs import Outputs
@@ -97,7 +98,8 @@ class Workers:
                     try:
                         awaited = context.run(call.send, None)
                     except StopIteration as returned:
-                        outputs, reusable = returned.value, message._acked is not False
+                        outputs = returned.value
+                        reusable = message._acked is not False and call_failed not in context
                     else:
                         reusable = False
                         outputs = await self._wait_for(message, _resume(call, context, awaited))

@@ -73,7 +73,7 @@ class WatchesFailures(Protocol):
 
 @runtime_checkable
 class ChecksConnection(Protocol):
-    """A publisher that can be tried at start, so that a wrong address fails there."""
+    """A backend that can be tried at start, so that a wrong address fails there."""
 
     async def check_connection(self) -> None:
         """Raise `BrokerError` if the broker is out of reach or refuses the login."""

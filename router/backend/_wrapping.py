@@ -1,6 +1,6 @@
 """Wrapping a publisher without hiding what it can do."""
 
-from typing import Any
+from typing import Any, Self
 
 from headrace._checks import check_backend
 from headrace._message import Message
@@ -29,6 +29,12 @@ class PublisherWrapper:
     async def aclose(self) -> None:
         """Close the publisher inside."""
         await self.__wrapped__.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
