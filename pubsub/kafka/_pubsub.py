@@ -149,9 +149,10 @@ class KafkaPubSub:
         self._require_open()
         return await _backlog.groups_by_topic(self._cluster)
 
-    def history(self, topic: str) -> AsyncIterator[list[Message]]:
+    async def history(self, topic: str) -> AsyncIterator[list[Message]]:
         """What the topic holds now, in batches. Unlike a subscription, it ends."""
-        return _backlog.history(self._topic(check_topic(topic)))
+        async for batch in _backlog.history(self._topic(check_topic(topic))):
+            yield batch
 
     def position_of(self, message: Message) -> str:
         """The record's `partition-offset`."""
