@@ -17,10 +17,11 @@ def numbers(messages):
 async def fetch(subscription, count):
     """Exactly `count` messages."""
     messages = []
-    with anyio.fail_after(30):
+    with anyio.move_on_after(30):
         while len(messages) < count:
             messages += await subscription.fetch(count - len(messages))
-    return messages
+        return messages
+    raise TimeoutError(f"waited 30 s for {count} messages, and {len(messages)} came")
 
 
 async def read(bus, topic, count):

@@ -1,13 +1,13 @@
 """A real Redis Cluster."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import redis
 
 from tests.support.ports import free_port
 from tests.support.redis_server import RedisServer
+from tests.support.waiting import wait_until
 
 _SLOTS = 16384
 
@@ -34,11 +34,3 @@ def redis_cluster(size: int = 3) -> Iterator[list[RedisServer]]:
 
 def client_of(server: RedisServer) -> redis.Redis:
     return redis.Redis("127.0.0.1", server.port, socket_timeout=30)
-
-
-def wait_until(condition: Callable[[], object], timeout: float = 60.0) -> None:
-    deadline = time.monotonic() + timeout
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("the servers did not come to agree")
-        time.sleep(0.05)

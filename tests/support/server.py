@@ -92,7 +92,10 @@ class Server(ABC):
     def _wait_until_ready(self, process: subprocess.Popen[bytes]) -> None:
         deadline = time.monotonic() + _PATIENCE
         while self.ready_line.lower() not in (log := self.log.read_text(errors="replace")).lower():
-            if process.poll() is not None or time.monotonic() > deadline:
+            if (status := process.poll()) is not None or time.monotonic() > deadline:
                 self.kill()
-                raise RuntimeError(f"{type(self).__name__} did not start:\n{log[-4000:]}")
+                why = f"it ended with status {status}"
+                if status is None:
+                    why = f"waited {_PATIENCE:g} s for it to log {self.ready_line!r}"
+                raise RuntimeError(f"{type(self).__name__} did not start: {why}\n{log[-4000:]}")
             time.sleep(0.01)
