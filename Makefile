@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most tests wait rather than compute, so more workers than cores still pay.
+WORKERS ?= 4
 
-.PHONY: install demo test lint docs matrix bench chaos brokers
+.PHONY: install demo test quick lint docs matrix bench chaos brokers
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -15,13 +17,17 @@ demo: install
 	$(BIN)/python examples/orders.py $(URL)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+quick: install
+	$(BIN)/pytest -n $(WORKERS) --quick $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/check_imports.py
 
 docs: install
 	$(BIN)/mkdocs build --strict

@@ -1,5 +1,6 @@
 import secrets
 import signal
+from pathlib import Path
 
 import pytest
 import structlog
@@ -8,6 +9,7 @@ from hypothesis import settings
 from tests.support.availability import or_skip
 from tests.support.kafka_broker import shared_kafka
 from tests.support.redis_server import RedisServer, shared_redis
+from tests.support.server import Server
 
 pytest.register_assert_rewrite("headrace.pubsub.conformance")
 
@@ -16,6 +18,77 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+_BROKER_FIXTURES = {"redis_url", "kafka_url", "own_redis", "own_kafka"}
+# A parameter with one of these values has its fixture looked up only when the test runs.
+_BROKER_PARAMETERS = ("redis", "kafka")
+# How the ids of tests begin, below this folder.
+_MARKED = {
+    "broker": (
+        "chaos/test_short_runs.py",
+        "pubsub/kafka/",
+        "pubsub/redis/",
+        "pubsub/test_conformance.py::TestRedis",
+        "support/test_kafka_broker.py",
+        "support/test_redis_server.py",
+    ),
+    "slow": (
+        "cli/",
+        "examples/test_chat_server.py",
+        "examples/test_telegram_",
+        "plugins/test_loop_monitor.py",
+        "pubsub/telegram/test_crashes.py",
+        "pubsub/telegram/test_faults.py",
+        "pubsub/telegram/test_handlers.py",
+        "router/test_lifecycle_model.py",
+        "router/test_processes.py",
+        "test_memory_bounds.py",
+        "test_third_party.py",
+    ),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out `broker` and `slow` tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Spares each worker the import of files that `--quick` would leave out whole."""
+    name = collection_path.as_posix().removeprefix(f"{Path(__file__).parent.as_posix()}/")
+    if config.getoption("quick") and any(map(name.startswith, _MARKED.values())):
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)  # so that `-m` sees the marks
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        for mark in _marks_of(item):
+            item.add_marker(mark)
+    if config.getoption("quick"):
+        left_out = {item for item in items if any(map(item.get_closest_marker, _MARKED))}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+def _marks_of(item):
+    name = item.nodeid.removeprefix(f"{Path(__file__).parent.name}/")
+    marks = {mark for mark, beginnings in _MARKED.items() if name.startswith(beginnings)}
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    if _BROKER_FIXTURES.intersection(item.fixturenames) or any(
+        isinstance(value, str) and value in _BROKER_PARAMETERS for value in parameters
+    ):
+        marks.add("broker")
+    return marks
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_broker_when_quick(pytestconfig):
+    """A test that starts a broker in a way that the marks miss is skipped, and says so."""
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("quick"):
+            patch.setattr(Server, "start", lambda _: pytest.skip("it needs the mark `broker`"))
+        yield
 
 
 @pytest.fixture
