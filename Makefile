@@ -19,6 +19,8 @@ demo: install
 test: install
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
+# Without cached bytecode, each worker spends seconds rewriting the same asserts.
+quick: export PYTHONDONTWRITEBYTECODE =
 quick: install
 	$(BIN)/pytest -n $(WORKERS) --quick $(ARGS)
 
