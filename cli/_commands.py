@@ -141,7 +141,7 @@ def publish(
         raise click.UsageError("Give PAYLOAD or --file, or pipe JSON Lines in")
     envelope = Envelope(key=key, key_field=key_field, metadata=metadata)
     if payload is not None and payload != "-":
-        anyio.run(_publish.publish_one, url, topic, envelope.around(os.fsencode(payload)), as_json)
+        anyio.run(_publish.publish_one, url, topic, envelope.wrap(os.fsencode(payload)), as_json)
     else:
         path = None if file == Path("-") else file
         anyio.run(_publish.publish_lines, url, topic, path, envelope, as_json)

@@ -1,11 +1,15 @@
 """Where tables and progress bars are drawn."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from rich.console import Console
 from rich.progress import Progress
+from rich.table import Column, Table
+from rich.text import Text
+
+from headrace.cli._text import printable
 
 _UNLIMITED = 100_000
 
@@ -16,6 +20,14 @@ def output() -> Console:
     if not console.is_terminal:
         console.width = _UNLIMITED
     return console
+
+
+def table_of(columns: Iterable[Column], rows: Iterable[Sequence[str]]) -> Table:
+    """A table whose cells are plain text, whatever markup they seem to hold."""
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return table
 
 
 @contextmanager

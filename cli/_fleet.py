@@ -23,10 +23,10 @@ _FORCE_GRACE = 10.0
 
 
 @dataclass(slots=True)
-class _Life:
+class _Run:
     """What became of one process."""
 
-    ran: bool = False
+    started: bool = False
     ended: bool = False
     status: int = 0
 
@@ -65,26 +65,27 @@ class Fleet:
         has_run, crashes, failed_starts = False, 0, 0
         while not self._draining:
             began = monotonic()
-            life = await self._live(number)
-            has_run |= life.ran
-            failed_starts = 0 if life.ran else failed_starts + 1
-            if life.ran and life.ended and life.status == Status.OK:
+            run = await self._run_replica(number)
+            has_run |= run.started
+            failed_starts = 0 if run.started else failed_starts + 1
+            if run.started and run.ended and run.status == Status.OK:
                 return
             # A replacement that cannot start may be meeting an outage that the others ride out.
-            fatal = life.ended if life.ran else not has_run or failed_starts >= _MOST_FAILED_STARTS
+            cannot_start = not has_run or failed_starts >= _MOST_FAILED_STARTS
+            fatal = run.ended if run.started else cannot_start
             if fatal or self._draining:
-                self._status = self._status or (Status.FAILED if life.status < 0 else life.status)
-                if life.status < 0:
-                    self._log.error("worker was killed", worker=number, status=life.status)
+                self._status = self._status or (Status.FAILED if run.status < 0 else run.status)
+                if run.status < 0:
+                    self._log.error("worker was killed", worker=number, status=run.status)
                 self.drain()
                 return
             crashes = 1 if monotonic() - began > _STABLE_AFTER else crashes + 1
-            self._log.error("worker died; starting another", worker=number, status=life.status)
+            self._log.error("worker died; starting another", worker=number, status=run.status)
             with anyio.move_on_after(_RESTART.delay(crashes)):
                 await self._changed.until(lambda: self._draining)
 
-    async def _live(self, number: int) -> _Life:
-        life = _Life()
+    async def _run_replica(self, number: int) -> _Run:
+        run = _Run()
         link, theirs = socket.socketpair()
         with link:
             with theirs:
@@ -100,22 +101,22 @@ class Fleet:
             self._log.info("worker started", worker=number, pid=process.pid)
             link.setblocking(False)
             async with process, background() as tasks:
-                tasks.start_soon(self._listen, link, life)
+                tasks.start_soon(self._listen, link, run)
                 tasks.start_soon(self._stop_when_asked, process, link)
-                life.status = await process.wait()
-            self._take_news(link, life)
-        return life
+                run.status = await process.wait()
+            self._read_reports(link, run)
+        return run
 
-    async def _listen(self, link: socket.socket, life: _Life) -> None:
+    async def _listen(self, link: socket.socket, run: _Run) -> None:
         await anyio.wait_readable(link)
-        self._take_news(link, life)
+        self._read_reports(link, run)
 
-    def _take_news(self, link: socket.socket, life: _Life) -> None:
+    def _read_reports(self, link: socket.socket, run: _Run) -> None:
         with suppress(OSError):
-            news = link.recv(len(RUNNING + ENDED))
-            life.ran |= RUNNING in news
-            life.ended |= ENDED in news
-        self._has_run |= life.ran
+            reports = link.recv(len(RUNNING + ENDED))
+            run.started |= RUNNING in reports
+            run.ended |= ENDED in reports
+        self._has_run |= run.started
         self._changed.notify()
 
     async def _stop_when_asked(self, process: Process, link: socket.socket) -> None:

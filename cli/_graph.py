@@ -29,7 +29,7 @@ class _Wiring:
 def graph(reference: str, as_json: bool) -> None:
     """Print the router's wiring, without starting it."""
     with redirect_stdout(sys.stderr):  # What the user's code prints is no part of the diagram.
-        router = anyio.run(load(reference).router)
+        router = anyio.run(load(reference))
     wirings = list(_wirings(router))
     if as_json:
         for wiring in wirings:

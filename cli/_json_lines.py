@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO
 
 import anyio
 import anyio.lowlevel
@@ -22,13 +22,6 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_key = msgspec.json.Decoder(str | int).decode
 
 
-class Line(NamedTuple):
-    """A message, and where it came from."""
-
-    number: int
-    message: Message
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Envelope:
     """What each payload is sent with."""
@@ -37,26 +30,26 @@ class Envelope:
     key_field: str | None
     metadata: Mapping[str, str]
 
-    def around(self, payload: bytes) -> Message:
+    def wrap(self, payload: bytes) -> Message:
         """The message. Raises `ArgumentError` if the payload lacks the key's field."""
         key = self.key if self.key_field is None else _key_in(payload, self.key_field)
         return Message(payload, key=key, metadata=self.metadata)
 
 
-async def read_lines(source: IO[bytes], envelope: Envelope) -> AsyncIterator[list[Line]]:
-    """The lines that are not blank, in batches as they arrive. `source` must be unbuffered.
+async def read_lines(source: IO[bytes], envelope: Envelope) -> AsyncIterator[dict[int, Message]]:
+    """The non-blank lines by number, in batches as they arrive. `source` must be unbuffered.
 
     A bad line raises `ArgumentError`, after every line before it has been given.
     """
     number = 0
     async for texts in _text_lines(source):
-        batch: list[Line] = []
+        batch: dict[int, Message] = {}
         for text in texts:
             number += 1
             if not text.strip(_PADDING).strip():
                 continue
             try:
-                batch.append(Line(number, envelope.around(_payload_of(text))))
+                batch[number] = envelope.wrap(_payload_of(text))
             except ArgumentError as error:
                 if batch:
                     yield batch

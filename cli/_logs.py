@@ -25,7 +25,7 @@ def configure(level: str, *, as_json: bool) -> None:
     rendering: list[Processor] = [structlog.processors.JSONRenderer()]
     if not as_json:
         plain = structlog.dev.plain_traceback
-        rendering = [_disarm, structlog.dev.ConsoleRenderer(exception_formatter=plain)]
+        rendering = [_escape_controls, structlog.dev.ConsoleRenderer(exception_formatter=plain)]
     structlog.configure(
         processors=[*steps, *rendering],
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
@@ -65,7 +65,7 @@ def _hide_secrets(_logger: object, _method: str, line: EventDict) -> EventDict:
     return line
 
 
-def _disarm(_logger: object, _method: str, line: EventDict) -> EventDict:
+def _escape_controls(_logger: object, _method: str, line: EventDict) -> EventDict:
     for name, value in line.items():
         if isinstance(value, str):
             line[name] = printable_lines(value) if name == "exception" else printable(value)

@@ -10,18 +10,10 @@ from rich.table import Column
 from headrace import HeadraceError
 from headrace.backend import ListsTopics
 from headrace.cli._broker import able_to, connected
-from headrace.cli._console import output, progress_bar
+from headrace.cli._console import output, progress_bar, table_of
 from headrace.cli._exit import Status, note
 from headrace.cli._poison_topic import Action, Entry, PoisonTopic
-from headrace.cli._text import (
-    NOTHING,
-    counted,
-    fields_of,
-    local_time,
-    print_json,
-    printable,
-    table_of,
-)
+from headrace.cli._text import NOTHING, counted, fields_of, local_time, print_json, printable
 from headrace.pubsub import PubSub
 
 _MOST_ROWS = 100
@@ -119,7 +111,7 @@ async def requeue(
             if entries and not requeued:
                 await poison.prepare()
             for topic, run in groupby(entries, lambda entry: entry.fact("topic") or ""):
-                await source.publish(topic, *(entry.second_chance() for entry in run))
+                await source.publish(topic, *(entry.for_requeue() for entry in run))
             await poison.resolve(entries, "requeued")
             requeued += len(entries)
             advance(len(entries))

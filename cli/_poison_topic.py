@@ -18,7 +18,7 @@ from headrace.pubsub import PubSub
 
 Action = Literal["requeued", "dropped"]
 
-_DIAGNOSIS = frozenset(
+_POISON_METADATA = frozenset(
     f"{name}_poisoned" for name in ("topic", "handler", "subscriber", "reason", "group", "attempts")
 )
 
@@ -44,11 +44,11 @@ class Entry:
     def original(self) -> Message:
         """The message as it was before it failed."""
         message = self.message.copy()
-        message.metadata = {n: v for n, v in message.metadata.items() if n not in _DIAGNOSIS}
+        message.metadata = {n: v for n, v in message.metadata.items() if n not in _POISON_METADATA}
         message.published_at = self.message.published_at
         return message
 
-    def second_chance(self) -> Message:
+    def for_requeue(self) -> Message:
         """The original, addressed to the group that failed it, if there was one."""
         message = self.original()
         if group := self.fact("group"):

@@ -14,18 +14,16 @@ from headrace import ArgumentError, Message, Publisher, PublishError
 from headrace.cli._broker import connected
 from headrace.cli._console import progress_bar
 from headrace.cli._exit import note
-from headrace.cli._json_lines import Envelope, Line, read_lines
-from headrace.cli._text import counted, print_json, printable
+from headrace.cli._json_lines import Envelope, read_lines
+from headrace.cli._text import counted, report
 
 
 async def publish_one(url: str, topic: str, message: Message, as_json: bool) -> None:
     """Publish the message, and print its uuid."""
     async with connected(url) as bus:
         await bus.publish(topic, message)
-    if as_json:
-        print_json({"topic": topic, "published": 1, "uuid": message.uuid})
-    else:
-        print(printable(f"Published {message.uuid} to {topic}."))
+    summary = f"Published {message.uuid} to {topic}."
+    report(summary, as_json, topic=topic, published=1, uuid=message.uuid)
 
 
 async def publish_lines(
@@ -41,7 +39,7 @@ async def publish_lines(
                     async for lines in read_lines(source, envelope):
                         await _send(bus, topic, lines)
                         published += len(lines)
-                        last_line = lines[-1].number
+                        last_line = max(lines)
                         advance(len(lines))
             except ArgumentError as error:
                 error.add_note(f"{counted(published, 'message', 'messages')} went before it")
@@ -49,10 +47,8 @@ async def publish_lines(
             except anyio.get_cancelled_exc_class():
                 note(f"headrace: interrupted; {_how_to_resume(last_line + 1)}")
                 raise
-    if as_json:
-        print_json({"topic": topic, "published": published})
-    else:
-        print(printable(f"Published {counted(published, 'message', 'messages')} to {topic}."))
+    summary = f"Published {counted(published, 'message', 'messages')} to {topic}."
+    report(summary, as_json, topic=topic, published=published)
 
 
 @contextmanager
@@ -83,13 +79,13 @@ async def _checked_count(source: IO[bytes], envelope: Envelope) -> int:
     return count
 
 
-async def _send(bus: Publisher, topic: str, lines: list[Line]) -> None:
+async def _send(bus: Publisher, topic: str, lines: dict[int, Message]) -> None:
     try:
-        await bus.publish(topic, *(line.message for line in lines))
+        await bus.publish(topic, *lines.values())
     except PublishError as error:
         unsent = set(map(id, error.unsent))
-        first = next((line for line in lines if id(line.message) in unsent), lines[0])
-        error.add_note(_how_to_resume(first.number))
+        first = next((number for number in lines if id(lines[number]) in unsent), min(lines))
+        error.add_note(_how_to_resume(first))
         raise
 
 

@@ -73,9 +73,9 @@ async def _supervised(link: socket.socket, router: Router) -> AsyncIterator[None
         yield
 
 
-def _report(link: socket.socket, news: bytes) -> None:
+def _report(link: socket.socket, event: bytes) -> None:
     with suppress(OSError):  # The supervisor is gone.
-        link.send(news)
+        link.send(event)
 
 
 def _warn_of_replicas(router: Router) -> None:

@@ -13,8 +13,8 @@ from rich.table import Column, Table
 from headrace import HeadraceError
 from headrace.backend import Backlog, ListsTopics, ReportsBacklog
 from headrace.cli._broker import able_to, connected, despite_outages
-from headrace.cli._console import output
-from headrace.cli._text import NOTHING, duration, print_json, table_of
+from headrace.cli._console import output, table_of
+from headrace.cli._text import NOTHING, duration, print_json
 from headrace.pubsub import PubSub
 
 _INTERVAL = 1.0

@@ -4,41 +4,14 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 
 from headrace import ArgumentError, HeadraceError, Router
-
-
-@dataclass(frozen=True, slots=True)
-class Target:
-    """A router, or a function that makes one."""
-
-    reference: str
-    value: object
-
-    async def router(self) -> Router:
-        """The router. A function is called here, on the event loop that will run its result."""
-        value, verb = self.value, "is"
-        if callable(value):
-            try:
-                inspect.signature(value).bind()
-            except (TypeError, ValueError):
-                raise ArgumentError(
-                    f"{self.reference} needs arguments: name a Router, or a function that takes "
-                    "none and returns one"
-                ) from None
-            with _locating_errors():
-                value, verb = value(), "returned"
-                if inspect.isawaitable(value):
-                    value = await value
-        if not isinstance(value, Router):
-            raise ArgumentError(f"{self.reference} {verb} {type(value).__name__}, not a Router")
-        return value
 
 
 def check_reference(reference: str) -> None:
@@ -51,18 +24,40 @@ def check_reference(reference: str) -> None:
         )
 
 
-def load(reference: str) -> Target:
-    """Import the module, looking in the current directory first."""
+def load(reference: str) -> Callable[[], Awaitable[Router]]:
+    """Import the module, looking in the current directory first.
+
+    Await the result on the event loop that will run the router, since a function may make it.
+    """
     check_reference(reference)
     module_name, _, name = reference.partition(":")
     sys.path.insert(0, str(Path.cwd()))
     module = _imported(module_name)
     try:
-        return Target(reference, attrgetter(name)(module))
+        return partial(_as_router, reference, attrgetter(name)(module))
     except AttributeError:
         routers = [found for found, value in vars(module).items() if isinstance(value, Router)]
         hint = f": did you mean {module_name}:{routers[0]}?" if routers else ""
         raise ArgumentError(f"module {module_name!r} has no {name!r}{hint}") from None
+
+
+async def _as_router(reference: str, value: object) -> Router:
+    verb = "is"
+    if callable(value):
+        try:
+            inspect.signature(value).bind()
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                f"{reference} needs arguments: name a Router, or a function that takes "
+                "none and returns one"
+            ) from None
+        with _locating_errors():
+            value, verb = value(), "returned"
+            if inspect.isawaitable(value):
+                value = await value
+    if not isinstance(value, Router):
+        raise ArgumentError(f"{reference} {verb} {type(value).__name__}, not a Router")
+    return value
 
 
 def _imported(name: str) -> ModuleType:

@@ -2,11 +2,8 @@
 
 import base64
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
-
-from rich.table import Column, Table
-from rich.text import Text
 
 from headrace import Message
 
@@ -32,6 +29,11 @@ def print_json(value: Mapping[str, object]) -> None:
     print(json.dumps(value))
 
 
+def report(summary: str, as_json: bool, **fields: object) -> None:
+    """Print what a command did: a sentence, or with `--json` the fields."""
+    print(json.dumps(fields) if as_json else printable(summary))
+
+
 def fields_of(message: Message) -> dict[str, object]:
     """A message as `--json` shows it."""
     fields: dict[str, object] = {
@@ -44,14 +46,6 @@ def fields_of(message: Message) -> dict[str, object]:
         return fields | {"payload": message.payload.decode()}
     except UnicodeDecodeError:
         return fields | {"payload_base64": base64.b64encode(message.payload).decode()}
-
-
-def table_of(columns: Iterable[Column], rows: Iterable[Sequence[str]]) -> Table:
-    """A table whose cells are plain text, whatever markup they seem to hold."""
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
 
 
 def local_time(epoch: float | None) -> str:
