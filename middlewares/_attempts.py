@@ -1,4 +1,4 @@
-"""What middleware asks about the attempt in hand."""
+"""What middleware asks about the current attempt."""
 
 from headrace import Message, RetryLater
 
@@ -6,7 +6,7 @@ from headrace import Message, RetryLater
 def is_undecided(message: Message, acked_before: bool | None = None) -> bool:
     """Whether the message has not been acked, nacked or withdrawn since it was `acked_before`.
 
-    An ack from further out, as by `InstantAck`, is not the function's word that it has finished.
+    An ack from further out, as by `InstantAck`, does not mean that the function has finished.
     """
     return message.acked is acked_before and not message.withdrawn
 

@@ -1,7 +1,6 @@
 """A throttle's budget: when the next call may start, kept here or in Redis."""
 
 import math
-from dataclasses import dataclass
 from time import monotonic
 
 from headrace.lowlevel import HandlerContext
@@ -43,23 +42,15 @@ return wait
 """
 
 
-@dataclass(frozen=True, slots=True)
 class Pace:
     """Evenly spaced turns, of which no period of `per` seconds holds more than `count`.
 
     Timers fire late, so a turn may be made up within `slack`. The interval is longer by as much.
     """
 
-    count: int
-    per: float
-
-    @property
-    def slack(self) -> float:
-        return min(self.per / 100, _MOST_SLACK)
-
-    @property
-    def interval(self) -> float:
-        return (self.per + self.slack) / self.count
+    def __init__(self, count: int, per: float) -> None:
+        self.slack = min(per / 100, _MOST_SLACK)
+        self.interval = (per + self.slack) / count
 
 
 class LocalBudget:

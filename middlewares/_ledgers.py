@@ -1,4 +1,4 @@
-"""Which messages are done, and which another process is at, kept here or in Redis."""
+"""Which messages are done, and which another process has claimed, kept here or in Redis."""
 
 import math
 import secrets

@@ -26,7 +26,7 @@ class _Quarantine:
         self._turn = anyio.Semaphore(1)
         self._waits: set[anyio.CancelScope] = set()
 
-    def enrol(self, context: HandlerContext) -> None:
+    def register(self, context: HandlerContext) -> None:
         self.handlers = [*(c for c in self.handlers if not c.stopping), context]
 
     async def wait_for_suspects(self, context: HandlerContext) -> None:
@@ -90,7 +90,7 @@ def quarantined(handle: HandlerFunc, max_deliveries: int) -> HandlerFunc:
         _shared.set(quarantine := _Quarantine())
     if context in quarantine.handlers:  # A second PoisonQueue must not wait for the first.
         return _limited(handle, max_deliveries)
-    quarantine.enrol(context)
+    quarantine.register(context)
 
     async def isolate(message: Message) -> Sequence[Message]:
         if (message.deliveries or 1) > 1:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from bisect import insort
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import anyio
@@ -53,17 +52,17 @@ class Throttle:
         shared = None if redis is None else SharedRedis(redis, "Throttle")
         self._connection = shared or nullcontext()
         self._budget = LocalBudget(pace) if shared is None else RedisBudget(pace, shared, name)
-        self._line: list[tuple[int, int, Notifier]] = []
+        self._waiters: list[tuple[int, int, Notifier]] = []
         self._arrivals = itertools.count()
+        self._priority = 0
 
     def priority(self, level: int) -> Middleware:
         """A middleware on the same budget. A higher level goes first; the throttle's own is 0."""
         if not isinstance(level, int) or isinstance(level, bool):
             raise ArgumentTypeError(f"a priority must be a whole number, not {level!r}")
-        return _Priority(partial(self._wrap, priority=level), self._connection)
-
-    def __call__(self, handle: HandlerFunc) -> HandlerFunc:
-        return self._wrap(handle, 0)
+        other = copy.copy(self)  # Shallow, so it shares the budget, the waiters and the connection.
+        other._priority = level  # noqa: SLF001
+        return other
 
     async def __aenter__(self) -> None:
         await self._connection.__aenter__()
@@ -71,43 +70,28 @@ class Throttle:
     async def __aexit__(self, *exc_info: object) -> None:
         await self._connection.__aexit__(None, None, None)
 
-    def _wrap(self, handle: HandlerFunc, priority: int) -> HandlerFunc:
+    def __call__(self, handle: HandlerFunc) -> HandlerFunc:
         context = handler_context()
 
         async def throttle(message: Message) -> Sequence[Message]:
             with context.unless_stopping():
-                await self._wait_for_turn(priority, context)
+                await self._wait_for_turn(context)
             stop_if_withdrawn(message)
             return await handle(message)
 
         return throttle
 
-    async def _wait_for_turn(self, priority: int, context: HandlerContext) -> None:
-        """Only the head of the line asks the budget, so a long line costs nothing."""
-        line, at_head = self._line, Notifier()
-        insort(line, place := (-priority, next(self._arrivals), at_head))
+    async def _wait_for_turn(self, context: HandlerContext) -> None:
+        """Only the first waiter asks the budget, so a long queue costs nothing."""
+        waiters, is_first = self._waiters, Notifier()
+        insort(waiters, place := (-self._priority, next(self._arrivals), is_first))
         try:
             while True:
-                await at_head.until(lambda: line[0] is place)
-                if not (wait := await self._budget.take(priority, context)):
+                await is_first.until(lambda: waiters[0] is place)
+                if not (wait := await self._budget.take(self._priority, context)):
                     return
                 await anyio.sleep(wait)
         finally:
-            line.remove(place)
-            if line:
-                line[0][-1].notify()
-
-
-@dataclass(eq=False)
-class _Priority:
-    wrap: Middleware
-    connection: AbstractAsyncContextManager[None]
-
-    def __call__(self, handle: HandlerFunc) -> HandlerFunc:
-        return self.wrap(handle)
-
-    async def __aenter__(self) -> None:
-        await self.connection.__aenter__()
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.connection.__aexit__(None, None, None)
+            waiters.remove(place)
+            if waiters:
+                waiters[0][-1].notify()
