@@ -4,13 +4,11 @@ import itertools
 import threading
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import wraps
 from heapq import heappop, heappush
 from time import monotonic
-from typing import Any, ParamSpec, TypeVar
 
 from headrace.jobs._errors import IntakePaused
 from headrace.jobs._status import FINAL_STATES, State
@@ -23,22 +21,6 @@ from headrace.jobs._store import (
     Record,
     Tally,
 )
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_lock = threading.RLock()
-
-
-def _atomic(step: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """Keep other threads out of a step. No step ever waits, so no task can hold the lock."""
-
-    @wraps(step)
-    async def locked(*args: P.args, **kwargs: P.kwargs) -> T:
-        with _lock:
-            return await step(*args, **kwargs)
-
-    return locked
 
 
 @dataclass(slots=True)
@@ -63,6 +45,7 @@ class MemoryStore:
     """A `Store` for the memory backend."""
 
     def __init__(self, keep_for: float) -> None:
+        self._lock = threading.RLock()  # Only threads contend for it, since no step awaits.
         self._keep_for = keep_for
         self._jobs: dict[str, _Job] = {}
         self._numbers = itertools.count()
@@ -75,99 +58,100 @@ class MemoryStore:
         self._paused: str | None = None
         self._listeners: defaultdict[str, list[Callable[[str | None], None]]] = defaultdict(list)
 
-    @_atomic
     async def create(self, job_id: str, ttl: float | None) -> bool:
-        if (job := self._find(job_id)) is None:
-            if self._paused is not None:
-                raise IntakePaused(self._paused)
-            self._forget_later(job := self._add(job_id, ttl))
-        return not job.sent and job.state == "queued"
+        with self._lock:
+            if (job := self._find(job_id)) is None:
+                if self._paused is not None:
+                    raise IntakePaused(self._paused)
+                self._forget_later(job := self._add(job_id, ttl))
+            return not job.sent and job.state == "queued"
 
-    @_atomic
     async def confirm(self, job_id: str) -> None:
-        if (job := self._find(job_id)) is not None and not job.sent and job.state == "queued":
-            job.sent, job.forget_at = True, None
-            self._move(job, "queued")
+        with self._lock:
+            if (job := self._find(job_id)) is not None and not job.sent and job.state == "queued":
+                job.sent, job.forget_at = True, None
+                self._move(job, "queued")
 
-    @_atomic
     async def claim(self, job_id: str, uuid: str, run: str, max_attempts: int) -> Record | None:
-        job = self._find(job_id) or self._add(job_id, None)
-        job.uuid = job.uuid or uuid
-        if job.uuid != uuid:
-            return None
-        if job.state in FINAL_STATES:
-            self._forget_later(job)
-        if job.state in FINAL_STATES or job.run == run:
+        with self._lock:
+            job = self._find(job_id) or self._add(job_id, None)
+            job.uuid = job.uuid or uuid
+            if job.uuid != uuid:
+                return None
+            if job.state in FINAL_STATES:
+                self._forget_later(job)
+            if job.state in FINAL_STATES or job.run == run:
+                return self._record(job)
+            if job.attempts >= max_attempts:
+                job.error = WORKER_DIED if job.state == "running" else job.error or NEVER_RAN
+                self._end(job, "failed")
+                return self._record(job)
+            if job.started is None:
+                self._count(started=1, waited=monotonic() - job.submitted)
+            job.attempts += 1
+            job.sent, job.run, job.started = True, run, monotonic()
+            job.forget_at = job.deadline = job.stage = None
+            self._move(job, "running")
             return self._record(job)
-        if job.attempts >= max_attempts:
-            job.error = WORKER_DIED if job.state == "running" else job.error or NEVER_RAN
-            self._end(job, "failed")
-            return self._record(job)
-        if job.started is None:
-            self._count(started=1, waited=monotonic() - job.submitted)
-        job.attempts += 1
-        job.sent, job.run, job.started = True, run, monotonic()
-        job.forget_at = job.deadline = job.stage = None
-        self._move(job, "running")
-        return self._record(job)
 
-    @_atomic
     async def progress(self, job_id: str, run: str, stage: str) -> None:
-        if (job := self._find(job_id)) is not None and job.state == "running" and job.run == run:
-            job.stage = stage
-            self._tell("changes", job)
+        with self._lock:
+            job = self._find(job_id)
+            if job is not None and job.state == "running" and job.run == run:
+                job.stage = stage
+                self._notify("changes", job)
 
-    @_atomic
     async def finish(self, job_id: str, run: str, outcome: Outcome, detail: bytes) -> Record | None:
-        if (job := self._find(job_id)) is None:
-            return None
-        if job.state in FINAL_STATES:
-            self._forget_later(job)
-        elif outcome == "done":
-            job.result, job.error = detail, None
-            self._end(job, "done", interrupt=job.run != run)
-        elif job.run == run and outcome == "failed":
-            job.error = detail.decode()
-            self._end(job, "failed", interrupt=False)
-        elif job.run == run and job.state == "running":
-            job.stage = None
-            if outcome == "refund":
-                job.attempts -= 1
-            else:
+        with self._lock:
+            if (job := self._find(job_id)) is None:
+                return None
+            if job.state in FINAL_STATES:
+                self._forget_later(job)
+            elif outcome == "done":
+                job.result, job.error = detail, None
+                self._end(job, "done", interrupt=job.run != run)
+            elif job.run == run and outcome == "failed":
                 job.error = detail.decode()
-            self._move(job, "queued")
-        return self._record(job)
+                self._end(job, "failed", interrupt=False)
+            elif job.run == run and job.state == "running":
+                job.stage = None
+                if outcome == "refund":
+                    job.attempts -= 1
+                else:
+                    job.error = detail.decode()
+                self._move(job, "queued")
+            return self._record(job)
 
-    @_atomic
     async def cancel(self, job_id: str) -> bool | None:
-        if (job := self._find(job_id)) is None:
-            return None
-        if unfinished := job.state not in FINAL_STATES:
-            self._end(job, "cancelled")
-        return unfinished
+        with self._lock:
+            if (job := self._find(job_id)) is None:
+                return None
+            if unfinished := job.state not in FINAL_STATES:
+                self._end(job, "cancelled")
+            return unfinished
 
-    @_atomic
     async def read(self, job_id: str) -> tuple[Record, Tally] | None:
-        job = self._find(job_id)
-        return None if job is None else (self._record(job), self._tally())
+        with self._lock:
+            job = self._find(job_id)
+            return None if job is None else (self._record(job), self._tally())
 
-    @_atomic
     async def overview(self) -> tuple[int, int, str | None, Tally]:
-        self._catch_up()
-        return len(self._queued), len(self._running), self._paused, self._tally()
+        with self._lock:
+            self._catch_up()
+            return len(self._queued), len(self._running), self._paused, self._tally()
 
     async def set_paused(self, reason: str | None) -> None:
         self._paused = reason
 
     @asynccontextmanager
     async def listening(
-        self, channel: str, hear: Callable[[str | None], None]
+        self, channel: str, callback: Callable[[str | None], None]
     ) -> AsyncIterator[None]:
-        self._listeners[channel].append(hear)
+        self._listeners[channel].append(callback)
         try:
             yield
         finally:
-            self._listeners[channel].remove(hear)
+            self._listeners[channel].remove(callback)
 
     async def aclose(self) -> None:
         pass
@@ -191,10 +175,8 @@ class MemoryStore:
                 self._jobs.pop(old.id, None)
         while self._deadlines and self._deadlines[0][0] <= now:
             deadline, late_id = heappop(self._deadlines)
-            if (late := self._jobs.get(late_id)) and (late.state, late.deadline) == (
-                "queued",
-                deadline,
-            ):
+            late = self._jobs.get(late_id)
+            if late and late.state == "queued" and late.deadline == deadline:
                 self._end(late, "expired")
 
     def _move(self, job: _Job, state: State) -> None:
@@ -207,11 +189,11 @@ class MemoryStore:
             insort(self._queued, job.number)
         elif state == "running":
             self._running.add(job.id)
-        self._tell("changes", job)
+        self._notify("changes", job)
 
     def _end(self, job: _Job, state: State, *, interrupt: bool = True) -> None:
         if interrupt and job.state == "running":
-            self._tell("interrupts", job)
+            self._notify("interrupts", job)
         if state in ("done", "failed") and job.started is not None:
             now = monotonic()
             busy = now - max(job.started, self._last_end)
@@ -255,6 +237,6 @@ class MemoryStore:
             expires_in=job.deadline and job.deadline - now,
         )
 
-    def _tell(self, channel: str, job: _Job) -> None:
-        for hear in list(self._listeners[channel]):
-            hear(job.id)
+    def _notify(self, channel: str, job: _Job) -> None:
+        for callback in list(self._listeners[channel]):
+            callback(job.id)

@@ -4,21 +4,22 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
-import anyio
-
 from headrace import (
     ArgumentError,
     ArgumentTypeError,
+    Backoff,
     BrokerError,
     Message,
     Middleware,
     Reject,
     Router,
 )
+from headrace.backend import retry
 from headrace.jobs._errors import JobError, UnknownJob
 from headrace.jobs._memory_store import MemoryStore
 from headrace.jobs._status import FINAL_STATES, JobStats, JobStatus
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OUTAGE_RETRY = 0.5
+_OUTAGE_RETRY = Backoff(initial=0.5, maximum=0.5, jitter=0)
 
 # Two queues of one name on one memory bus are the same queue, as they are on Redis.
 _memory_stores: WeakKeyDictionary[MemoryPubSub, dict[str, MemoryStore]] = WeakKeyDictionary()
@@ -194,17 +195,14 @@ class JobQueue:
         await self.aclose()
 
     async def _follow(self, job_id: str, *, positions: bool) -> AsyncGenerator[JobStatus, None]:
-        previous = None
+        previous, read = None, partial(self._read, job_id)
         async with self._watchers.watching(_checked_id(job_id)) as watch:
             while True:
                 watch.reset()
-                try:
-                    record, tally = await self._read(job_id)
-                except BrokerError as error:
-                    if previous is None or error.permanent:
-                        raise
-                    await anyio.sleep(_OUTAGE_RETRY)
-                    continue
+                if previous is None:
+                    record, tally = await read()
+                else:  # Once it has begun, a watch outlasts an outage.
+                    record, tally = await retry(read, lambda *_: None, _OUTAGE_RETRY)
                 status = self._describe(job_id, record, tally)
                 if (current := replace(status, eta=None)) != previous:
                     previous = current

@@ -83,10 +83,12 @@ class RedisStore:
 
     @asynccontextmanager
     async def listening(
-        self, channel: str, hear: Callable[[str | None], None]
+        self, channel: str, callback: Callable[[str | None], None]
     ) -> AsyncIterator[None]:
         # No task group, since the block may end in another task than it began in.
-        task = asyncio.create_task(self._listen(self._prefix + channel, hear), context=Context())
+        task = asyncio.create_task(
+            self._listen(self._prefix + channel, callback), context=Context()
+        )
         try:
             yield
         finally:
@@ -107,23 +109,23 @@ class RedisStore:
     async def _send(self, prefix: str, steps: list[tuple[Argument, ...]]) -> Any:
         return await self._redis.run_script(STEPS, [prefix], self._keep_for, *chain(*steps))
 
-    async def _listen(self, stream: str, hear: Callable[[str | None], None]) -> None:
+    async def _listen(self, stream: str, callback: Callable[[str | None], None]) -> None:
         """Follow a stream of job ids. Redis's pub/sub would drop those sent during a reconnect."""
 
         async def follow() -> None:
             async with self._redis.subscribe(stream) as subscription:
-                hear(None)
+                callback(None)
                 while True:
                     events = await subscription.fetch(EVENTS_KEPT)
                     if len(events) >= EVENTS_KEPT // 2:  # The stream may have been trimmed.
-                        hear(None)
+                        callback(None)
                     for event in events:
                         for job_id in dict.fromkeys(json.loads(event.json()["ids"])):
-                            hear(job_id)
+                            callback(job_id)
 
         with suppress(BrokerError, anyio.EndOfStream):
             await retry(follow, lambda *_: None)
-        hear(None)  # It is closed, and each listener must meet that error for itself.
+        callback(None)  # It is closed, and each listener must meet that error for itself.
 
 
 def _brief(reply: Any) -> Record | None:

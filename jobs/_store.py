@@ -86,9 +86,9 @@ class Store(Protocol):
         """Pause intake, or with None resume it."""
 
     def listening(
-        self, channel: Literal["changes", "interrupts"], hear: Callable[[str | None], None]
+        self, channel: Literal["changes", "interrupts"], callback: Callable[[str | None], None]
     ) -> AbstractAsyncContextManager[None]:
-        """Have `hear` called with the id of each job that changes, or ends under its worker.
+        """Have `callback` called with the id of each job that changes, or ends under its worker.
 
         It gets None when some may have been missed, and may be called from any thread.
         """

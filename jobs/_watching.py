@@ -1,4 +1,4 @@
-"""Waking those who wait for news of a job."""
+"""Waking those who wait for a job to change."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -22,7 +22,7 @@ class Watch:
 
     def reset(self) -> None:
         """Call it before each read, so that no change falls between the read and the wait."""
-        self.stale, self._news_seen = False, self._listener.news
+        self.stale, self._changes_seen = False, self._listener.changes
 
     async def wait(self, record: Record, *, positions: bool) -> None:
         """Wait until the job may have changed; with `positions`, also its place in the queue."""
@@ -32,18 +32,18 @@ class Watch:
             with anyio.move_on_after(_POSITION_REFRESH if queued and positions else None):
                 await self.changed.until(lambda: self.stale)
                 return
-            await listener.any_change.until(lambda: listener.news != self._news_seen)
+            await listener.any_change.until(lambda: listener.changes != self._changes_seen)
 
 
 class _Listener:
     def __init__(self) -> None:
-        self.news = 0
+        self.changes = 0
         self.any_change = Notifier()
         self.watches: dict[str, set[Watch]] = {}
         self.listening = AsyncExitStack()
 
-    def hear(self, job_id: str | None) -> None:
-        self.news += 1
+    def on_change(self, job_id: str | None) -> None:
+        self.changes += 1
         self.any_change.notify()
         for each in list(self.watches) if job_id is None else [job_id]:
             for watch in list(self.watches.get(each, ())):
@@ -67,7 +67,7 @@ class Watchers:
         watches.setdefault(job_id, set()).add(watch := Watch(listener))
         try:
             if first:
-                listening = self._store.listening("changes", listener.hear)
+                listening = self._store.listening("changes", listener.on_change)
                 await listener.listening.enter_async_context(listening)
             yield watch
         finally:

@@ -101,7 +101,7 @@ class Worker(Observer):
         self._max_attempts = max_attempts
         self._running: dict[str, set[_Run]] = {}
         self._to_check: set[str] = set()
-        self._heard = Notifier()
+        self._interrupted = Notifier()
         self._ended_here: set[Message] = set()
         self._log = Log(queue=queue)
 
@@ -109,7 +109,9 @@ class Worker(Observer):
         self._call = self.function.caller(threads=self._concurrency)
         await self._store.overview()  # So that a store out of reach fails the start.
         self._exits = AsyncExitStack()
-        await self._exits.enter_async_context(self._store.listening("interrupts", self._hear))
+        await self._exits.enter_async_context(
+            self._store.listening("interrupts", self._on_interrupt)
+        )
         await self._exits.enter_async_context(background(self._interrupt_ended_jobs))
         self._tasks = await self._exits.enter_async_context(task_group())
 
@@ -225,13 +227,13 @@ class Worker(Observer):
             output.uuid = derived_uuid(f"{output.to}\0{message.uuid}")
         return outputs
 
-    def _hear(self, job_id: str | None) -> None:
+    def _on_interrupt(self, job_id: str | None) -> None:
         self._to_check.update(self._running if job_id is None else self._running.keys() & {job_id})
-        self._heard.notify()
+        self._interrupted.notify()
 
     async def _interrupt_ended_jobs(self) -> None:
         while True:
-            await self._heard.until(lambda: self._to_check)
+            await self._interrupted.until(lambda: self._to_check)
             job_id = self._to_check.pop()
             found = await self._keep_trying(partial(self._store.read, job_id))
             if found is not None and found[0].state in FINAL_STATES:
