@@ -20,7 +20,7 @@ _HEADERS = {"content-type": "application/json", "user-agent": "headrace"}
 _CONNECTIONS = httpx.Limits(max_connections=100, max_keepalive_connections=32)
 
 
-class _Advice(msgspec.Struct, frozen=True):
+class _Details(msgspec.Struct, frozen=True):
     retry_after: float | None = None
     migrate_to_chat_id: int | None = None
 
@@ -30,7 +30,7 @@ class _Answer(msgspec.Struct):
     result: msgspec.Raw = msgspec.Raw(b"null")
     error_code: int = 0
     description: str = ""
-    parameters: _Advice | None = None
+    parameters: _Details | None = None
 
 
 _decode_answer = msgspec.json.Decoder(_Answer).decode
@@ -39,7 +39,7 @@ _decode_answer = msgspec.json.Decoder(_Answer).decode
 class Refusal(BrokerError):
     """Telegram understood a call and turned it down. Any other `BrokerError` is an outage."""
 
-    def __init__(self, method: str, code: int, description: str, advice: _Advice) -> None:
+    def __init__(self, method: str, code: int, description: str, details: _Details) -> None:
         reason = f"Telegram refused {method}: {code} {description}"
         if code == HTTPStatus.UNAUTHORIZED:
             reason += ". The token is wrong or was revoked: get the current one from @BotFather"
@@ -48,9 +48,9 @@ class Refusal(BrokerError):
         super().__init__(reason, permanent=code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND))
         self.code = code
         self.description = description
-        self.new_chat_id = advice.migrate_to_chat_id
+        self.new_chat_id = details.migrate_to_chat_id
         limited = code == HTTPStatus.TOO_MANY_REQUESTS
-        self.retry_after = max(advice.retry_after or 1.0, 0.1) if limited else None
+        self.retry_after = max(details.retry_after or 1.0, 0.1) if limited else None
 
 
 class BotApi:
@@ -88,8 +88,8 @@ class BotApi:
             raise BrokerError(
                 f"{self.address} answered {method} with HTTP {status} ({self._redact(said)})"
             )
-        advice = answer.parameters or _Advice()
-        raise Refusal(method, code, self._redact(answer.description), advice)
+        details = answer.parameters or _Details()
+        raise Refusal(method, code, self._redact(answer.description), details)
 
     async def aclose(self) -> None:
         self.closed = True

@@ -31,14 +31,14 @@ _VACANCY = 10.0
 
 
 class Inbox:
-    """The updates of one topic that one subscription has yet to finish. It can change hands.
+    """The updates of one topic that one subscription has yet to finish. It can pass to another.
 
     Attributes:
         waiting: Those not yet fetched.
         held: Those fetched, each with the failures that count against it.
         reader: The subscription, or None if it has left.
         left_behind: Those that it left unfinished, and that have not passed to another since.
-        abandoned: Whether it has been vacant for too long to take any more.
+        abandoned: Whether it has had no reader for too long to take any more.
     """
 
     def __init__(self, topic: str) -> None:
@@ -47,27 +47,27 @@ class Inbox:
         self.held: dict[Update, int] = {}
         self.reader: Reader | None = None
         self.left_behind: set[Update] = set()
-        self.vacated_at = 0.0
+        self.detached_at = 0.0
         self.abandoned = False
 
     @property
-    def attended(self) -> bool:
+    def active(self) -> bool:
         """Whether an update put here now will be handled."""
         return self.reader is not None and not self.reader.stopping
 
     def takes(self, kind: str) -> bool:
         return self.topic in (kind, EVERY_KIND) and not self.abandoned
 
-    def occupy(self, reader: Reader) -> None:
+    def attach(self, reader: Reader) -> None:
         self.reader, self.abandoned = reader, False
         self.left_behind.clear()
 
-    def vacate(self) -> None:
+    def detach(self) -> None:
         self.waiting.extendleft(reversed(self.held))
         self.held.clear()
         self.left_behind = set(self.waiting)
         self.reader = None
-        self.vacated_at = monotonic()
+        self.detached_at = monotonic()
 
 
 class Inboxes:
@@ -106,11 +106,11 @@ class Inboxes:
             self.all.append(inbox := Inbox(topic))
         try:
             async with background() as tasks:
-                inbox.occupy(reader := Reader(self, inbox, wait, tasks))
+                inbox.attach(reader := Reader(self, inbox, wait, tasks))
                 self._pass_on()
                 yield reader
         finally:
-            inbox.vacate()
+            inbox.detach()
             if not any(other.reader for other in self.all):
                 self.all.clear()  # What they owe stays unconfirmed, and Telegram sends it again.
             self._pass_on()
@@ -165,12 +165,12 @@ class Inboxes:
             self._releasing = False
 
     def _is_abandoned(self, inbox: Inbox) -> bool:
-        # With nobody attending, the router is closing, and its successor will want the updates.
+        # With no inbox active, the router is closing, and its successor will want the updates.
         return (
             inbox.reader is None
-            and inbox.vacated_at < monotonic() - _VACANCY
+            and inbox.detached_at < monotonic() - _VACANCY
             and inbox in self.all
-            and any(other.attended for other in self.all)
+            and any(other.active for other in self.all)
         )
 
     async def _release(self, inbox: Inbox) -> None:
@@ -199,14 +199,14 @@ class Inboxes:
 
     def _pass_on(self) -> None:
         """Give what stopped handlers still owe to those that subscribed too late to get it."""
-        for vacant, successor in product(self.all, repeat=2):
-            if vacant.reader is not None or not successor.attended:
+        for detached, successor in product(self.all, repeat=2):
+            if detached.reader is not None or not successor.active:
                 continue
-            for update in reversed(vacant.waiting):
+            for update in reversed(detached.waiting):
                 if successor.takes(update.kind) and successor not in update.given_to:
                     successor.waiting.appendleft(update)
                     update.owe(successor)
-                    vacant.left_behind.discard(update)
+                    detached.left_behind.discard(update)
 
     def _ignore(self, update: Update) -> None:
         self.ignored[update.kind] += 1

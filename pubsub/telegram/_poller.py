@@ -1,7 +1,8 @@
 """Long polling that confirms an update only after it was handled."""
 
 import math
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from time import monotonic
 
@@ -9,15 +10,21 @@ import anyio
 import anyio.lowlevel
 import msgspec
 
-from headrace import BrokerError
+from headrace import BrokerError, Subscription
 from headrace.backend import release
-from headrace.lowlevel import describe
+from headrace.lowlevel import background, describe
 from headrace.pubsub.telegram._api import BotApi, Refusal
 from headrace.pubsub.telegram._inboxes import Inbox, Inboxes
 from headrace.pubsub.telegram._offset import WINDOW, Unconfirmed
-from headrace.pubsub.telegram._updates import UNREADABLE, read_update
+from headrace.pubsub.telegram._updates import (
+    DEFAULT_KINDS,
+    EVERY_KIND,
+    OPT_IN_KINDS,
+    UNREADABLE,
+    read_update,
+)
 
-WEBHOOK_IS_SET = (
+_WEBHOOK_IS_SET = (
     "this bot has a webhook, so Telegram will not let it poll: remove that with "
     "TelegramPublisher.call('deleteWebhook'), or read from a TelegramWebhook"
 )
@@ -43,56 +50,42 @@ class Poller:
         self,
         api: BotApi,
         inboxes: Inboxes,
-        kinds: Callable[[], list[str]],
+        allowed: list[str] | None,
         *,
         poll_timeout: int,
         rival_timeout: float,
     ) -> None:
         self._api = api
         self._inboxes = inboxes
-        self._kinds = kinds
+        self._allowed = allowed
         self._poll_timeout = poll_timeout
         self._rival_timeout = rival_timeout
         self._unconfirmed = Unconfirmed()
         self._polling = self._failing = False
-        self._told_of_failure: set[Inbox] = set()
+        self._saw_failure: set[Inbox] = set()
         self._offset: int | None = None
         self._asked_at = self._answered_at = self._moved_at = self._not_before = -math.inf
         self._first_conflict = self._last_conflict = -math.inf
-        self._named: int | None = None
+        self._warned_about: int | None = None
 
-    async def fill(self, inbox: Inbox) -> None:
-        """Return when `inbox` has updates, or when a failure that it was told of is over."""
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        while not inbox.waiting and (self._failing or inbox not in self._told_of_failure):
-            if self._api.closed:
-                raise anyio.EndOfStream
-            if self._polling:
-                await self._inboxes.changed.wait()
-                continue
-            try:
-                await self._poll_when_due()
-            except BrokerError:
-                if not self._api.closed:
-                    self._told_of_failure.add(inbox)
-                    raise
-        self._told_of_failure.discard(inbox)
-
-    async def keep_confirming(self) -> None:
-        """Confirm what is finished, also while every handler is too busy to fetch."""
-        while True:
-            await anyio.sleep(_CONFIRM_INTERVAL)
-            self._warn_if_blocked()
-            if not self._polling and self._unconfirmed.confirmable:
-                try:
-                    await self._poll_when_due()
-                except BrokerError as error:
-                    self._inboxes.log.warning("confirming failed; trying again", error=str(error))
+    @asynccontextmanager
+    async def subscribe(self, topic: str) -> AsyncIterator[Subscription]:
+        """A subscription. The last one to leave confirms what is finished."""
+        await self._check_bot()
+        try:
+            async with (
+                self._inboxes.reading(topic, self._fill) as reader,
+                background(self._keep_confirming),
+            ):
+                yield reader
+        finally:
+            if not self._inboxes.all:
+                await self.finish()
 
     async def finish(self) -> None:
         """Confirm what is finished, and forget the rest: Telegram will show it again."""
         unconfirmed, self._unconfirmed = self._unconfirmed, Unconfirmed()
-        self._told_of_failure.clear()
+        self._saw_failure.clear()
         if not unconfirmed.confirmable:
             return
         # Telegram would keep a repeated offset waiting, so another is sent in between.
@@ -109,6 +102,44 @@ class Poller:
                 count=unconfirmed.confirmable,
                 error=describe(error),
             )
+
+    async def _check_bot(self) -> None:
+        try:
+            webhook = msgspec.json.decode(await self._api.call("getWebhookInfo"))
+        except Refusal as refusal:
+            if refusal.retry_after is None:
+                raise
+            return  # Telegram is there and knows the token. The first poll will tell the rest.
+        if isinstance(webhook, dict) and webhook.get("url"):
+            raise BrokerError(_WEBHOOK_IS_SET, permanent=True)
+
+    async def _fill(self, inbox: Inbox) -> None:
+        """Return when `inbox` has updates, or when a failure that it saw is over."""
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        while not inbox.waiting and (self._failing or inbox not in self._saw_failure):
+            if self._api.closed:
+                raise anyio.EndOfStream
+            if self._polling:
+                await self._inboxes.changed.wait()
+                continue
+            try:
+                await self._poll_when_due()
+            except BrokerError:
+                if not self._api.closed:
+                    self._saw_failure.add(inbox)
+                    raise
+        self._saw_failure.discard(inbox)
+
+    async def _keep_confirming(self) -> None:
+        """Confirm what is finished, also while every handler is too busy to fetch."""
+        while True:
+            await anyio.sleep(_CONFIRM_INTERVAL)
+            self._warn_if_blocked()
+            if not self._polling and self._unconfirmed.confirmable:
+                try:
+                    await self._poll_when_due()
+                except BrokerError as error:
+                    self._inboxes.log.warning("confirming failed; trying again", error=str(error))
 
     async def _poll_when_due(self) -> None:
         self._polling = True
@@ -156,9 +187,16 @@ class Poller:
         except Refusal as refusal:
             raise self._explained(refusal) from None
         self._answered_at = monotonic()
-        self._take_in(result)
+        self._deliver(result)
 
-    def _take_in(self, result: msgspec.Raw) -> None:
+    def _kinds(self) -> list[str]:
+        """Always sent, since Telegram would otherwise keep whatever an earlier program chose."""
+        if self._allowed is not None:
+            return self._allowed
+        topics = {inbox.topic for inbox in self._inboxes.all} - {EVERY_KIND}
+        return sorted(DEFAULT_KINDS | topics) if topics & OPT_IN_KINDS else []
+
+    def _deliver(self, result: msgspec.Raw) -> None:
         try:
             items = _decode_list(result)
         except UNREADABLE:
@@ -173,8 +211,10 @@ class Poller:
         unconfirmed, seconds = self._unconfirmed, monotonic() - self._moved_at
         if seconds < _HELD_UP_AFTER or len(unconfirmed) < WINDOW or unconfirmed.confirmable:
             return
-        if (update := unconfirmed.oldest_unfinished) is not None and update.id != self._named:
-            self._named = update.id
+        if (
+            update := unconfirmed.oldest_unfinished
+        ) is not None and update.id != self._warned_about:
+            self._warned_about = update.id
             self._inboxes.log.warning(
                 f"one update holds up the bot: Telegram shows only {WINDOW} from it on",
                 update_id=update.id,
@@ -190,7 +230,7 @@ class Poller:
         if refusal.code != HTTPStatus.CONFLICT:
             return refusal
         if "webhook" in refusal.description.lower():
-            return BrokerError(WEBHOOK_IS_SET, permanent=True)
+            return BrokerError(_WEBHOOK_IS_SET, permanent=True)
         # Rivals take turns to succeed, so only a quiet spell shows that one has gone.
         if now - self._last_conflict > _RIVAL_GONE_AFTER:
             self._first_conflict = now

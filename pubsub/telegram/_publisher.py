@@ -1,7 +1,7 @@
 """Messages as Bot API calls."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from time import monotonic
 from typing import Any, Self
@@ -17,6 +17,8 @@ from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi, Refusal
 from headrace.pubsub.telegram._pacing import ChatLimited, Lane, Limit, Pacer
 from headrace.pubsub.telegram._splitting import Params, split_message
 from headrace.pubsub.telegram._updates import UNREADABLE
+
+_Calls = list[tuple[Message, Params]]
 
 _METHOD = re.compile(r"[A-Za-z][A-Za-z0-9]*")
 _TRIES = 3
@@ -79,25 +81,13 @@ class TelegramPublisher:
         A call to a user who has blocked the bot is logged, and counts as made.
         """
         check_outgoing(messages)
-        _check_method(topic, messages)
-        chats: dict[str | None, list[tuple[Message, Params]]] = {}
-        for message in messages:
-            params = _read_params(topic, message, messages)
-            chats.setdefault(_chat_of(params), []).append((message, params))
-        queues = iter(chats.values())
         sent: set[int] = set()
-        errors: list[PublishError] = []
-
-        async def send_all() -> None:
-            async with task_group() as tasks:
-                for _ in range(min(len(chats), _CHATS_AT_ONCE)):
-                    tasks.start_soon(self._serve_chats, topic, queues, sent, errors)
-
-        await on_shared_loop(send_all)
-        if errors:
-            error = min(errors, key=lambda error: (error.permanent, isinstance(error, ChatLimited)))
+        try:
+            _check_method(topic)
+            await on_shared_loop(self._send_all, topic, _by_chat(topic, messages), sent)
+        except PublishError as error:
             error.unsent = [message for message in messages if id(message) not in sent]
-            raise error
+            raise
 
     async def call(self, method: str, /, **params: object) -> Any:
         """Call a method within the same limits, and return its result, decoded from JSON.
@@ -105,7 +95,7 @@ class TelegramPublisher:
         Raises:
             PublishError: The call failed. It is `permanent` if Telegram will never accept it.
         """
-        _check_method(method, ())
+        _check_method(method)
         given = {name: value for name, value in params.items() if value is not None}
         return msgspec.json.decode(await on_shared_loop(self._send, method, given))
 
@@ -131,22 +121,27 @@ class TelegramPublisher:
     def __repr__(self) -> str:
         return f"<TelegramPublisher for bot {self._bot.bot_id} at {self._bot.address}>"
 
-    async def _serve_chats(
-        self,
-        method: str,
-        queues: Iterator[list[tuple[Message, Params]]],
-        sent: set[int],
-        errors: list[PublishError],
-    ) -> None:
-        for queue in queues:
-            try:
-                for message, params in queue:
-                    await self._deliver(method, params)
-                    sent.add(id(message))
-            except PublishError as error:
-                errors.append(error)
-                if not error.permanent and not isinstance(error, ChatLimited):
-                    return  # In an outage, the other chats would only fail in their turn.
+    async def _send_all(self, method: str, chats: list[_Calls], sent: set[int]) -> None:
+        """Make the calls, and note in `sent` the `id` of each message whose call was made."""
+        queues = iter(chats)
+        errors: list[PublishError] = []
+
+        async def serve_chats() -> None:
+            for queue in queues:
+                try:
+                    for message, params in queue:
+                        await self._deliver(method, params)
+                        sent.add(id(message))
+                except PublishError as error:
+                    errors.append(error)
+                    if not error.permanent and not isinstance(error, ChatLimited):
+                        return  # In an outage, the other chats would only fail in their turn.
+
+        async with task_group() as tasks:
+            for _ in range(min(len(chats), _CHATS_AT_ONCE)):
+                tasks.start_soon(serve_chats)
+        if errors:
+            raise min(errors, key=lambda error: (error.permanent, isinstance(error, ChatLimited)))
 
     async def _deliver(self, method: str, params: Params) -> None:
         try:
@@ -209,23 +204,25 @@ def _chat_of(params: Params) -> str | None:
     return None if (chat := params.get("chat_id")) is None else str(chat)
 
 
-def _check_method(method: str, unsent: Sequence[Message]) -> None:
+def _check_method(method: str) -> None:
     if not _METHOD.fullmatch(check_name("the method", method)):
         raise PublishError(
             f"{method!r} is not the name of a Bot API method, such as 'sendMessage': "
             "for any other topic, use a broker as the publisher",
-            unsent=unsent,
             permanent=True,
         )
 
 
-def _read_params(method: str, message: Message, unsent: Sequence[Message]) -> Params:
-    try:
-        return _decode_params(message.payload or b"{}")
-    except UNREADABLE:
-        raise PublishError(
-            f"the payload for {method} must be a JSON object of its parameters: "
-            "use reply(message, text), or Message.of({...})",
-            unsent=unsent,
-            permanent=True,
-        ) from None
+def _by_chat(method: str, messages: Sequence[Message]) -> list[_Calls]:
+    chats: dict[str | None, _Calls] = {}
+    for message in messages:
+        try:
+            params = _decode_params(message.payload or b"{}")
+        except UNREADABLE:
+            raise PublishError(
+                f"the payload for {method} must be a JSON object of its parameters: "
+                "use reply(message, text), or Message.of({...})",
+                permanent=True,
+            ) from None
+        chats.setdefault(_chat_of(params), []).append((message, params))
+    return list(chats.values())

@@ -1,18 +1,16 @@
 """A bot's updates, by long polling."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Self
 
-import msgspec
-
-from headrace import ArgumentError, ArgumentTypeError, BrokerError, Subscription
+from headrace import ArgumentError, ArgumentTypeError, Subscription
 from headrace.backend import Start, check_subscription
-from headrace.lowlevel import Log, background, check_count, check_name, check_seconds
-from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi, Refusal
+from headrace.lowlevel import Log, check_count, check_name, check_seconds
+from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi
 from headrace.pubsub.telegram._inboxes import Inboxes, OnGiveUp
-from headrace.pubsub.telegram._poller import WEBHOOK_IS_SET, Poller
-from headrace.pubsub.telegram._updates import DEFAULT_KINDS, EVERY_KIND, OPT_IN_KINDS
+from headrace.pubsub.telegram._poller import Poller
+from headrace.pubsub.telegram._updates import DEFAULT_KINDS, EVERY_KIND
 
 
 class TelegramSubscriber:
@@ -58,7 +56,7 @@ class TelegramSubscriber:
         self._poller = Poller(
             api,
             self._inboxes,
-            self._kinds,
+            self._allowed,
             poll_timeout=check_count("poll_timeout", poll_timeout),
             rival_timeout=check_seconds("rival_timeout", rival_timeout, allow_zero=True),
         )
@@ -76,7 +74,7 @@ class TelegramSubscriber:
         allowed = self._allowed
         if allowed is not None and topic not in (EVERY_KIND, *(allowed or DEFAULT_KINDS)):
             raise ArgumentError(f"no {topic!r} update would ever come: add it to allowed_updates")
-        return self._subscribed(topic)
+        return self._poller.subscribe(topic)
 
     async def aclose(self) -> None:
         """Confirm what has been handled, end every subscription and drop the connections."""
@@ -94,36 +92,6 @@ class TelegramSubscriber:
 
     def __repr__(self) -> str:
         return f"<TelegramSubscriber for bot {self._api.bot_id} at {self._api.address}>"
-
-    @asynccontextmanager
-    async def _subscribed(self, topic: str) -> AsyncIterator[Subscription]:
-        await self._check_bot()
-        try:
-            async with (
-                self._inboxes.reading(topic, self._poller.fill) as reader,
-                background(self._poller.keep_confirming),
-            ):
-                yield reader
-        finally:
-            if not self._inboxes.all:
-                await self._poller.finish()
-
-    async def _check_bot(self) -> None:
-        try:
-            webhook = msgspec.json.decode(await self._api.call("getWebhookInfo"))
-        except Refusal as refusal:
-            if refusal.retry_after is None:
-                raise
-            return  # Telegram is there and knows the token. The first poll will tell the rest.
-        if isinstance(webhook, dict) and webhook.get("url"):
-            raise BrokerError(WEBHOOK_IS_SET, permanent=True)
-
-    def _kinds(self) -> list[str]:
-        """Always sent, since Telegram would otherwise keep whatever an earlier program chose."""
-        if self._allowed is not None:
-            return self._allowed
-        topics = {inbox.topic for inbox in self._inboxes.all} - {EVERY_KIND}
-        return sorted(DEFAULT_KINDS | topics) if topics & OPT_IN_KINDS else []
 
 
 def _checked_kinds(kinds: Iterable[str]) -> list[str]:

@@ -186,8 +186,8 @@ class TelegramWebhook:
         return (
             self._started
             and not self._closed
-            and any(inbox.attended for inbox in inboxes)
-            and all(inbox.attended for inbox in inboxes if inbox.takes(kind))
+            and any(inbox.active for inbox in inboxes)
+            and all(inbox.active for inbox in inboxes if inbox.takes(kind))
         )
 
     def _make_room(self) -> bool:
