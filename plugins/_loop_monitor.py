@@ -22,7 +22,7 @@ from headrace.lowlevel import (
 from headrace.plugins._lag import sample_lag
 from headrace.plugins._stack import describe_stack, running_frames
 
-_LOOKS_PER_THRESHOLD = 5
+_CHECKS_PER_THRESHOLD = 5
 _BUSY_SHARE = 0.1  # of a pause spent on the CPU, above which the process was not frozen
 
 
@@ -43,7 +43,7 @@ class LoopMonitor:
         thread = threading.Thread(target=watchdog.watch, name="headrace-watchdog", daemon=True)
         thread.start()
         try:
-            async with background(partial(sample_lag, watchdog.interval, watchdog.loop_turned)):
+            async with background(partial(sample_lag, watchdog.interval, watchdog.heartbeat)):
                 yield
         finally:
             watchdog.stopped.set()
@@ -62,46 +62,46 @@ async def _call(
 
 
 class _Watchdog:
-    """`loop_turned` is called on the event loop, and `watch` in another thread."""
+    """`heartbeat` is called on the event loop, and `watch` in another thread."""
 
     def __init__(self, threshold: float, log: Log) -> None:
-        self.interval = threshold / _LOOKS_PER_THRESHOLD
+        self.interval = threshold / _CHECKS_PER_THRESHOLD
         self.stopped = threading.Event()
         self._threshold = threshold
         self._log = log
         self._loop_thread = threading.get_ident()
-        self._turned_at = time.monotonic()
-        self._reported_turn: float | None = None
+        self._last_beat = time.monotonic()
+        self._reported_beat: float | None = None
 
-    def loop_turned(self, lag: float) -> None:
-        if self._reported_turn == self._turned_at:
+    def heartbeat(self, lag: float) -> None:
+        if self._reported_beat == self._last_beat:
             self._log.info("the event loop runs again", lag=round(lag, 3))
-        self._turned_at = time.monotonic()
+        self._last_beat = time.monotonic()
 
     def watch(self) -> None:
-        looked_at = thawed_at = time.monotonic()
+        checked_at = resumed_at = time.monotonic()
         cpu_then = time.process_time()
         while not self.stopped.wait(self.interval):
-            now, cpu_now, turned_at = time.monotonic(), time.process_time(), self._turned_at
-            pause = now - looked_at - self.interval
+            now, cpu_now, last_beat = time.monotonic(), time.process_time(), self._last_beat
+            pause = now - checked_at - self.interval
             # C code that keeps the GIL holds this thread up as well, but it burns CPU time.
             if pause >= self._threshold and cpu_now - cpu_then < pause * _BUSY_SHARE:
-                thawed_at = now
+                resumed_at = now
                 self._log.warning(
                     "the whole process was frozen",
                     seconds=round(pause, 3),
                     hint="no handler is at fault: look for swapping, CPU limits or a paused host",
                 )
-            lag = now - max(turned_at, thawed_at) - self.interval
-            if lag >= self._threshold and turned_at != self._reported_turn:
-                self._report_block(turned_at, lag)
-            looked_at, cpu_then = now, cpu_now
+            lag = now - max(last_beat, resumed_at) - self.interval
+            if lag >= self._threshold and last_beat != self._reported_beat:
+                self._report_block(last_beat, lag)
+            checked_at, cpu_then = now, cpu_now
 
-    def _report_block(self, turned_at: float, lag: float) -> None:
+    def _report_block(self, last_beat: float, lag: float) -> None:
         frames = running_frames(sys._current_frames().get(self._loop_thread))  # noqa: SLF001
-        if turned_at != self._turned_at:
+        if last_beat != self._last_beat:
             return  # The loop has moved on, and these frames are not the cause.
-        self._reported_turn = turned_at
+        self._reported_beat = last_beat
         if not frames:
             self._log.warning(
                 "the event loop is starved",

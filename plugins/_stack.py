@@ -9,7 +9,7 @@ Frames = list[tuple[FrameType, int]]
 
 _EVENT_LOOPS = ("asyncio.events", "asyncio.base_events", "asyncio.runners", "trio._core._run")
 _IDLING = ("selectors", "trio._core._io_")
-_PLUMBING = sys.stdlib_module_names | {"headrace", "anyio", "trio"}
+_FRAMEWORK_MODULES = sys.stdlib_module_names | {"headrace", "anyio", "trio"}
 _DEEPEST = 20
 
 
@@ -26,12 +26,12 @@ def running_frames(innermost: FrameType | None) -> Frames:
 
 def describe_stack(frames: Frames) -> dict[str, str]:
     """As log fields: the innermost line of the program's own, or else of a library's."""
-    beyond = [f for f in frames if _module_of(f[0]).partition(".")[0] not in _PLUMBING]
-    own = [f for f in beyond if "-packages" not in f[0].f_code.co_filename]
-    frame, line = (own or beyond or frames)[0]
+    outside = [f for f in frames if _module_of(f[0]).partition(".")[0] not in _FRAMEWORK_MODULES]
+    own = [f for f in outside if "-packages" not in f[0].f_code.co_filename]
+    frame, line = (own or outside or frames)[0]
     code = frame.f_code
-    # Outside the outermost line that is not plumbing, there is nothing for a user to read.
-    shown = frames[: frames.index(beyond[-1]) + 1] if beyond else frames
+    # The frames above the outermost of these are all the framework's, and of no use to a user.
+    shown = frames[: frames.index(outside[-1]) + 1] if outside else frames
     summary = traceback.StackSummary.extract(iter(shown), limit=_DEEPEST)
     summary.reverse()
     return {
