@@ -106,8 +106,8 @@ class _Worker:
             sys.stdout.flush()
         os._exit(1)
 
-    def _execute(self, order: str, number: int, *details: Any) -> None:
-        if order == "call":
+    def _execute(self, kind: str, number: int, *details: Any) -> None:
+        if kind == "call":
             self._scopes[number] = anyio.CancelScope()
             self._tasks.start_soon(self._call, number, *details)
         elif number in self._scopes:

@@ -31,7 +31,7 @@ class WorkerTraceback(Exception):
 
 @dataclass(slots=True)
 class Call:
-    """A message in a worker's hands, and how that ended."""
+    """A message given to a worker, and how its call ended."""
 
     message: Message
     alone: bool = False

@@ -59,15 +59,15 @@ class _Pool(Wrapper):
 
     async def __call__(self, message: Message) -> Sequence[Message]:
         self._require_entered()
-        call = await self._make(Call(message))
+        call = await self._dispatch(Call(message))
         if call.crashed_with_others and message._acked is None:
             # Any of that worker's calls may have killed it. Alone, the others lose no attempt.
-            call = await self._make(Call(message, alone=True))
+            call = await self._dispatch(Call(message, alone=True))
         if call.error is not None:
             raise call.error
         return call.outputs
 
-    async def _make(self, call: Call) -> Call:
+    async def _dispatch(self, call: Call) -> Call:
         context, message = current_context(), call.message
         self._waiting_to_run_alone += call.alone
         try:
@@ -107,13 +107,13 @@ class _Pool(Wrapper):
         outcomes: list[str | None] = []
         async with background() as tasks:
             for _ in range(self._size):
-                tasks.start_soon(self._keep_a_worker, pickled, outcomes)
+                tasks.start_soon(self._supervise_worker, pickled, outcomes)
             await self._changed.until(lambda: any(outcomes) or len(outcomes) == self._size)
             if reason := next(filter(None, outcomes), None):
                 raise self._refusal(reason)
             yield
 
-    async def _keep_a_worker(self, pickled: bytes, outcomes: list[str | None]) -> None:
+    async def _supervise_worker(self, pickled: bytes, outcomes: list[str | None]) -> None:
         """Run one worker after another. The first's start, good or bad, goes in `outcomes`."""
         failures = 0
         for generation in itertools.count():
