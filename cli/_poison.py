@@ -159,7 +159,7 @@ async def _topics_of(bus: PubSub) -> dict[str, list[str]]:
 
 async def _note_if_absent(bus: PubSub, topic: str) -> None:
     """It is no error, since a poison topic comes to be only with its first entry."""
-    if topic not in await _topics_of(bus):
+    if isinstance(bus, ListsTopics) and topic not in await bus.topics():
         note(f"There is no topic {topic}: nothing was ever put there, or it is misspelt.")
 
 

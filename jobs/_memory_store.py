@@ -1,7 +1,6 @@
 """Job state in this process. Its steps mirror those of the Redis script, one for one."""
 
 import itertools
-import threading
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Callable
@@ -21,6 +20,9 @@ from headrace.jobs._store import (
     Record,
     Tally,
 )
+from headrace.lowlevel import fork_safe_lock
+
+_lock = fork_safe_lock()  # Only threads contend for it, since no step awaits.
 
 
 @dataclass(slots=True)
@@ -45,7 +47,6 @@ class MemoryStore:
     """A `Store` for the memory backend."""
 
     def __init__(self, keep_for: float) -> None:
-        self._lock = threading.RLock()  # Only threads contend for it, since no step awaits.
         self._keep_for = keep_for
         self._jobs: dict[str, _Job] = {}
         self._numbers = itertools.count()
@@ -59,7 +60,7 @@ class MemoryStore:
         self._listeners: defaultdict[str, list[Callable[[str | None], None]]] = defaultdict(list)
 
     async def create(self, job_id: str, ttl: float | None) -> bool:
-        with self._lock:
+        with _lock:
             if (job := self._find(job_id)) is None:
                 if self._paused is not None:
                     raise IntakePaused(self._paused)
@@ -67,13 +68,13 @@ class MemoryStore:
             return not job.sent and job.state == "queued"
 
     async def confirm(self, job_id: str) -> None:
-        with self._lock:
+        with _lock:
             if (job := self._find(job_id)) is not None and not job.sent and job.state == "queued":
                 job.sent, job.forget_at = True, None
                 self._move(job, "queued")
 
     async def claim(self, job_id: str, uuid: str, run: str, max_attempts: int) -> Record | None:
-        with self._lock:
+        with _lock:
             job = self._find(job_id) or self._add(job_id, None)
             job.uuid = job.uuid or uuid
             if job.uuid != uuid:
@@ -95,14 +96,14 @@ class MemoryStore:
             return self._record(job)
 
     async def progress(self, job_id: str, run: str, stage: str) -> None:
-        with self._lock:
+        with _lock:
             job = self._find(job_id)
             if job is not None and job.state == "running" and job.run == run:
                 job.stage = stage
                 self._notify("changes", job)
 
     async def finish(self, job_id: str, run: str, outcome: Outcome, detail: bytes) -> Record | None:
-        with self._lock:
+        with _lock:
             if (job := self._find(job_id)) is None:
                 return None
             if job.state in FINAL_STATES:
@@ -123,7 +124,7 @@ class MemoryStore:
             return self._record(job)
 
     async def cancel(self, job_id: str) -> bool | None:
-        with self._lock:
+        with _lock:
             if (job := self._find(job_id)) is None:
                 return None
             if unfinished := job.state not in FINAL_STATES:
@@ -131,12 +132,12 @@ class MemoryStore:
             return unfinished
 
     async def read(self, job_id: str) -> tuple[Record, Tally] | None:
-        with self._lock:
+        with _lock:
             job = self._find(job_id)
             return None if job is None else (self._record(job), self._tally())
 
     async def overview(self) -> tuple[int, int, str | None, Tally]:
-        with self._lock:
+        with _lock:
             self._catch_up()
             return len(self._queued), len(self._running), self._paused, self._tally()
 

@@ -4,7 +4,8 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 from headrace import LifecycleError
 
@@ -15,7 +16,7 @@ class PerLoop(Generic[T]):
     """A client for each asyncio loop that asks for one, since a connection serves only its own.
 
     Each is closed when its loop ends: it is held by an async generator, and `asyncio.run` closes
-    those. A parent's clients are kept after a fork but never touched, as it still uses the sockets.
+    those. A forked child makes its own.
     """
 
     def __init__(
@@ -24,45 +25,63 @@ class PerLoop(Generic[T]):
         self._owner = owner
         self._make = make
         self._close = close
-        self._clients: dict[
-            tuple[int, asyncio.AbstractEventLoop], tuple[T, AsyncGenerator[None, None]]
-        ] = {}
+        self._clients: dict[asyncio.AbstractEventLoop, tuple[T, AsyncGenerator[None, None]]] = {}
+        _instances.add(self)
 
     def get(self) -> T:
         """The running loop's client."""
         try:
-            key = (os.getpid(), asyncio.get_running_loop())
+            loop = asyncio.get_running_loop()
         except RuntimeError:
             raise LifecycleError(f"{self._owner} runs on asyncio only") from None
-        if key not in self._clients:
-            for pid, loop in list(self._clients):
-                if pid == key[0] and loop.is_closed():  # by hand, with its generators left open
-                    self._clients.pop((pid, loop), None)
+        if loop not in self._clients:
+            for other in list(self._clients):
+                if other.is_closed():  # by hand, with its generators left open
+                    self._clients.pop(other, None)
             client = self._make()
-            self._clients[key] = client, (holder := self._holding(key, client))
+            self._clients[loop] = client, (holder := self._holding(loop, client))
             with suppress(StopIteration):
                 holder.asend(None).send(None)
-        return self._clients[key][0]
+        return self._clients[loop][0]
 
     async def aclose(self) -> None:
         """Close the running loop's client, and have the other loops close theirs."""
-        own = None
-        for (pid, loop), (client, _) in list(self._clients.items()):
-            if pid == os.getpid() and loop is asyncio.get_running_loop():
-                own = client
-            elif pid == os.getpid():
-                self._clients.pop((pid, loop), None)  # A loop closes a generator that is dropped.
-        if own is not None:
-            await self._close(own)
+        loop = asyncio.get_running_loop()
+        for other in self._clients.keys() - {loop}:
+            self._clients.pop(other, None)  # A loop closes a generator that is dropped.
+        if loop in self._clients:
+            await self._close(self._clients[loop][0])
+
+    def abandon(self) -> None:
+        """Forget a parent process's clients, and keep them from being finalised, even at exit.
+
+        That would take their sockets off the selector, which the parent shares and still uses.
+        """
+        import ctypes
+
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._clients))
+        self._clients = {}
 
     async def _holding(
-        self, key: tuple[int, asyncio.AbstractEventLoop], client: T
+        self, loop: asyncio.AbstractEventLoop, client: T
     ) -> AsyncGenerator[None, None]:
         try:
             yield
         finally:
-            self._clients.pop(key, None)
+            self._clients.pop(loop, None)
             await self._close(client)
+
+
+_instances: WeakSet[PerLoop[Any]] = WeakSet()
+
+
+def _abandon_all() -> None:
+    for each in _instances:
+        each.abandon()
+
+
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=_abandon_all)
 
 
 def splits_login(url: str) -> bool:

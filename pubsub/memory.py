@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -14,11 +13,11 @@ import anyio.lowlevel
 
 from headrace import BrokerError, HeadraceError, Message, PublishError, Subscription
 from headrace.backend import Backlog, Start, check_outgoing, check_subscription
-from headrace.lowlevel import Log, Notifier, check_count, check_name, check_seconds
+from headrace.lowlevel import Log, Notifier, check_count, check_name, check_seconds, fork_safe_lock
 
 __all__ = ["MemoryPubSub"]
 
-_lock = threading.RLock()  # over every topic's log and groups, and never held over an await
+_lock = fork_safe_lock()  # over every topic's log and groups, and never held over an await
 
 
 class MemoryPubSub:

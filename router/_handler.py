@@ -13,7 +13,7 @@ from headrace._context import Context, HandlerFunc, Middleware, running_context
 from headrace._engine.atomic import AtomicOutputs
 from headrace._engine.flow import Flow
 from headrace._engine.outputs import Outputs
-from headrace._engine.workers import Workers
+from headrace._engine.workers import Workers, noting_failures
 from headrace._errors import ArgumentTypeError, HeadraceError, LifecycleError
 from headrace._loops import EventLoop, Notifier
 from headrace._message import Message
@@ -190,7 +190,9 @@ class Handler:
             context, subscription, on_runnable=lambda: workers.wake(), on_health=self._update_state
         )
         outputs = (AtomicOutputs if context.atomic else Outputs)(flow, context)
-        workers: Workers = Workers(flow, handle, outputs, context.log)
+        workers: Workers = Workers(
+            flow, handle, outputs, context.log, uses_threads=not self._function.is_async
+        )
         self._workers, self._flow = workers, flow
         self._changed.notify()
         await self._changed.until(lambda: self._started or self._stopping)
@@ -286,7 +288,7 @@ class Handler:
 def _compose(handle: HandlerFunc, middlewares: Sequence[Middleware]) -> HandlerFunc:
     """Wrap `handle` in the middlewares, the first outermost. The result is an `async def`."""
     for middleware in reversed(middlewares):
-        handle = middleware(handle)
+        handle = middleware(noting_failures(handle))
         if not callable(handle):
             raise ArgumentTypeError(
                 f"the middleware {middleware!r} must take a handler function and return one, "

@@ -17,6 +17,15 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
+def fork_safe_lock() -> "threading.RLock":
+    """A re-entrant lock for a module, which a forked child never finds held by a lost thread."""
+    lock = threading.RLock()
+    if hasattr(os, "fork"):
+        release = lock.release
+        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+    return lock
+
+
 class EventLoop:
     """A way back to the running event loop, for plain calls that may come from any thread."""
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, overload
 
 from headrace import _json
 from headrace._checks import check_callable, check_name, check_seconds
 from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace._loops import fork_safe_lock
 from headrace._uuids import random_uuid
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ T = TypeVar("T")
 REQUEUED_FOR = "_headrace_requeued_for"
 """In metadata: the one group that is to handle the message. Every other acks it unseen."""
 
-_verdict_lock = threading.Lock()
+_verdict_lock = fork_safe_lock()
 _allocate = object.__new__
 
 

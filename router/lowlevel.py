@@ -14,7 +14,7 @@ from headrace._context import Middleware, OrderBy, current_context
 from headrace._errors import describe, needs_extra
 from headrace._handler import Handler
 from headrace._log import Log
-from headrace._loops import Notifier
+from headrace._loops import Notifier, fork_safe_lock
 from headrace._message import REQUEUED_FOR, Delivery, Message, delivery_of
 from headrace._observer import HandlerInfo, Observer
 from headrace._router import Router, RouterContext
@@ -38,6 +38,7 @@ __all__ = [
     "check_seconds",
     "delivery_of",
     "describe",
+    "fork_safe_lock",
     "handler_context",
     "is_hopeless",
     "needs_extra",

@@ -2,6 +2,8 @@
 
 import asyncio
 import multiprocessing
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -98,6 +100,48 @@ def test_a_parent_and_its_forked_children_all_publish(bus, topic, way):
     in_forks(lambda child: publish(topic, Message(str(child))))
     publish(topic, Message("5"))
     assert stored(bus, topic) == list(range(6))
+
+
+FORKING = """
+import os, sys
+from headrace import Message, blocking
+from headrace.pubsub import from_url
+
+bus = blocking(from_url(sys.argv[1], **eval(sys.argv[3])))
+bus.publish(sys.argv[2], Message("0"))
+if not os.fork():
+    bus.publish(sys.argv[2], Message("1"))
+    sys.exit()
+os.wait()
+bus.publish(sys.argv[2], Message("2"))
+"""
+
+
+@on("redis", "kafka")
+def test_a_child_that_exits_normally_leaves_its_parents_connections_alone(bus, topic, request):
+    kind = request.node.callspec.params["bus"]
+    options = {"create_topics": True} if kind == "kafka" else {}
+    url = request.getfixturevalue(f"{kind}_url")
+    subprocess.run([sys.executable, "-c", FORKING, url, topic, repr(options)], check=True)
+    assert stored(bus, topic) == [0, 1, 2]
+
+
+def test_a_child_finds_no_lock_held_by_its_parents_threads():
+    bus, done = from_url("memory://"), threading.Event()
+
+    def keep_publishing():
+        while not done.is_set():
+            asyncio.run(bus.publish("busy", *numbered(200)))
+
+    blocking(bus).publish("t", Message())
+    with ThreadPoolExecutor(2) as threads:
+        try:
+            publishers = [threads.submit(keep_publishing) for _ in range(2)]
+            for _ in range(3):
+                in_forks(lambda _: blocking(bus).publish("t", Message()))
+        finally:
+            done.set()
+    assert [publisher.exception() for publisher in publishers] == [None, None]
 
 
 @on("redis")

@@ -6,7 +6,6 @@ is worked out once, when the function is added, so that a mistake shows before t
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -18,7 +17,7 @@ from headrace._calling.threads import in_threads
 from headrace._context import Context, HandlerFunc
 from headrace._errors import ArgumentTypeError
 from headrace._message import Message
-from headrace._tasks import CatchUnexpectedCancel, is_cancelled, task_group
+from headrace._tasks import is_cancelled
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -131,34 +130,20 @@ class Function:
             ) from None
 
 
-call_failed = ContextVar("headrace.call_failed", default=False)
-"""Whether the function has raised in this task, even if middleware then hid the error."""
-
-
 def as_handler(function: Function, context: Context) -> HandlerFunc:
     """Decode, call, and turn the result into messages."""
     call, read = function.caller(context.concurrency), function._reader
 
     async def handle(message: Message) -> Sequence[Message]:
-        if call_failed.get():  # Middleware is calling again, as `Retry` does.
-            async with task_group() as tasks:
-                tasks.start_soon(handle_afresh, message, outputs := list[Message]())
-            return outputs
         try:
             result = await call(message if read is None else read(message), message)
-        except BaseException as error:
-            call_failed.set(True)
-            if isinstance(error, Exception) and is_cancelled() and context.overdue.passed:
+        except Exception as error:
+            if is_cancelled() and context.overdue.passed:
                 # Middleware must see the cancellation: it could hide an error, and so ack.
                 context.log.warning("a cancelled call failed in its clean-up", error)
                 await anyio.lowlevel.checkpoint()
             raise
         return () if result is None else outputs_of(result, message, context)
-
-    async def handle_afresh(message: Message, outputs: list[Message]) -> None:
-        call_failed.set(False)
-        with CatchUnexpectedCancel():
-            outputs += await handle(message)
 
     return handle
 

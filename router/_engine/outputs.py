@@ -1,7 +1,7 @@
 """Publishing what functions return, and settling each input by what became of its outputs."""
 
 from collections.abc import AsyncIterator, Hashable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import groupby
 from time import monotonic
 
@@ -108,8 +108,10 @@ class Outputs:
         elif self._partitioned is None:
             self._batcher.add(result.topic, result)
         else:
-            parts = [self._partitioned.partition_of(result.topic, m) for m in result.messages]
-            self._batcher.add((result.topic, frozenset(parts)), result)
+            parts = None
+            with suppress(Exception):  # If it matters, the publish will say what is wrong.
+                parts = {self._partitioned.partition_of(result.topic, m) for m in result.messages}
+            self._batcher.add((result.topic, frozenset(parts or ())), result)
 
     async def _publish(self, _key: Hashable, results: list[Result]) -> None:
         assert self._context.publisher is not None

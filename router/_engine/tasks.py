@@ -1,8 +1,8 @@
 """Tasks that are cheap enough to start one for each message.
 
 An anyio task costs about 50 microseconds and a bare asyncio one 5, while a whole message has 10. So
-on asyncio these are bare tasks, each inside a cancel scope of its own. They are owned all the same:
-an error in one fails the block, and none outlives it.
+on asyncio these are bare tasks, unless the loop has a task factory, each inside a cancel scope of
+its own. They are owned all the same: an error in one fails the block, and none outlives it.
 """
 
 import asyncio
@@ -20,8 +20,9 @@ from headrace._tasks import task_group
 class Tasks:
     """A task group. Its tasks inherit context variables from where it was made."""
 
-    def __init__(self) -> None:
-        self._loop = EventLoop()
+    def __init__(self, *, bare: bool = True) -> None:
+        loop = EventLoop()
+        self._bare = bare and loop.is_asyncio and loop.native.get_task_factory() is None
         self._context = copy_context()
         self._running: dict[anyio.CancelScope, asyncio.Task[None] | None] = {}
         self._cancelled = False
@@ -44,8 +45,7 @@ class Tasks:
         scope, task = anyio.CancelScope(), None
         if self._cancelled:
             scope.cancel()
-        if self._loop.is_asyncio:
-            # Not `create_task`: under an eager task factory, that would run it before returning.
+        if self._bare:
             task = asyncio.Task(self._run(scope, function, args), context=self._context.copy())
         else:
             self._context.run(self._group.start_soon, self._run, scope, function, args)
@@ -66,7 +66,7 @@ class Tasks:
                 await function(*args)
         except BaseException as error:
             interrupts = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
-            if not self._loop.is_asyncio or isinstance(error, interrupts):
+            if not self._bare or isinstance(error, interrupts):
                 raise
             self._group.start_soon(_raise, error)
         finally:

@@ -10,17 +10,17 @@ A worker starts others only when its call begins to wait, so a function that nev
 """
 
 import asyncio
+import math
 import types
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
 from contextlib import asynccontextmanager
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from time import monotonic
 from typing import Any, cast
 
 import anyio
 from structlog.contextvars import bind_contextvars
 
-from headrace._calling.function import call_failed
 from headrace._context import HandlerFunc
 from headrace._engine.flow import Flow
 from headrace._engine.outputs import Outputs
@@ -34,6 +34,21 @@ _Call = Coroutine[Any, Any, Sequence[Message]]
 
 _TIME_SLICE = 0.001
 
+_call_failed = ContextVar[bool]("headrace.call_failed")
+
+
+def noting_failures(handle: HandlerFunc) -> HandlerFunc:
+    """Have the worker learn of an error even if middleware further out hides it."""
+
+    async def noted(message: Message) -> Sequence[Message]:
+        try:
+            return await handle(message)
+        except Exception:
+            _call_failed.set(True)
+            raise
+
+    return noted
+
 
 class Workers:
     """Up to `concurrency` tasks that take messages from the flow, and call the function.
@@ -42,24 +57,28 @@ class Workers:
         interrupted: The uuids of the calls that a forced close cancelled.
     """
 
-    def __init__(self, flow: Flow, handle: HandlerFunc, outputs: Outputs, log: Log) -> None:
+    def __init__(
+        self, flow: Flow, handle: HandlerFunc, outputs: Outputs, log: Log, *, uses_threads: bool
+    ) -> None:
         self.interrupted: list[str] = []
         self._flow = flow
         self._handle = cast(Callable[[Message], _Call], handle)
         self._outputs = outputs
         self._log = log
-        self._tasks = Tasks()
+        # anyio may end its threads with the first task that used them, unless that has a parent.
+        self._tasks = Tasks(bare=not uses_threads)
         self._context = copy_context()
         # Setting structlog's variable directly costs a tenth of `bind_contextvars`.
         self._set_uuid = self._context.run(bind_contextvars, uuid=None)["uuid"].var.set
         self._waiting_since: dict[Message, float] = {}  # the calls that wait
+        self._calling_since = math.inf  # a call that has not waited yet, and may be blocking
         self._taking = 0  # the other workers, which are about to take a message
         self._open = False
 
     @property
     def longest_call(self) -> float:
         """For how many seconds the oldest call in progress has run. Any thread may ask."""
-        return monotonic() - min(list(self._waiting_since.values()) or [monotonic()])
+        return max(monotonic() - min([*self._waiting_since.values(), self._calling_since]), 0.0)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -84,7 +103,7 @@ class Workers:
 
     async def _work(self) -> None:
         flow, new_context = self._flow, self._context.copy
-        began = now = monotonic()
+        self._calling_since = began = now = monotonic()
         calls, reusable = 0, self._open
         flow.window.begin_calls()
         try:
@@ -98,8 +117,7 @@ class Workers:
                     try:
                         awaited = context.run(call.send, None)
                     except StopIteration as returned:
-                        outputs = returned.value
-                        reusable = message._acked is not False and call_failed not in context
+                        outputs, reusable = returned.value, _call_failed not in context
                     else:
                         reusable = False
                         outputs = await self._wait_for(message, _resume(call, context, awaited))
@@ -111,15 +129,17 @@ class Workers:
                         self._outputs.put(message, outputs)
                     else:
                         flow.settle(message)
-                now = monotonic()
+                    reusable = reusable and message._acked is not False
+                self._calling_since = now = monotonic()
         finally:
+            self._calling_since = math.inf
             self._taking -= 1
             flow.window.end_calls(calls, now - began)
         self._start(1)
         flow.recheck()
 
     async def _wait_for(self, message: Message, rest: Any) -> Any:
-        self._waiting_since[message] = monotonic()
+        self._waiting_since[message], self._calling_since = self._calling_since, math.inf
         self._taking -= 1
         self._start(2)  # The number of busy workers doubles with each turn of the event loop.
         self._flow.recheck()  # This worker's earlier calls may have made room.

@@ -1,13 +1,15 @@
 """What one call leaves behind reaches no other."""
 
 import asyncio
+import contextlib
 import sys
+import threading
 
 import anyio
 import pytest
 
-from headrace import Backoff, Message, in_processes
-from headrace.middlewares import IgnoreErrors, Retry, Timeout
+from headrace import Message, in_processes
+from headrace.middlewares import IgnoreErrors, Retry
 from tests.support.forking_function import fork_and_die
 from tests.support.messages import QUICKLY, numbered
 from tests.support.waiting import lines
@@ -25,11 +27,7 @@ async def run(router, bus, func, messages, **options):
 
 @asyncio_only
 @pytest.mark.parametrize("waits", [False, True])
-@pytest.mark.parametrize(
-    "middlewares",
-    [[], [IgnoreErrors(ValueError)], [Retry(backoff=Backoff(0.001, 0.001))]],
-    ids=["plain", "hidden", "retried"],
-)
+@pytest.mark.parametrize("middlewares", [[], [IgnoreErrors(ValueError)]], ids=["plain", "hidden"])
 async def test_a_session_scoped_by_task_never_commits_a_failed_insert(
     router, bus, logs, waits, middlewares
 ):
@@ -50,18 +48,69 @@ async def test_a_session_scoped_by_task_never_commits_a_failed_insert(
     assert "half done" not in committed
 
 
-async def test_a_call_that_timed_out_is_retried_in_another_task(router, bus, logs):
+@asyncio_only
+async def test_an_error_that_one_middleware_raises_and_another_hides_ends_the_task(
+    router, bus, logs
+):
     tasks = []
 
-    async def hang_once(_: bytes):
-        tasks.append(anyio.get_current_task())
-        await anyio.sleep(60 if len(tasks) == 1 else 0)
-        return b"done"
+    def audit(handle):
+        async def fail(message):
+            tasks.append(asyncio.current_task())
+            raise ValueError
 
-    middlewares = [Retry(backoff=QUICKLY), Timeout(0.01)]
-    await run(router, bus, hang_once, numbered(1), middlewares=middlewares)
-    assert len(set(tasks)) == 2
-    assert [message.payload for message in bus.messages("out")] == [b"done"]
+        return fail
+
+    await run(
+        router,
+        bus,
+        lambda message: None,
+        numbered(50),
+        middlewares=[IgnoreErrors(ValueError), audit],
+    )
+    assert len(set(tasks)) == 50
+
+
+@asyncio_only
+async def test_a_retry_stays_in_the_task_of_the_middleware_around_it(router, bus, logs):
+    tasks = []
+
+    async def fail_once(_: bytes):
+        tasks.append(asyncio.current_task())
+        if len(tasks) == 1:
+            raise ValueError
+
+    await run(router, bus, fail_once, numbered(1), middlewares=[Retry(backoff=QUICKLY)])
+    assert tasks == [tasks[0]] * 2
+
+
+@asyncio_only
+async def test_calls_run_in_tasks_of_the_loops_factory(router, bus):
+    made, used = [], []
+
+    def factory(loop, coroutine, **options):
+        made.append(asyncio.Task(coroutine, loop=loop, **options))
+        return made[-1]
+
+    async def note(_: bytes):
+        used.append(asyncio.current_task())
+
+    asyncio.get_running_loop().set_task_factory(factory)
+    await run(router, bus, note, numbered(1))
+    assert used[0] in made
+
+
+def test_threads_are_reused_under_run_forever(router, bus):
+    threads = set()
+
+    def note(_: bytes):
+        threads.add(threading.current_thread())
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        task = loop.create_task(run(router, bus, note, numbered(100), concurrency=4))
+        task.add_done_callback(lambda _: loop.stop())
+        loop.run_forever()
+    assert 1 <= len(threads) <= 4
 
 
 @asyncio_only
@@ -80,11 +129,12 @@ async def test_a_late_cancel_hits_nobody(router, bus):
     assert router.handlers["h"].stats().nacked == 0
 
 
+@asyncio_only
 async def test_calls_that_never_wait_share_tasks(router, bus):
     tasks = []
 
     async def note(_: bytes):
-        tasks.append(anyio.get_current_task())
+        tasks.append(asyncio.current_task())
 
     await run(router, bus, note, numbered(1000))
     assert len(set(tasks)) < 500
