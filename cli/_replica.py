@@ -93,12 +93,6 @@ def _changed_guarantees(router: Router) -> Iterator[tuple[str, str]]:
         kinds = {kind.__name__ for kind in type(inspect.unwrap(context.subscriber)).__mro__}  # type: ignore[arg-type]
         if "MemoryPubSub" in kinds:
             yield "each worker has its own memory backend and sees no other's messages", name
-        if "RedisPubSub" in kinds and context.info.group and context.order_by:
-            yield (
-                "on Redis, order by key holds only within one worker: use one worker or Kafka, "
-                "or pass order_by=None if order does not matter",
-                name,
-            )
         if "TelegramSubscriber" in kinds:
             yield (
                 "Telegram allows a bot one poller, so the workers will conflict: poll in one "

@@ -125,7 +125,7 @@ class Worker(Observer):
         try:
             record = await self._attempt(job, message)
         except anyio.get_cancelled_exc_class():
-            await self._note_interruption(job)
+            await self._note_interruption(job, message)
             raise
         finally:
             runs.remove(job)
@@ -190,8 +190,8 @@ class Worker(Observer):
         is_last = hopeless or job.attempt >= self._max_attempts
         return await self._finish(job, "failed" if is_last else "retry", detail)
 
-    async def _note_interruption(self, job: _Run) -> None:
-        if self.context.stopping or not job.attempt:
+    async def _note_interruption(self, job: _Run, message: Message) -> None:
+        if self.context.stopping or message.withdrawn or not job.attempt:
             await release(partial(self._finish, job, "refund", b""))
         else:
             await release(partial(self._fail, job, "it timed out, or was interrupted", False))

@@ -1,6 +1,7 @@
 """What middleware asks about the current attempt."""
 
 from headrace import Message, RetryLater
+from headrace.lowlevel import delivery_of
 
 
 def is_undecided(message: Message, acked_before: bool | None = None) -> bool:
@@ -15,3 +16,9 @@ def stop_if_withdrawn(message: Message) -> None:
     """End the attempt if the message has passed to another consumer, as it can in any wait."""
     if message.withdrawn:
         raise RetryLater(0)
+
+
+def keep_here(message: Message) -> None:
+    """If this attempt fails, have the message wait for the next in this process."""
+    if (delivery := delivery_of(message)) is not None:
+        delivery.stays = True

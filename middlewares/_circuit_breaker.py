@@ -6,6 +6,7 @@ from time import monotonic
 
 from headrace import HandlerFunc, Message, RetryLater
 from headrace.lowlevel import check_count, check_seconds, handler_context, is_hopeless
+from headrace.middlewares._attempts import keep_here
 
 _LONGEST_SPREAD = 1.0
 
@@ -28,7 +29,7 @@ class CircuitBreaker:
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
         async def circuit_breaker(message: Message) -> Sequence[Message]:
-            is_trial, openings = self._admit(), self._openings
+            is_trial, openings = self._admit(message), self._openings
             succeeded: bool | None = False
             try:
                 outputs = await handle(message)
@@ -42,17 +43,18 @@ class CircuitBreaker:
                 if is_trial:
                     self._on_trial = False
                 # Ignore calls that started before the breaker last opened.
-                if succeeded is not None and openings == self._openings:
+                if succeeded is not None and openings == self._openings and not message.withdrawn:
                     self._record(succeeded)
 
         return circuit_breaker
 
-    def _admit(self) -> bool:
+    def _admit(self, message: Message) -> bool:
         """Raise `RetryLater` if no call may start, or else say whether this one is the trial."""
         if self._open_until is None:
             return False
         left = max(self._open_until - monotonic(), 0.0)
         if left or self._on_trial:
+            keep_here(message)  # Handing it back would only bring another to wait.
             # At random, or the oldest message would be every trial, and it may be a bad one.
             raise RetryLater(left + random.uniform(0, min(self._reset_after, _LONGEST_SPREAD)))
         self._on_trial = True

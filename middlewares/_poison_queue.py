@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from headrace import (
     ArgumentError,
     BrokerError,
+    EarlierError,
     HandlerFunc,
     HandlerInfo,
     HeadraceError,
@@ -23,7 +24,7 @@ from headrace.lowlevel import (
     handler_context,
     is_hopeless,
 )
-from headrace.middlewares._attempts import is_undecided
+from headrace.middlewares._attempts import is_undecided, keep_here
 from headrace.middlewares._callbacks import ErrorChoice, ErrorHook, Hook, error_test
 from headrace.middlewares._quarantine import quarantined
 from headrace.middlewares._retry import Retry
@@ -40,7 +41,7 @@ class PoisonQueue:
 
     Args:
         topic: Where the entries go.
-        max_attempts: How many attempts a message gets in one process.
+        max_attempts: How many attempts a message gets.
         max_deliveries: Poison a message that the broker has delivered more often than this, as
             happens when it kills the process. At least 2, since those fetched beside it come back
             too: each is rerun alone, so that the next crash has one cause.
@@ -89,12 +90,20 @@ class PoisonQueue:
         async def poison_queue(message: Message) -> Sequence[Message]:
             if message.attempt > 1 and (earlier := self._earlier_verdict(message)):
                 return await self._poison(message, *earlier, publisher)
+            # If it fails further out, the next attempt must have the error itself to decide by.
+            stays = message.attempt >= self._max_attempts or (
+                message.attempt > 1 and is_hopeless(message.last_error)
+            )
             try:
                 return await handle(message)
             except Exception as error:
-                if not is_undecided(message) or not self._is_final(error, message.attempt):
-                    raise
-                return await self._poison(message, error, message.attempt, publisher)
+                if is_undecided(message) and self._is_final(error, message.attempt):
+                    return await self._poison(message, error, message.attempt, publisher)
+                stays = False
+                raise
+            finally:
+                if stays:
+                    keep_here(message)
 
         return poison_queue
 
@@ -129,6 +138,8 @@ class PoisonQueue:
         error, attempts = message.last_error, message.attempt - 1
         if isinstance(error, _NotStoredError) and error.queue is self:
             return error.verdict
+        if isinstance(error, EarlierError):
+            return None
         error = error or HeadraceError("the message was nacked")
         return (error, attempts) if self._is_final(error, attempts) else None
 
@@ -140,6 +151,7 @@ class PoisonQueue:
         try:
             await publisher.publish(self._topic, entry)
         except Exception as failure:
+            keep_here(message)
             raise _NotStoredError(self, (error, attempts), failure) from failure
         if (delivery := delivery_of(message)) is not None:
             delivery.poisoned = True

@@ -21,7 +21,7 @@ import anyio
 import pytest
 
 from headrace import Backoff, Message, Router, Subscription, consume
-from headrace.backend import ReportsBacklog
+from headrace.backend import ReportsBacklog, SharesKeys
 from headrace.lowlevel import background, task_group
 
 __all__ = ["PubSubConformance"]
@@ -353,6 +353,53 @@ class PubSubConformance:
         for message in await self._drain(pubsub, topic, 1000):
             by_key[message.key].append(int(message.payload))
         assert by_key == {f"key-{k}": list(range(k, 1000, 16)) for k in range(16)}
+
+    async def _require_shared_keys(self, pubsub: Any, topic: str) -> None:
+        async with pubsub.subscribe(topic, group="g") as subscription:
+            shares_keys = isinstance(subscription, SharesKeys)
+        if not shares_keys:
+            pytest.skip("the backend does not share keys among a group's members")
+
+    async def test_order_holds_within_each_key_across_members(
+        self, pubsub: Any, topic: str
+    ) -> None:
+        await self._require_shared_keys(pubsub, topic)
+        await pubsub.publish(topic, *_numbered(600, keys=6))
+        by_key = defaultdict(list)
+
+        async def member(pause: float) -> None:
+            async with consume(pubsub, topic, group="g", prefetch=20) as messages:
+                async for message in messages:
+                    await anyio.sleep(pause)
+                    by_key[message.key].append(int(message.payload))
+                    message.ack()
+                    if sum(map(len, by_key.values())) == 600:
+                        members.cancel_scope.cancel()
+
+        with anyio.fail_after(self.patience):
+            async with task_group() as members:
+                for pause in (0.001, 0.002, 0.005):
+                    members.start_soon(member, pause)
+        assert by_key == {f"key-{k}": list(range(k, 600, 6)) for k in range(6)}
+
+    async def test_a_key_that_waits_holds_up_no_other_and_returns_in_order(
+        self, pubsub: Any, topic: str
+    ) -> None:
+        await self._require_shared_keys(pubsub, topic)
+        await pubsub.publish(topic, *_numbered(200, keys=2))
+        with anyio.fail_after(self.patience):
+            async with consume(pubsub, topic, group="g", prefetch=10) as messages:
+                first = await anext(messages)
+                first.nack(delay=3)
+                due = time.monotonic() + 2.9
+                (other := await anext(messages)).ack()
+            rest = await self._drain(pubsub, topic, 199)
+        assert time.monotonic() > due
+        waited = [m for m in rest if m.key == first.key]
+        assert _numbers([other, *rest]) == list(range(200))
+        assert [int(m.payload) for m in waited] == _numbers(waited)
+        assert (waited[0].attempt, waited[0].deliveries in (None, 1)) == (2, True)
+        assert rest.index(waited[0]) > 10
 
     async def test_parallel_publishes_all_arrive(self, pubsub: Any, topic: str) -> None:
         async def publish_singly(messages: list[Message]) -> None:

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from heapq import heappop, heappush
 from typing import Any, Self
 
 import anyio
 import anyio.lowlevel
 
-from headrace import BrokerError, HeadraceError, Message, PublishError, Subscription
+from headrace import BrokerError, Message, PublishError, Subscription
 from headrace.backend import Backlog, Start, check_outgoing, check_subscription
-from headrace.lowlevel import Log, Notifier, check_count, check_name, check_seconds, fork_safe_lock
+from headrace.lowlevel import Log, Notifier, check_count, check_name, check_seconds
+from headrace.pubsub._memory_topic import Group, Member, Topic, lock
 
 __all__ = ["MemoryPubSub"]
-
-_lock = fork_safe_lock()  # over every topic's log and groups, and never held over an await
 
 
 class MemoryPubSub:
@@ -32,7 +30,7 @@ class MemoryPubSub:
     def __init__(self, capacity: int = 10_000, *, publish_timeout: float = 30.0) -> None:
         self._capacity = check_count("capacity", capacity)
         self._publish_timeout = check_seconds("publish_timeout", publish_timeout)
-        self._topics: dict[str, _Topic] = {}
+        self._topics: dict[str, Topic] = {}
         self._progress = Notifier()
         self._log = Log()
         self._closed = False
@@ -46,7 +44,7 @@ class MemoryPubSub:
 
         def store_more() -> bool:
             nonlocal stored
-            with _lock:
+            with lock:
                 stored = self._store(topic, messages, stored)
             return stored == len(messages)
 
@@ -73,11 +71,13 @@ class MemoryPubSub:
         log = self._topic(topic)
         if (cursor := log.groups.get(group)) is None:
             return None
-        with _lock:
+        with lock:
             oldest = log.entries.get(min(cursor.unacked, default=cursor.next))
+            set_aside = sum(map(len, cursor.waiting.values()))
             return Backlog(
-                waiting=log.end - cursor.next + len(cursor.returned),
-                pending=len(cursor.unacked) - len(cursor.returned),
+                waiting=log.end - cursor.next + set_aside,
+                pending=len(cursor.unacked) - set_aside,
+                set_aside=set_aside,
                 oldest_age=None if oldest is None else max(time.time() - oldest[1], 0.0),
             )
 
@@ -99,7 +99,7 @@ class MemoryPubSub:
     def messages(self, topic: str) -> list[Message]:
         """Copies of the messages in the topic's log, oldest first. It works after a close too."""
         log = self._topic(topic)
-        with _lock:
+        with lock:
             return [log.read(offset) for offset in log.entries]
 
     async def aclose(self) -> None:
@@ -134,9 +134,9 @@ class MemoryPubSub:
         """How many messages the topic has ever been given."""
         return self._topic(topic).end
 
-    def _topic(self, name: str) -> _Topic:
+    def _topic(self, name: str) -> Topic:
         if (log := self._topics.get(name)) is None:
-            log = self._topics.setdefault(check_name("topic", name), _Topic())
+            log = self._topics.setdefault(check_name("topic", name), Topic())
         return log
 
     def _store(self, topic: str, messages: Sequence[Message], stored: int) -> int:
@@ -156,7 +156,7 @@ class MemoryPubSub:
         return stored
 
     def _is_idle(self, max_failures: int) -> bool:
-        with _lock:
+        with lock:
             cursors = [(log, c) for log in list(self._topics.values()) for c in log.groups.values()]
             busy = [cursor for log, cursor in cursors if cursor.unacked or cursor.next < log.end]
             for error, attempts, hopeless in [f for c in busy for f in list(c.failures.values())]:
@@ -174,12 +174,12 @@ class MemoryPubSub:
             raise BrokerError("this MemoryPubSub is closed: make a new one", permanent=True)
         log = self._topic(topic)
         name = object() if group is None else group
-        with _lock:
-            new = _Cursor(log.first if start == "earliest" else log.end)
+        with lock:
+            new = Group(log.first if start == "earliest" else log.end)
             cursor = log.groups.setdefault(name, new)
         if cursor is new and group is not None and cursor.next < log.end:
             self._log.info("a new group reads its topic's history", topic=topic, group=group)
-        reader = _Reader(log, cursor, self._progress)
+        reader = Member(log, cursor, self._progress)
         try:
             yield reader
         finally:
@@ -191,117 +191,3 @@ class MemoryPubSub:
 
 def _from_url(_url: str, **options: Any) -> MemoryPubSub:
     return MemoryPubSub(**options)
-
-
-class _Cursor:
-    """A group's place in a topic."""
-
-    def __init__(self, position: int) -> None:
-        self.next = position
-        self.unacked: set[int] = set()
-        self.returned: list[int] = []  # a heap of the unacked offsets that no member holds
-        self.failures: dict[int, tuple[Exception, int, bool]] = {}
-        self.ended = False
-
-
-class _Topic:
-    """A log, and the groups that read it. A private reader is a group under a unique name."""
-
-    def __init__(self) -> None:
-        self.entries: dict[int, tuple[Message, float]] = {}
-        self.first = self.end = self.read_up_to = 0
-        self.groups: dict[object, _Cursor] = {}
-        self.changed = Notifier()
-
-    def append(self, message: Message, now: float) -> None:
-        self.entries[self.end] = (message.copy(), now)
-        self.end += 1
-
-    def read(self, offset: int) -> Message:
-        stored, published_at = self.entries[offset]
-        return Message.received(
-            stored.payload,
-            uuid=stored.uuid,
-            metadata=stored.metadata.copy(),
-            key=stored.key or None,
-            receipt=offset,
-            published_at=published_at,
-            deliveries=1,
-        )
-
-    def holding_back(self) -> Iterator[str]:
-        """Who still needs the oldest message."""
-        for name, cursor in list(self.groups.items()):
-            if cursor.next <= self.first or self.first in cursor.unacked:
-                yield f"group {name!r}" if isinstance(name, str) else "a private reader"
-
-    def evict_oldest(self) -> bool:
-        """Drop the oldest message, and say whether anybody had read it."""
-        del self.entries[self.first]
-        self.first += 1
-        return self.first <= self.read_up_to
-
-    def drop(self, name: object) -> None:
-        with _lock:
-            if (cursor := self.groups.pop(name, None)) is not None:
-                cursor.ended = True
-        self.changed.notify()
-
-    def end_readers(self) -> None:
-        for cursor in list(self.groups.values()):
-            cursor.ended = True
-        self.changed.notify()
-
-
-class _Reader:
-    """One member of a group."""
-
-    def __init__(self, log: _Topic, cursor: _Cursor, progress: Notifier) -> None:
-        self._log = log
-        self._cursor = cursor
-        self._progress = progress
-        self._held: set[int] = set()
-
-    async def fetch(self, limit: int) -> Sequence[Message]:
-        def take() -> list[Message]:
-            with _lock:
-                return self._take(limit)
-
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        return await self._log.changed.until(take)
-
-    def _take(self, limit: int) -> list[Message]:
-        log, cursor = self._log, self._cursor
-        if cursor.ended:
-            raise anyio.EndOfStream
-        offsets = [heappop(cursor.returned) for _ in range(min(limit, len(cursor.returned)))]
-        fresh = range(cursor.next, min(cursor.next + limit - len(offsets), log.end))
-        offsets += fresh
-        cursor.next = fresh.stop
-        cursor.unacked.update(fresh)
-        log.read_up_to = max(log.read_up_to, cursor.next)
-        self._held.update(offsets)
-        return [log.read(offset) for offset in offsets]
-
-    async def commit(self, messages: Sequence[Message]) -> None:
-        with _lock:
-            for offset in self._held.intersection(message.receipt for message in messages):
-                self._held.remove(offset)
-                self._cursor.unacked.remove(offset)
-                self._cursor.failures.pop(offset, None)
-        self._progress.notify()
-
-    def failed(
-        self, message: Message, error: Exception | None, *, attempt: int, hopeless: bool
-    ) -> None:
-        error = error or HeadraceError(f"message {message.uuid} was nacked {attempt} times")
-        self._cursor.failures[message.receipt] = (error, attempt, hopeless)
-        self._progress.notify()
-
-    def release(self) -> None:
-        with _lock:
-            for offset in self._held:
-                heappush(self._cursor.returned, offset)
-                self._cursor.failures.pop(offset, None)
-        self._held.clear()
-        self._log.changed.notify()

@@ -52,6 +52,18 @@ class Undeliverable(Reject):
     """An output cannot be published, for a reason found after the middleware had returned."""
 
 
+class EarlierError(HeadraceError):
+    """Stands in for a `last_error` that was stored with its message, and has that error's text.
+
+    Attributes:
+        hopeless: Whether no retry could help, as after a `Reject`.
+    """
+
+    def __init__(self, text: str, *, hopeless: bool = False) -> None:
+        super().__init__(text)
+        self.hopeless = hopeless
+
+
 class RetryLater(HeadraceError):
     """Raise it from a function to get the message again after `seconds`. It spends no attempt."""
 

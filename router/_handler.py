@@ -132,7 +132,7 @@ class Handler:
         return HandlerStats(
             *(flow.received, flow.acked, flow.nacked, running),
             waiting=max(flow.window.held - running, 0),
-            backing_off=len(flow.backing_off),
+            backing_off=len(flow.redelivery),
             longest_call=self._workers.longest_call,
         )
 

@@ -27,11 +27,13 @@ class Delivery(Protocol):
         fetched: The message as the backend gave it. Copy it before changing it.
         retries: How many calls middleware has repeated in place. Add to it to be in the metrics.
         poisoned: Set it when the message is acked only because it was moved to a poison topic.
+        stays: Set it in an attempt to spend the wait after it here, and not with the backend.
     """
 
     fetched: Message
     retries: int
     poisoned: bool
+    stays: bool
 
 
 class _Holder(Delivery, Protocol):
@@ -39,7 +41,7 @@ class _Holder(Delivery, Protocol):
 
     def decided(self, message: Message) -> None: ...
 
-    def withdraw(self, unless_started: bool) -> bool: ...
+    def withdraw(self, unless_started: bool, cancel: bool) -> bool: ...
 
 
 class Message:
@@ -50,7 +52,7 @@ class Message:
         metadata: Headers, as text.
         key: Messages that share a key are handled one at a time, in order.
         to: Sends a returned message to another topic than `publish_to`. It is not stored.
-        attempt: 1 plus the failures so far in this process.
+        attempt: 1 plus the failures so far. A restart forgets those that were not stored.
         last_error: Why the previous attempt failed, a failed publish included.
         deliveries: The broker's count, if it keeps one. A crash raises it; a clean stop does not.
         published_at: Epoch seconds, from the broker.
@@ -194,14 +196,15 @@ class Message:
         check_callable("callback", callback)
         self._callbacks = [*(self._callbacks or ()), callback]
 
-    def withdraw(self, *, unless_started: bool = False) -> bool:
+    def withdraw(self, *, unless_started: bool = False, cancel: bool = False) -> bool:
         """For backends: the message is now someone else's, so do not start, retry or commit it.
 
         With `unless_started`, a message whose call is running, or that is acked and about to be
-        committed, is left alone. Returns whether the message is withdrawn.
+        committed, is left alone. With `cancel`, a running call is cancelled, unless it has acked.
+        Returns whether the message is withdrawn.
         """
         if self._delivery is not None:
-            return self._delivery.withdraw(unless_started)
+            return self._delivery.withdraw(unless_started, cancel)
         self._withdrawn = True
         return True
 

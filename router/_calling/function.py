@@ -138,7 +138,7 @@ def as_handler(function: Function, context: Context) -> HandlerFunc:
         try:
             result = await call(message if read is None else read(message), message)
         except Exception as error:
-            if is_cancelled() and context.overdue.passed:
+            if is_cancelled() and (message.withdrawn or context.overdue.passed):
                 # Middleware must see the cancellation: it could hide an error, and so ack.
                 context.log.warning("a cancelled call failed in its clean-up", error)
                 await anyio.lowlevel.checkpoint()

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import anyio
 
@@ -10,7 +10,7 @@ from headrace._errors import BrokerError, describe
 from headrace._log import Log
 from headrace._message import Message
 from headrace._tasks import CatchUnexpectedCancel
-from headrace.backend import Subscription, retry
+from headrace.backend import HandBack, SharesKeys, Subscription, retry
 
 T = TypeVar("T")
 
@@ -60,6 +60,15 @@ class Broker:
                 await self._subscription.commit(ours)
 
         await self._keep_trying("commit", commit)
+
+    async def hand_back(self, keys: Sequence[HandBack]) -> None:
+        """Hand back those of the keys that have not been withdrawn by then."""
+
+        async def hand_back() -> None:
+            if ours := [each for each in keys if not each.message._withdrawn]:
+                await cast(SharesKeys, self._subscription).hand_back(ours)
+
+        await self._keep_trying("commit", hand_back)
 
     async def _keep_trying(self, action: str, step: Callable[[], Awaitable[T]]) -> T:
         result = await retry(partial(_as_broker_error, step), partial(self._failed, action))

@@ -7,73 +7,38 @@
 makes the calls, a handler's workers or a `consume` loop, gets a fresh copy of the oldest message
 that may start from `take`, and ends that attempt with `settle`. An ack frees the keys and queues
 the commit. Anything else keeps the keys blocked, and the message comes back after a back-off. At
-any moment the backend may withdraw a message, which is then neither started nor committed.
+any moment the backend may withdraw a message, which is then neither started nor committed. It does
+so too with those that are handed back to it.
 """
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import cast
 
 import anyio
 from structlog.contextvars import bound_contextvars
 
 from headrace._context import Context
 from headrace._engine.broker import Broker
-from headrace._engine.lanes import Lanes, Ticket
+from headrace._engine.held import Held
+from headrace._engine.lanes import Lanes
+from headrace._engine.redelivery import Redelivery
 from headrace._engine.tasks import Tasks
 from headrace._engine.window import Window
-from headrace._errors import Reject, RetryLater, Undeliverable, describe
 from headrace._loops import EventLoop, Notifier
-from headrace._message import REQUEUED_FOR, Message, size_of
+from headrace._message import REQUEUED_FOR, Message
 from headrace._tasks import CatchUnexpectedCancel
-from headrace.backend import HoldsLeases, SharesWindow, Subscription, WatchesFailures
+from headrace.backend import HoldsLeases, SharesKeys, SharesWindow, Subscription
 from headrace.backend._batching import Batcher
-from headrace.backend._contract import is_hopeless
 
-_SHORTEST_DELAY = 0.002  # so that no failure becomes a hot loop
 _LEASE_CHECK_INTERVAL = 0.01
 # A commit costs as much as ten quick calls, so under a backlog small ones are spaced out.
 _SMALL_COMMIT, _COMMIT_INTERVAL = 64, 0.001
 _STALL_AFTER = 0.5
-_ERRORS_KEPT = 8
-_HOW_TO_END_IT = "it comes back until it succeeds, unless a PoisonQueue takes it"
 
 _WITHDRAWN = Message()  # Takes a withdrawn message's place in the lanes, so that it can be freed.
 _WITHDRAWN.withdraw()
-
-
-class Held(Ticket):
-    """A `Delivery`: it keeps the backend's message untouched, for `commit` to give back.
-
-    Attributes:
-        current: The attempt that has not been settled yet, if any.
-        started: Whether an attempt is under way or has been acked.
-        unacked: Whether it is neither acked nor withdrawn.
-    """
-
-    __slots__ = (
-        *("flow", "fetched", "size", "current", "started", "unacked"),
-        *("failures", "last_error", "retries", "poisoned"),
-    )
-
-    def __init__(self, flow: "Flow", fetched: Message) -> None:
-        self.flow = flow
-        self.fetched = fetched
-        self.size = size_of(fetched)
-        self.current: Message | None = None
-        self.started = self.poisoned = False
-        self.unacked = True
-        self.failures = self.retries = 0
-        self.last_error: Exception | None = None
-        fetched._delivery = self
-
-    def decided(self, message: Message) -> None:
-        self.flow.decided(message)
-
-    def withdraw(self, unless_started: bool) -> bool:
-        if not (unless_started and self.started):
-            self.flow.withdraw(self)
-        return self.fetched._withdrawn
 
 
 class Flow:
@@ -95,26 +60,29 @@ class Flow:
         on_health: Callable[[], None] = lambda: None,
         settles_nacks: bool = False,
     ) -> None:
-        self.window = Window(context.concurrency, context.prefetch)
+        shares_keys = context.group is not None and isinstance(subscription, SharesKeys)
+        self.window = Window(context.concurrency, context.prefetch, shares_keys=shares_keys)
         self.broker = Broker(subscription, context.log, on_health)
         self.paused = self.stalled = False
         self.received = self.acked = self.nacked = 0
-        self.backing_off: dict[Held, anyio.CancelScope] = {}
+        on_leaving = (lambda: self._commits.add(None, None)) if shares_keys else None
+        self.redelivery = Redelivery(context, subscription, self.window, self._resume, on_leaving)
         self._context = context
         self._on_runnable = on_runnable
         self._on_health = on_health
         self._settles_nacks = settles_nacks
         self._leases = subscription if isinstance(subscription, HoldsLeases) else None
-        self._watcher = subscription if isinstance(subscription, WatchesFailures) else None
         self._next_lease_check = 0.0
         self._lanes: Lanes[Held] = Lanes()
         self._loop = EventLoop()
         self._changed = Notifier()
-        self._timers, self._tasks = Tasks(), Tasks()
-        self._commits: Batcher[None, Held] = Batcher(self._commit, self._tasks.start)
+        self._tasks = Tasks()
+        self._commits: Batcher[None, Held | None] = Batcher(self._commit, self._tasks.start)
         self._open = True
         if isinstance(subscription, SharesWindow):
             subscription.share_window(self.window.free)
+        if shares_keys and context.order_by is not None:
+            cast(SharesKeys, subscription).order_by(context.shared_key_of, self.window.key_share)
 
     @property
     def runnable(self) -> int:
@@ -124,26 +92,27 @@ class Flow:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Settle and commit during the block. Leaving it waits until all acks are committed."""
-        async with self._timers.running():
+        async with self.redelivery.running():
             try:
                 async with self._tasks.running():
                     yield
             finally:
                 self._open = False
-                self._timers.cancel()
 
     async def fill(self) -> None:
         """Keep the window filled. Returns if the source ends and all it gave is done with."""
         while True:
             if limit := 0 if self.paused else self.window.room(self._lanes.runnable):
-                self._set_stalled(False)
+                # In an outage, room for one more to be tried is no recovery.
+                if not (self.redelivery.in_outage and self.window.held > self.window.capacity / 2):
+                    self._set_stalled(False)
                 if (fetched := await self.broker.fetch(limit)) is None:
                     break
                 # With room left, the next fetch goes out at once, and the calls overlap it.
                 if not self._admit(fetched):
                     await anyio.lowlevel.checkpoint()
                 del fetched  # or it would outlive its commit while the next fetch waits
-            elif self.window.full and not self.paused and not self.stalled:
+            elif self.window.full and not self.paused:
                 await self._watch_for_stall()
             else:
                 await self._changed.wait()
@@ -174,6 +143,7 @@ class Flow:
                 continue
             held.started = True
             held.current = message = held.fetched._for_attempt()
+            held.stays = False
             if held.failures:
                 message.attempt = held.failures + 1
                 message.last_error = held.last_error
@@ -200,7 +170,7 @@ class Flow:
         elif first:
             self._conclude(held, message, error)
 
-    def withdraw(self, held: Held) -> None:
+    def withdraw(self, held: Held, cancel: bool) -> None:
         """Give up a message. Its keys stay blocked until a call that is running has ended."""
         held.fetched._withdrawn = True
         if not held.unacked:
@@ -210,7 +180,9 @@ class Flow:
         if not held.started:
             held.fetched = _WITHDRAWN
         self.window.withdraw(held.size)
-        self._end_back_off(held)
+        self.redelivery.end(held)
+        if cancel and held.call is not None and held.current and not held.current._acked:
+            self._loop.call(held.call.cancel)
         self._changed.notify()
 
     def _admit(self, fetched: Sequence[Message]) -> int:
@@ -259,68 +231,36 @@ class Flow:
             self._queue_commit(held)
             if self.stalled:
                 self._set_stalled(False)
+            if self.redelivery.failing and not held.poisoned:
+                self.redelivery.failing.clear()
         elif held.unacked:
-            self._redeliver(held, message, error)
+            self.nacked += 1
+            held.started = False
+            self.redelivery.schedule(held, message, error)
         if held.keys and not held.unacked:
             self._lanes.release(held)
             self._on_runnable()
         if self._context.observers:
             self._context.tell_observers("settled", message, acked)
 
-    def _redeliver(self, held: Held, message: Message, error: Exception | None) -> None:
-        self.nacked += 1
-        held.started = False
-        delay = self._delay_after(held, message, error)
-        if held.unacked:  # A backend that watches failures may just have withdrawn it.
-            self.backing_off[held] = self._timers.start(self._back_off, held, delay)
-
-    def _delay_after(self, held: Held, message: Message, error: Exception | None) -> float:
-        if isinstance(error, RetryLater):
-            return error.seconds if message._delay is None else message._delay
-        # What goes wrong past the middleware gets one prompt retry, for a PoisonQueue to see it.
-        raised_in_call = isinstance(error, Reject) and not isinstance(error, Undeliverable)
-        hopeless = raised_in_call or (is_hopeless(error) and is_hopeless(held.last_error))
-        held.failures += 1
-        held.last_error = error
-        if held.failures % _ERRORS_KEPT == 0:
-            # Each error's traceback holds its message, which holds the error before. Cut the chain.
-            message.last_error = None
-        backoff = self._context.redelivery
-        if (delay := message._delay) is None:
-            delay = backoff.maximum if hopeless else backoff.delay(held.failures)
-        if error is not None:
-            self._context.log.warning(
-                "message failed",
-                None if is_hopeless(error) else error,
-                uuid=message.uuid,
-                attempt=held.failures,
-                error=describe(error),
-                retry_in=round(delay, 3),
-                hint=_HOW_TO_END_IT,
-            )
-        if self._watcher is not None:
-            self._watcher.failed(held.fetched, error, attempt=held.failures, hopeless=hopeless)
-        return delay
-
-    async def _back_off(self, held: Held, delay: float) -> None:
-        await anyio.sleep(max(delay, _SHORTEST_DELAY))
-        self._end_back_off(held)
-
-    def _end_back_off(self, held: Held) -> None:
-        if (timer := self.backing_off.pop(held, None)) is not None:
-            if not held.unacked:
-                self._loop.call(timer.cancel)
-            self._lanes.resume(held)
-            self._loop.call(self._on_runnable)
+    def _resume(self, held: Held) -> None:
+        self._lanes.resume(held)
+        self._loop.call(self._on_runnable)
 
     def _queue_commit(self, held: Held) -> None:
         held.unacked = False
         self.window.ack()
         self._commits.add(None, held)
 
-    async def _commit(self, _key: None, batch: list[Held]) -> None:
+    async def _commit(self, _key: None, queued: list[Held | None]) -> None:
+        """Commit, and then hand back: a key's acks must reach the backend before the key does."""
+        batch, leaving = list(filter(None, queued)), self.redelivery.take_leaving()
         self._changed.notify()  # The acks have made room.
         await self.broker.commit([held.fetched for held in batch])
+        if leaving:
+            await self.broker.hand_back(list(leaving.values()))
+            for held in leaving:
+                self.redelivery.left(held)
         size = 0
         for held in batch:
             size += held.size
@@ -333,11 +273,12 @@ class Flow:
 
     async def _watch_for_stall(self) -> None:
         window, acked = self.window, self.acked
+        if self._has_idle_worker():
+            self.redelivery.make_room()
         with anyio.move_on_after(_STALL_AFTER):
             await self._changed.until(lambda: self.acked != acked or not window.full)
             return
-        # With every worker in a call it is busy, however long those take.
-        if not self.runnable and window.running < window.concurrency and not self.paused:
+        if self._has_idle_worker() and not self.redelivery.make_room() and not self.stalled:
             self._context.log.warning(
                 "stalled: the window is full and no message in it can start",
                 key=self._lanes.longest_blocked_key(),
@@ -346,6 +287,11 @@ class Flow:
                 hint="a message keeps failing or its call hangs: see PoisonQueue and Timeout",
             )
             self._set_stalled(True)
+
+    def _has_idle_worker(self) -> bool:
+        """With every worker in a call it is busy, however long those take."""
+        window = self.window
+        return not self.runnable and window.running < window.concurrency and not self.paused
 
     def _set_stalled(self, stalled: bool) -> None:
         if self.stalled != stalled:

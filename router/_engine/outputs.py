@@ -70,7 +70,7 @@ class Outputs:
         try:
             result = self._addressed(source, outputs)
         except Undeliverable as error:
-            self._flow.settle(source, error)
+            self._fail(source, error)
         else:
             self._flow.window.count_outputs(1, result.size)
             self._unsettled.add(source)
@@ -147,10 +147,18 @@ class Outputs:
         self._flow.window.count_outputs(-len(results), -size)
         for result in results:
             self._unsettled.discard(result.source)
-            self._flow.settle(result.source, error)
+            if error is None:
+                self._flow.settle(result.source)
+            else:
+                self._fail(result.source, error)
         if size > _SMALL_OUTPUTS * len(results):
             _drop_references(error)
         self._flow.recheck()
+
+    def _fail(self, source: Message, error: Exception) -> None:
+        assert source._delivery is not None
+        source._delivery.stays = True  # Middleware must see this very error at the next attempt.
+        self._flow.settle(source, error)
 
 
 def _unsent_ids(error: Exception | None, messages: list[Message]) -> set[int]:

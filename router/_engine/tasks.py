@@ -25,7 +25,7 @@ class Tasks:
         self._bare = bare and loop.is_asyncio and loop.native.get_task_factory() is None
         self._context = copy_context()
         self._running: dict[anyio.CancelScope, asyncio.Task[None] | None] = {}
-        self._cancelled = False
+        self.cancelled = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -40,10 +40,15 @@ class Tasks:
                     await self._join()
                 raise
 
-    def start(self, function: Callable[..., Awaitable[None]], *args: Any) -> anyio.CancelScope:
-        """Run `function(*args)` in a new task, and return what cancels it."""
-        scope, task = anyio.CancelScope(), None
-        if self._cancelled:
+    def start(
+        self,
+        function: Callable[..., Awaitable[None]],
+        *args: Any,
+        scope: anyio.CancelScope | None = None,
+    ) -> anyio.CancelScope:
+        """Run `function(*args)` in a new task, inside the scope that is returned."""
+        scope, task = scope or anyio.CancelScope(), None
+        if self.cancelled:
             scope.cancel()
         if self._bare:
             task = asyncio.Task(self._run(scope, function, args), context=self._context.copy())
@@ -54,7 +59,7 @@ class Tasks:
 
     def cancel(self) -> None:
         """Cancel every task, present and future."""
-        self._cancelled = True
+        self.cancelled = True
         for scope in self._running:
             scope.cancel()
 

@@ -23,11 +23,14 @@ class Window:
         outputs_fit: Whether another call may start, and so make more outputs.
     """
 
-    def __init__(self, concurrency: int, prefetch: int | None) -> None:
+    def __init__(
+        self, concurrency: int, prefetch: int | None, *, shares_keys: bool = False
+    ) -> None:
         self.concurrency = concurrency
         self.held = self.uncommitted = self.unpublished = self.bytes = self.running = 0
         self.outputs_fit = True
         self._cap = prefetch or max(DEFAULT_PREFETCH, 2 * concurrency)
+        self._shares_keys = shares_keys
         self._call_time: float | None = None
         self._message_size = 1
         self._output_bytes = 0
@@ -37,6 +40,15 @@ class Window:
         """Whether a hard cap forbids another fetch."""
         count = max(self.held, self.uncommitted, self.unpublished)
         return count >= self._cap or self.bytes >= MAX_BYTES
+
+    @property
+    def capacity(self) -> int:
+        """How many messages fit in all, at their present size."""
+        return min(self._cap, MAX_BYTES // self._message_size + 1)
+
+    def key_share(self) -> int:
+        """How many messages one key may have here, so that each worker can have a key."""
+        return max(self.capacity // self.concurrency, 1)
 
     def free(self) -> int:
         """How many more messages fit under the hard caps."""
@@ -49,11 +61,12 @@ class Window:
         aim = self.concurrency
         if self._call_time is not None:
             aim = int(aim * (1 + _LOOKAHEAD / self._call_time))
-        fitting = MAX_BYTES // self._message_size + 1
         active = runnable + self.running
-        room = min(aim - active, self.free())
+        # A key that is fetched is denied to other replicas. So a busy one counts all that it has.
+        at_hand = self.held if self._shares_keys and active >= self.concurrency else active
+        room = min(aim - at_hand, self.free())
         # Refilling when a third is free keeps batches big, yet lets reading overlap handling.
-        if active < self.concurrency or 3 * room >= min(aim, self._cap, fitting):
+        if active < self.concurrency or 3 * room >= min(aim, self.capacity):
             return max(room, 0)
         return 0
 

@@ -23,6 +23,7 @@ from structlog.contextvars import bind_contextvars
 
 from headrace._context import HandlerFunc
 from headrace._engine.flow import Flow
+from headrace._engine.held import Held
 from headrace._engine.outputs import Outputs
 from headrace._engine.tasks import Tasks
 from headrace._errors import RetryLater
@@ -99,9 +100,9 @@ class Workers:
         free = self._flow.window.concurrency - len(self._waiting_since)
         for _ in range(min(wanted, min(free, self._flow.runnable) - self._taking) * self._open):
             self._taking += 1
-            self._tasks.start(self._work)
+            self._tasks.start(self._work, scope := anyio.CancelScope(), scope=scope)
 
-    async def _work(self) -> None:
+    async def _work(self, scope: anyio.CancelScope) -> None:
         flow, new_context = self._flow, self._context.copy
         self._calling_since = began = now = monotonic()
         calls, reusable = 0, self._open
@@ -120,7 +121,8 @@ class Workers:
                         outputs, reusable = returned.value, _call_failed not in context
                     else:
                         reusable = False
-                        outputs = await self._wait_for(message, _resume(call, context, awaited))
+                        rest = _resume(call, context, awaited)
+                        outputs = await self._wait_for(message, rest, scope)
                 except (Exception, asyncio.CancelledError, anyio.get_cancelled_exc_class()) as end:
                     reusable = False
                     self._settle_failed(message, end)
@@ -138,7 +140,9 @@ class Workers:
         self._start(1)
         flow.recheck()
 
-    async def _wait_for(self, message: Message, rest: Any) -> Any:
+    async def _wait_for(self, message: Message, rest: Any, scope: anyio.CancelScope) -> Any:
+        held = cast(Held, message._delivery)
+        held.call = scope
         self._waiting_since[message], self._calling_since = self._calling_since, math.inf
         self._taking -= 1
         self._start(2)  # The number of busy workers doubles with each turn of the event loop.
@@ -146,6 +150,7 @@ class Workers:
         try:
             return await rest
         finally:
+            held.call = None
             self._taking += 1
             del self._waiting_since[message]
 
@@ -154,11 +159,11 @@ class Workers:
             failure = error if isinstance(error, Exception) else unexpected_cancel(error)
             self._flow.settle(message, failure)
             return
-        self.interrupted.append(message.uuid)
+        if not message.withdrawn or self._tasks.cancelled:
+            self.interrupted.append(message.uuid)
         self._flow.settle(message, None if message._acked else RetryLater(0))
-        if not isinstance(error, Exception):
-            raise error
-        self._log.warning("a cancelled call failed in its clean-up", error, uuid=message.uuid)
+        if isinstance(error, Exception):
+            self._log.warning("a cancelled call failed in its clean-up", error, uuid=message.uuid)
 
 
 @types.coroutine

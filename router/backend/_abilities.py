@@ -4,9 +4,10 @@ A protocol that has been released never gains a member: a new need gets a new pr
 """
 
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
+from headrace._errors import EarlierError
 from headrace._message import Message
 from headrace.backend._contract import Publisher
 
@@ -16,14 +17,16 @@ class Backlog:
     """What a group has left to do.
 
     Attributes:
-        waiting: Messages that no member has fetched.
+        waiting: Messages that no member holds.
         pending: Messages fetched and not yet committed.
         oldest_age: Seconds since the oldest of either kind was published; None if there is none.
+        set_aside: Those of `waiting` that wait for their key's turn or for another attempt.
     """
 
     waiting: int
     pending: int
     oldest_age: float | None
+    set_aside: int = field(default=0, compare=False)
 
 
 @runtime_checkable
@@ -97,6 +100,43 @@ class SharesWindow(Protocol):
 
     def share_window(self, free: Callable[[], int]) -> None:
         """Called before the first fetch. `free()` is how many more messages the window can hold."""
+
+
+@dataclass(frozen=True, slots=True)
+class HandBack:
+    """A fetched message that is to wait with its backend.
+
+    Attributes:
+        message: As it was fetched.
+        key: The later messages with this key go back too, and wait behind it. None if it is alone.
+        due: The `time.monotonic()` before which no member may be given it.
+        attempt: To set on it when it is fetched again.
+        last_error: Likewise.
+    """
+
+    message: Message
+    key: str | None
+    due: float
+    attempt: int
+    last_error: EarlierError | None
+
+
+@runtime_checkable
+class SharesKeys(Protocol):
+    """A member of a group in which a key is with one member at a time, and can wait with none."""
+
+    def order_by(self, key_of: Callable[[Message], str | None], share: Callable[[], int]) -> None:
+        """Called before the first fetch, if at all. From then on, keep each key in order.
+
+        Give out no message while an earlier one of its key waits or is with another member, nor
+        more than `share()` of one key at a time. `key_of` gives the message's own key, or None.
+        """
+
+    async def hand_back(self, keys: Sequence[HandBack]) -> None:
+        """Take the messages back, and withdraw each. It does not raise their `deliveries`.
+
+        It overlaps `fetch`, but not `commit`. After an error it is called again.
+        """
 
 
 @runtime_checkable

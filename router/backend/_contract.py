@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Protocol
 
-from headrace._errors import BrokerError, Reject
+from headrace._errors import BrokerError, EarlierError, Reject
 from headrace._message import Message
 
 Start = Literal["earliest", "latest"]
@@ -73,4 +73,6 @@ class PublishError(BrokerError):
 
 def is_hopeless(error: BaseException | None) -> bool:
     """Whether the same message is bound to fail the same way again."""
+    if isinstance(error, EarlierError):
+        return error.hopeless
     return isinstance(error, Reject) or (isinstance(error, PublishError) and error.permanent)

@@ -32,7 +32,7 @@ async def test_workers_share_the_messages_and_drain_together(run, url, bus, topi
     await command.ended()
     assert {line["order"] for line in command.logged("finished")} == set(map(str, range(50)))
     assert sorted(line["worker"] for line in command.logged("router closed")) == [1, 2]
-    assert ["order by key" in text for text in warnings(command)] == [True] * ("redis" in url)
+    assert warnings(command) == []
 
 
 async def test_a_worker_that_is_killed_is_replaced(run):

@@ -50,9 +50,10 @@ async def test_a_stalled_handler_is_running_again_at_its_first_ack(router, bus, 
             raise ValueError
         states.append(handler.state)
 
-    handler = router.add_handler("h", work, topic="in", prefetch=20, redelivery=QUICKLY)
-    await bus.publish("in", *numbered(40, keys=1))
+    # A private reader cannot hand its failing key back.
+    handler = router.add_handler("h", work, topic="in", group=None, prefetch=20, redelivery=QUICKLY)
     async with router:
+        await bus.publish("in", *numbered(40, keys=1))
         await until(lambda: handler.state == "stalled")
         healthy = True
         await bus.join(max_failures=10_000)

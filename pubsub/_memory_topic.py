@@ -1,0 +1,242 @@
+"""The memory backend's topics, their groups, and who in a group has which key."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from heapq import heappop, heappush
+from itertools import count
+from time import monotonic
+
+import anyio
+import anyio.lowlevel
+
+from headrace import HeadraceError, Message
+from headrace.backend import HandBack
+from headrace.lowlevel import Notifier, fork_safe_lock
+
+lock = fork_safe_lock()  # over every topic's log and groups, and never held over an await
+
+Lane = str | int
+"""Messages that go in order: a key, or the offset of one that goes alone."""
+
+
+class Group:
+    """A group's place in a topic.
+
+    Attributes:
+        next: The first offset that no member has looked at.
+        unacked: The offsets before it that are held or waiting.
+        owners: The member that holds messages of each lane.
+        waiting: For each lane, a heap of the offsets that no member holds.
+        due: A heap of the waiting lanes that have no owner, by when they may go on.
+        handed_back: What was stored with each message that was handed back.
+        failures: The last error of each failing message, its attempts, and whether it is hopeless.
+    """
+
+    def __init__(self, position: int) -> None:
+        self.next = position
+        self.unacked: set[int] = set()
+        self.owners: dict[Lane, Member] = {}
+        self.waiting: dict[Lane, list[int]] = {}
+        self.due: list[tuple[float, int, Lane]] = []
+        self.handed_back: dict[int, tuple[float, int, Exception | None]] = {}
+        self.failures: dict[int, tuple[Exception, int, bool]] = {}
+        self.ended = False
+        self._turns = count()
+
+    def set_aside(self, offset: int, lane: Lane, due: float) -> None:
+        if lane not in self.waiting and lane not in self.owners:
+            self.schedule(lane, due)
+        heappush(self.waiting.setdefault(lane, []), offset)
+
+    def free(self, lane: Lane, due: float) -> None:
+        del self.owners[lane]
+        if lane in self.waiting:
+            self.schedule(lane, due)
+
+    def schedule(self, lane: Lane, due: float) -> None:
+        heappush(self.due, (due, next(self._turns), lane))
+
+
+class Topic:
+    """A log, and the groups that read it. A private reader is a group under a unique name."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, tuple[Message, float]] = {}
+        self.first = self.end = self.read_up_to = 0
+        self.groups: dict[object, Group] = {}
+        self.changed = Notifier()
+
+    def append(self, message: Message, now: float) -> None:
+        self.entries[self.end] = (message.copy(), now)
+        self.end += 1
+
+    def read(self, offset: int) -> Message:
+        stored, published_at = self.entries[offset]
+        return Message.received(
+            stored.payload,
+            uuid=stored.uuid,
+            metadata=stored.metadata.copy(),
+            key=stored.key or None,
+            receipt=offset,
+            published_at=published_at,
+            deliveries=1,
+        )
+
+    def holding_back(self) -> Iterator[str]:
+        """Who still needs the oldest message."""
+        for name, group in list(self.groups.items()):
+            if group.next <= self.first or self.first in group.unacked:
+                yield f"group {name!r}" if isinstance(name, str) else "a private reader"
+
+    def evict_oldest(self) -> bool:
+        """Drop the oldest message, and say whether anybody had read it."""
+        del self.entries[self.first]
+        self.first += 1
+        return self.first <= self.read_up_to
+
+    def drop(self, name: object) -> None:
+        with lock:
+            if (group := self.groups.pop(name, None)) is not None:
+                group.ended = True
+        self.changed.notify()
+
+    def end_readers(self) -> None:
+        for group in list(self.groups.values()):
+            group.ended = True
+        self.changed.notify()
+
+
+class Member:
+    """One subscription."""
+
+    def __init__(self, topic: Topic, group: Group, progress: Notifier) -> None:
+        self._topic = topic
+        self._group = group
+        self._progress = progress
+        self._held: dict[int, tuple[Message, Lane | None]] = {}
+        self._lanes: dict[Lane, deque[int]] = {}
+        self._key_of: Callable[[Message], str | None] = lambda _: None
+        self._share: Callable[[], float] = lambda: math.inf
+        self._new_first = False
+
+    def order_by(self, key_of: Callable[[Message], str | None], share: Callable[[], int]) -> None:
+        self._key_of, self._share = key_of, share
+
+    async def fetch(self, limit: int) -> Sequence[Message]:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        while True:
+            # Wait for a message, or for another time at which a lane is due, or for that time.
+            due = self._next_due()
+            with anyio.move_on_after(max(due - monotonic(), 0)):
+                found = await self._topic.changed.until(
+                    lambda due=due: self._take(limit) or self._next_due() != due  # type: ignore[misc]
+                )
+                if isinstance(found, list):
+                    return found
+
+    async def commit(self, messages: Sequence[Message]) -> None:
+        group = self._group
+        with lock:
+            for message in messages:
+                if self._held.get(offset := message.receipt):
+                    self._let_go(offset, monotonic())
+                    group.unacked.remove(offset)
+                    group.failures.pop(offset, None)
+                    group.handed_back.pop(offset, None)
+        self._progress.notify()
+        if group.due:
+            self._topic.changed.notify()
+
+    async def hand_back(self, keys: Sequence[HandBack]) -> None:
+        with lock:
+            for each in keys:
+                first = each.message.receipt
+                self._group.handed_back[first] = (each.due, each.attempt, each.last_error)
+                later = [o for o in self._lanes.get(each.key or "", ()) if o > first]
+                for offset in (first, *later):
+                    self._group.set_aside(offset, each.key or offset, each.due)
+                    self._let_go(offset, each.due).withdraw()
+        self._topic.changed.notify()
+
+    def failed(
+        self, message: Message, error: Exception | None, *, attempt: int, hopeless: bool
+    ) -> None:
+        error = error or HeadraceError(f"message {message.uuid} was nacked {attempt} times")
+        self._group.failures[message.receipt] = (error, attempt, hopeless)
+        self._progress.notify()
+
+    def release(self) -> None:
+        """Give all that is held to the other members, ahead of anything else."""
+        with lock:
+            for offset, (_, lane) in sorted(self._held.items()):
+                self._group.set_aside(offset, offset if lane is None else lane, 0)
+                self._let_go(offset, 0)
+                self._group.failures.pop(offset, None)
+        self._topic.changed.notify()
+
+    def _next_due(self) -> float:
+        with lock:
+            return self._group.due[0][0] if self._group.due else math.inf
+
+    def _take(self, limit: int) -> list[Message]:
+        """Lanes that are due and new messages take turns to go first."""
+        with lock:
+            if self._group.ended:
+                raise anyio.EndOfStream
+            self._new_first = not self._new_first and self._next_due() > 0
+            taken = self._take_new(limit) if self._new_first else []
+            taken += self._take_due(limit - len(taken))
+            return taken + self._take_new(limit - len(taken))
+
+    def _take_new(self, limit: int) -> list[Message]:
+        topic, group, share = self._topic, self._group, self._share()
+        taken: list[Message] = []
+        while len(taken) < limit and group.next < topic.end:
+            message = topic.read(offset := group.next)
+            group.next += 1
+            group.unacked.add(offset)
+            if (key := self._key_of(message)) is not None and (
+                key in group.waiting
+                or group.owners.get(key, self) is not self
+                or len(self._lanes.get(key, ())) >= share
+            ):
+                group.set_aside(offset, key, 0)
+            else:
+                taken.append(self._hold(message, key))
+        topic.read_up_to = max(topic.read_up_to, group.next)
+        return taken
+
+    def _take_due(self, limit: int) -> list[Message]:
+        group, now = self._group, monotonic()
+        taken: list[Message] = []
+        run = min(limit // max(len(group.due), 1) or 1, self._share())
+        while len(taken) < limit and self._next_due() <= now:
+            offsets = group.waiting[lane := heappop(group.due)[2]]
+            if (stored := group.handed_back.get(offsets[0])) and stored[0] > now:
+                group.schedule(lane, stored[0])
+                continue
+            # One that has failed before comes alone, as it may well go back again.
+            for _ in range(1 if stored else int(min(run, limit - len(taken), len(offsets)))):
+                taken.append(message := self._hold(self._topic.read(heappop(offsets)), lane))
+                if stored:
+                    _, message.attempt, message.last_error = stored
+            if not offsets:
+                del group.waiting[lane]
+        return taken
+
+    def _hold(self, message: Message, lane: Lane | None) -> Message:
+        self._held[message.receipt] = (message, lane)
+        if lane is not None:
+            self._group.owners[lane] = self
+            self._lanes.setdefault(lane, deque()).append(message.receipt)
+        return message
+
+    def _let_go(self, offset: int, due: float) -> Message:
+        message, lane = self._held.pop(offset)
+        if lane is not None:
+            self._lanes[lane].remove(offset)
+            if not self._lanes[lane]:
+                del self._lanes[lane]
+                self._group.free(lane, due)
+        return message

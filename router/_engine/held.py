@@ -1,0 +1,51 @@
+"""A fetched message's stay in this process."""
+
+from typing import Protocol
+
+import anyio
+
+from headrace._engine.lanes import Ticket
+from headrace._message import Message, size_of
+
+
+class _Flow(Protocol):
+    def decided(self, message: Message) -> None: ...
+
+    def withdraw(self, held: "Held", cancel: bool) -> None: ...
+
+
+class Held(Ticket):
+    """A `Delivery`: it keeps the backend's message untouched, for `commit` to give back.
+
+    Attributes:
+        current: The attempt that has not been settled yet, if any.
+        call: What cancels that attempt, while its call waits.
+        started: Whether an attempt is under way or has been acked.
+        unacked: Whether it is neither acked nor withdrawn.
+    """
+
+    __slots__ = (
+        *("flow", "fetched", "size", "current", "call", "started", "unacked"),
+        *("failures", "last_error", "retries", "poisoned", "stays"),
+    )
+
+    def __init__(self, flow: _Flow, fetched: Message) -> None:
+        self.flow = flow
+        self.fetched = fetched
+        self.size = size_of(fetched)
+        self.current: Message | None = None
+        self.call: anyio.CancelScope | None = None
+        self.started = self.poisoned = self.stays = False
+        self.unacked = True
+        self.retries = 0
+        self.failures = fetched.attempt - 1
+        self.last_error = fetched.last_error
+        fetched._delivery = self
+
+    def decided(self, message: Message) -> None:
+        self.flow.decided(message)
+
+    def withdraw(self, unless_started: bool, cancel: bool) -> bool:
+        if not (unless_started and self.started):
+            self.flow.withdraw(self, cancel)
+        return self.fetched._withdrawn

@@ -1,0 +1,195 @@
+"""The wait between a message's attempts: how long it is, and where it is spent.
+
+A short wait is spent in memory, with the message's keys blocked. If the backend can take keys back,
+a long one is spent there, and so is any wait that leaves the window full and a worker idle.
+
+Handing back makes room for new messages, so in an outage it would run through the whole backlog.
+Once a window's worth of different messages have failed with no success between, messages therefore
+stay, and one a second makes room for another, until one succeeds.
+"""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from time import monotonic
+
+import anyio
+import anyio.lowlevel
+
+from headrace._context import Context
+from headrace._engine.held import Held
+from headrace._engine.tasks import Tasks
+from headrace._engine.window import Window
+from headrace._errors import EarlierError, Reject, RetryLater, Undeliverable, describe
+from headrace._loops import EventLoop
+from headrace._message import Message
+from headrace.backend import HandBack, Subscription, WatchesFailures
+from headrace.backend._contract import is_hopeless
+
+_SHORTEST_WAIT = 0.002  # so that no failure becomes a hot loop
+_LONG_WAIT = 1.0
+_PLANNED_WAIT = 300.0  # A `RetryLater` that is this long is no sign of an outage.
+_PROBE_INTERVAL = 1.0
+_ERRORS_KEPT = 8
+_LONGEST_ERROR = 500  # characters that are stored
+_HOW_TO_END_IT = "it comes back until it succeeds, unless a PoisonQueue takes it"
+
+
+@dataclass(slots=True)
+class _Wait:
+    until: float
+    put_off: bool  # by `RetryLater`
+    timer: anyio.CancelScope | None = None  # None while it is being handed back
+
+
+class Redelivery:
+    """Holds the messages that wait for another attempt.
+
+    Args:
+        resume: Called with a message whose wait is over, or that has been withdrawn.
+        on_leaving: Called when `take_leaving` has something. None if nothing can be handed back.
+
+    Attributes:
+        failing: The uuids that have failed since the last success. Clear it at a success.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        subscription: Subscription,
+        window: Window,
+        resume: Callable[[Held], None],
+        on_leaving: Callable[[], None] | None,
+    ) -> None:
+        self.failing: set[str] = set()
+        self._context = context
+        self._watcher = subscription if isinstance(subscription, WatchesFailures) else None
+        self._window = window
+        self._resume = resume
+        self._on_leaving = on_leaving
+        self._waits: dict[Held, _Wait] = {}
+        self._leaving: dict[Held, HandBack] = {}
+        self._next_probe = 0.0
+        self._loop = EventLoop()
+        self._timers = Tasks()
+
+    def __len__(self) -> int:
+        return len(self._waits)
+
+    @property
+    def in_outage(self) -> bool:
+        """Whether so much has failed that the fault is unlikely to lie in the messages."""
+        return len(self.failing) >= self._window.capacity
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Time waits during the block."""
+        async with self._timers.running():
+            yield
+            self._timers.cancel()
+
+    def schedule(self, held: Held, message: Message, error: Exception | None) -> None:
+        """Begin the wait after an attempt that ended without an ack."""
+        delay = self._delay_after(held, message, error)
+        if not held.unacked:  # A backend that watches failures may just have withdrawn it.
+            return
+        self._waits[held] = wait = _Wait(monotonic() + delay, isinstance(error, RetryLater))
+        if self._on_leaving is not None:
+            planned = wait.put_off and delay >= _PLANNED_WAIT and not held.stays
+            if not planned and not self.in_outage:
+                self.failing.add(message.uuid)
+                self._next_probe = monotonic() + _PROBE_INTERVAL
+            is_long = delay >= _LONG_WAIT and not held.stays and not self.in_outage
+            if (planned or is_long) and self._hand_back(held, wait):
+                return
+        wait.timer = self._timers.start(self._wait, held, delay)
+
+    def end(self, held: Held) -> None:
+        """End the message's wait, if it is in one."""
+        if (wait := self._waits.pop(held, None)) is not None:
+            if wait.timer is not None and not held.unacked:
+                self._loop.call(wait.timer.cancel)
+            self._resume(held)
+
+    def make_room(self) -> bool:
+        """Hand back what only waits, since the window is full. Returns whether that cures it."""
+        if self._on_leaving is None:
+            return False
+        waits = [(held, wait) for held, wait in self._waits.items() if wait.timer is not None]
+        if not self.in_outage:
+            staying = [held for held, wait in waits if not self._hand_back(held, wait)]
+            return len(staying) < len(self)
+        if monotonic() >= self._next_probe and any(self._hand_back(*each) for each in waits):
+            self._next_probe = monotonic() + _PROBE_INTERVAL
+        return False
+
+    def take_leaving(self) -> dict[Held, HandBack]:
+        """What is to be handed back. Follow it with `left`."""
+        leaving, self._leaving = self._leaving, {}
+        return leaving
+
+    def left(self, held: Held) -> None:
+        """The backend has acted. If it has not withdrawn this message, the wait goes on here."""
+        if (wait := self._waits.get(held)) is not None:
+            wait.timer = self._timers.start(self._wait, held, wait.until - monotonic())
+
+    def _hand_back(self, held: Held, wait: _Wait) -> bool:
+        """Queue the message and the rest of its key, or if it must stay, the rest alone."""
+        key_of = self._context.shared_key_of
+        if (key := key_of(held.fetched)) is None and held.keys:
+            return False  # The backend knows nothing of its keys, and so could not keep its place.
+        if not held.stays:
+            error = _stand_in(held.last_error)
+            item = HandBack(held.fetched, key, wait.until, held.failures + 1, error)
+        elif wait.put_off or key is None:
+            return False
+        elif rest := [h for h in held.followers or () if h.unacked and key_of(h.fetched) == key]:
+            item = HandBack(rest[0].fetched, key, 0.0, rest[0].failures + 1, None)
+        else:
+            return False
+        if wait.timer is not None:
+            wait.timer.cancel()
+            wait.timer = None
+        self._leaving[held] = item
+        assert self._on_leaving is not None
+        self._on_leaving()
+        return True
+
+    async def _wait(self, held: Held, delay: float) -> None:
+        await anyio.sleep(max(delay, _SHORTEST_WAIT))
+        await anyio.lowlevel.checkpoint_if_cancelled()  # It may be leaving since the timer fired.
+        self.end(held)
+
+    def _delay_after(self, held: Held, message: Message, error: Exception | None) -> float:
+        if isinstance(error, RetryLater):
+            return error.seconds if message._delay is None else message._delay
+        # What goes wrong past the middleware gets one prompt retry, for a PoisonQueue to see it.
+        raised_in_call = isinstance(error, Reject) and not isinstance(error, Undeliverable)
+        hopeless = raised_in_call or (is_hopeless(error) and is_hopeless(held.last_error))
+        held.failures += 1
+        held.last_error = error
+        if held.failures % _ERRORS_KEPT == 0:
+            # Each error's traceback holds its message, which holds the error before. Cut the chain.
+            message.last_error = None
+        backoff = self._context.redelivery
+        if (delay := message._delay) is None:
+            delay = backoff.maximum if hopeless else backoff.delay(held.failures)
+        if error is not None:
+            self._context.log.warning(
+                "message failed",
+                None if is_hopeless(error) else error,
+                uuid=message.uuid,
+                attempt=held.failures,
+                error=describe(error),
+                retry_in=round(delay, 3),
+                hint=_HOW_TO_END_IT,
+            )
+        if self._watcher is not None:
+            self._watcher.failed(held.fetched, error, attempt=held.failures, hopeless=hopeless)
+        return delay
+
+
+def _stand_in(error: Exception | None) -> EarlierError | None:
+    if error is None or isinstance(error, EarlierError):
+        return error
+    return EarlierError(describe(error)[:_LONGEST_ERROR], hopeless=is_hopeless(error))
