@@ -33,8 +33,9 @@ from headrace.backend import HoldsLeases, SharesKeys, SharesWindow, Subscription
 from headrace.backend._batching import Batcher
 
 _LEASE_CHECK_INTERVAL = 0.01
+_SMALL_BATCH = 64
 # A commit costs as much as ten quick calls, so under a backlog small ones are spaced out.
-_SMALL_COMMIT, _COMMIT_INTERVAL = 64, 0.001
+_COMMIT_INTERVAL = 0.001
 _STALL_AFTER = 0.5
 
 _WITHDRAWN = Message()  # Takes a withdrawn message's place in the lanes, so that it can be freed.
@@ -108,8 +109,8 @@ class Flow:
                     self._set_stalled(False)
                 if (fetched := await self.broker.fetch(limit)) is None:
                     break
-                # With room left, the next fetch goes out at once, and the calls overlap it.
-                if not self._admit(fetched):
+                # Under a backlog the calls overlap the next fetch. Otherwise it would delay them.
+                if self._admit(fetched) < _SMALL_BATCH:
                     await anyio.lowlevel.checkpoint()
                 del fetched  # or it would outlive its commit while the next fetch waits
             elif self.window.full and not self.paused:
@@ -268,7 +269,7 @@ class Flow:
             held.fetched._delivery = held.last_error = None
         self.window.commit(len(batch), size)
         self._changed.notify()
-        if self.runnable and len(batch) < _SMALL_COMMIT:
+        if self.runnable and len(batch) < _SMALL_BATCH:
             await anyio.sleep(_COMMIT_INTERVAL)
 
     async def _watch_for_stall(self) -> None:
