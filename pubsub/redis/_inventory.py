@@ -16,7 +16,7 @@ async def all_groups(server: Server) -> dict[str, list[str]]:
         while cursor != b"0":
             command = ("SCAN", cursor or 0, "COUNT", 1000, "TYPE", "stream")
             cursor, page = await server.call(*command, at=node)
-            keys.update(page)
+            keys.update(key for key in page if not key.startswith(b"headrace:keys:"))
     return {
         topic: _as_names(await server.run(_scripts.GROUP_NAMES, [topic]))
         for topic in _as_names(keys)

@@ -8,10 +8,13 @@ from headrace import Message, Subscription
 from headrace.backend import Backlog, Start, check_outgoing, check_subscription
 from headrace.lowlevel import Log, check_count, check_name, check_seconds
 from headrace.pubsub.redis import _scripts, _wire
+from headrace.pubsub.redis._group import Group
+from headrace.pubsub.redis._group_scripts import NOBODY
 from headrace.pubsub.redis._inventory import all_groups, history
-from headrace.pubsub.redis._readers import GroupMember, PrivateReader
+from headrace.pubsub.redis._member import GroupMember, is_forbidden
+from headrace.pubsub.redis._readers import PrivateReader
 from headrace.pubsub.redis._retention import Retention
-from headrace.pubsub.redis._server import Server
+from headrace.pubsub.redis._server import RefusedError, Server
 from headrace.pubsub.redis._settings import Client
 from headrace.pubsub.redis._writer import Writer
 
@@ -64,32 +67,30 @@ class RedisPubSub:
         check_subscription(topic, group, start)
         if group is None:
             return PrivateReader(self._server, topic, self._retention).opened(start)
-        log = Log(topic=topic, group=group)
-        member = GroupMember(
-            self._server,
-            topic,
-            self._retention,
-            group=group,
-            lease=self._lease,
-            writer=self._writer,
-            log=log,
-        )
+        shared, log = Group(self._server, topic, group), Log(topic=topic, group=group)
+        member = GroupMember(shared, self._retention, self._writer, self._lease, log)
         return member.opened(start)
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog, or None if there is no such group."""
         check_subscription(topic, check_name("group", group), None)
-        if not (reply := await self._server.run(_scripts.BACKLOG, [topic], group)):
+        if not (reply := await self._server.run(_scripts.BACKLOG, [topic], group, NOBODY)):
             return None
-        waiting, pending, oldest, now = reply
+        unread, pending, set_aside, oldest, now = reply
         age = max(now / 1000 - _wire.time_of(oldest), 0.0) if oldest else None
-        return Backlog(waiting, pending, age)
+        return Backlog(unread + set_aside, pending - set_aside, age, set_aside)
 
     async def delete_group(self, topic: str, group: str) -> None:
         """Forget a group and its pending entries. A member that is running makes it again."""
         check_subscription(topic, check_name("group", group), None)
         if await self._server.call("EXISTS", topic, at=topic):
             await self._server.call("XGROUP", "DESTROY", topic, group, at=topic)
+        try:
+            state = Group(self._server, topic, group).state
+            await self._server.call("UNLINK", *state.values(), at=topic)
+        except RefusedError as error:
+            if not is_forbidden(error):
+                raise
 
     async def check_connection(self) -> None:
         """Raise `BrokerError` if Redis is out of reach or refuses the login."""

@@ -1,0 +1,52 @@
+"""A group as one member reaches it: the names of its state, and its scripts."""
+
+import hashlib
+import os
+import secrets
+import socket
+from functools import lru_cache
+from itertools import chain, count
+from typing import Any
+from urllib.parse import quote
+
+import msgpack
+from redis.crc import key_slot
+
+from headrace.pubsub.redis._group_scripts import STATE
+from headrace.pubsub.redis._server import Server
+
+
+class Group:
+    """Runs the scripts of `_group_scripts` for one consumer.
+
+    Attributes:
+        state: The group's Redis keys, by role. It is emptied if this user may not touch them.
+    """
+
+    def __init__(self, server: Server, topic: str, name: str) -> None:
+        self.server = server
+        self.topic = topic
+        self.name = name
+        self.consumer = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+        prefix = f"headrace:keys:v1:{{{_tag_for(topic)}}}:{quote(topic)}:{quote(name)}"
+        self.state = {role: f"{prefix}:{role}" for role in STATE}
+
+    async def run(self, script: str, arguments: object) -> Any:
+        """The script's result."""
+        packed = msgpack.packb(arguments, use_bin_type=False)  # Lua knows only one kind of string.
+        keys = [self.topic, *self.state.values()]
+        return await self.server.run(script, keys, self.name, self.consumer, packed)
+
+
+def lane_of(key: str) -> bytes:
+    """A key's name in a group's state, as the scripts make it too. Keys may be long, or secret."""
+    digest = hashlib.sha1(key.encode("utf-8", "surrogateescape"), usedforsecurity=False)
+    return digest.hexdigest()[:16].encode()
+
+
+@lru_cache(maxsize=1024)
+def _tag_for(topic: str) -> str:
+    """A hash tag for the stream's cluster slot: its own, its name, or a number that fits."""
+    slot = key_slot(topic.encode())
+    tags = chain([topic.partition("{")[2].partition("}")[0], topic], map(str, count()))
+    return next(t for t in tags if t and "}" not in t and key_slot(f"{{{t}}}".encode()) == slot)

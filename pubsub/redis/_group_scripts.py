@@ -1,0 +1,480 @@
+"""The steps of a group's member, and the state in which they keep each key in order.
+
+A *lane* is a series of entries that go in order: those of one key, under a hash of it, or a single
+entry, under its own place. Beside the stream, a group has five Redis keys, and none when idle:
+
+    owners    hash: a lane -> the consumer that holds its first entries, and the last of those ids.
+              Under '' is the id up to which every entry has been looked at for a key.
+    waiting   sorted set: "<lane> <place>" of each entry that is set aside. Such an entry stays
+              pending, under a consumer that is nobody, and so is safe from trimming.
+    due       sorted set: each lane that has entries waiting, by when it may go on. That is never
+              while it has an owner, and 0 if a member left it unfinished.
+    failures  hash: an id -> the due time, attempt and error with which it was handed back.
+    wake      stream: its one entry is replaced when a lane becomes due, which ends blocked reads.
+
+Entries are read with a plain XREADGROUP, so those with no key cost nothing here. A member then asks
+`FETCH` which of the keyed ones it may keep. Another member may ask first, about later entries, so
+each request begins by setting aside what others have read and not yet asked about.
+
+Each script takes the group, the consumer, and its arguments as one MessagePack array. None works
+through more than the members' windows. With the stream as their only key, which is all that an ACL
+may allow, they keep no order and set nothing aside.
+"""
+
+from headrace.pubsub.redis._scripts import COMMON, SIZE
+
+# fmt: off
+
+STATE = ("owners", "waiting", "due", "failures", "wake")
+NOBODY = "headrace:waiting"
+ORDERED = ":ordered"  # ends the name of a consumer that keeps keys in order
+ALONE = b"-"  # in place of a lane: the entry's own
+MOST_ENTRIES = 1000
+
+# A Redis that is out of memory must still be drained.
+_LANES = "#!lua flags=allow-oom\n" + COMMON + f"""
+local NOBODY, ORDERED, MOST = '{NOBODY}', '{ORDERED}', {MOST_ENTRIES}
+""" + """
+local owners, waiting, due, failures, wake = unpack(KEYS, 2)
+local group, me, args = ARGV[1], ARGV[2], cmsgpack.unpack(ARGV[3])
+local now, deleted, made_due, newly_waiting = now_ms(), 0, false, {}
+
+-- One command for a list of any length. Replies that are lists are joined, and numbers are added.
+local function for_all(list, ...)
+  local replies, sum = {}, 0
+  for first = 1, #list, MOST do
+    local command = {...}
+    for i = first, math.min(first + MOST - 1, #list) do command[#command + 1] = list[i] end
+    local reply = redis.call(unpack(command))
+    if type(reply) == 'number' then sum = sum + reply
+    elseif first == 1 then replies = reply
+    else for _, value in ipairs(reply) do replies[#replies + 1] = value end end
+  end
+  return replies, sum
+end
+
+-- An id in a form that sorts as text.
+local function place_of(id)
+  local ms, sequence = string.match(id, '(%d+)-(%d+)')
+  return string.char(96 + #ms) .. ms .. string.char(96 + #sequence) .. sequence
+end
+
+local function lane_named(lane, id)
+  return (lane == '-' or lane == '') and place_of(id) or lane
+end
+
+local function lane_of_key(id)
+  local entry, lane = redis.call('XRANGE', stream, id, id)[1], nil
+  for i = 1, entry and #entry[2] or 0, 2 do
+    local name, value = entry[2][i], entry[2][i + 1]
+    if name == 'key' then lane = value ~= '' and string.sub(redis.sha1hex(value), 1, 16) or nil end
+  end
+  return lane
+end
+
+local function is_ordered(consumer) return string.sub(consumer, -#ORDERED) == ORDERED end
+
+local function pending_of(consumer, first, last)
+  return redis.call('XPENDING', stream, group, first or '-', last or '+', ALL, consumer)
+end
+
+local function consumers()
+  local result = {}
+  for i, fields in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
+    result[i] = as_table(fields)
+  end
+  return result
+end
+
+local function owner_in(record) return string.match(record or '', '^(.*) (.*)$') end
+
+local function claim(id, consumer, deliveries, ...)
+  local entry = redis.call('XCLAIM', stream, group, consumer, 0, id,
+    'RETRYCOUNT', math.max(deliveries, 0), ...)[1]
+  if not entry then
+    redis.call('XACK', stream, group, id)
+    if failures then redis.call('HDEL', failures, id) end
+    deleted = deleted + 1
+  end
+  return entry
+end
+
+-- Follow it with `schedule`, once the lane's owner is settled.
+local function set_aside(id, lane, deliveries)
+  if claim(id, NOBODY, deliveries, 'JUSTID') then
+    redis.call('ZADD', waiting, 0, lane .. ' ' .. place_of(id))
+    newly_waiting[lane] = true
+  end
+end
+
+local function schedule(when)
+  for lane in pairs(newly_waiting) do
+    local is_owned = redis.call('HEXISTS', owners, lane) == 1
+    local added = redis.call('ZADD', due, 'NX', is_owned and '+inf' or when, lane)
+    made_due = made_due or (added == 1 and not is_owned)
+  end
+  newly_waiting = {}
+end
+
+local function free(lanes, when)
+  local scores = {}
+  for i, lane in ipairs(lanes) do scores[2 * i - 1], scores[2 * i] = when, lane end
+  for_all(lanes, 'HDEL', owners)
+  made_due = select(2, for_all(scores, 'ZADD', due, 'XX', 'CH')) > 0 or made_due
+end
+
+-- Frees the lanes whose last entry is no longer with their owner.
+local function free_abandoned(records)
+  local lanes = {}
+  for i = 1, #records, 2 do
+    local owner, last = owner_in(records[i + 1])
+    if owner and #pending_of(owner, last, last) == 0 then lanes[#lanes + 1] = records[i] end
+  end
+  free(lanes, 0)
+end
+
+local function is_given(id, lane, consumer)
+  local owner, last = owner_in(redis.call('HGET', owners, lane))
+  return owner == consumer and not is_before(last, id)
+end
+
+-- Sets aside the keyed entries up to `last` that were read and not asked about, except `asked`.
+local function set_aside_unasked(last, asked)
+  local seen = redis.call('HGET', owners, '') or '0-0'
+  if last and not is_before(seen, last) then return end
+  for _, member in ipairs(consumers()) do
+    if member.pending > 0 and is_ordered(member.name) then
+      for _, pending in ipairs(pending_of(member.name, '(' .. seen, last)) do
+        local id = pending[1]
+        local lane = not asked[id] and lane_of_key(id)
+        if lane and not is_given(id, lane, member.name)
+          and not is_given(id, place_of(id), member.name) then
+          set_aside(id, lane, pending[4] - 1)
+        end
+      end
+    end
+  end
+  if last then redis.call('HSET', owners, '', last) end
+end
+
+-- Wakes the members if there is news for them, and removes the state if nothing is left in it.
+local function finish()
+  if not due then return end
+  if redis.call('EXISTS', due) == 1 then
+    if made_due and redis.call('ZCOUNT', due, '-inf', '(+inf') > 0 then
+      local time = redis.call('TIME')
+      redis.call('DEL', wake)
+      redis.call('XADD', wake, time[1] .. string.format('%06d', time[2]) .. '-0', '', '')
+    end
+    return
+  end
+  -- Deleting a consumer discards its pending entries for good.
+  if #redis.call('XPENDING', stream, group, '-', '+', 1, NOBODY) > 0 then return end
+  redis.call('XGROUP', 'DELCONSUMER', stream, group, NOBODY)
+  if redis.call('HLEN', owners) == redis.call('HEXISTS', owners, '') then
+    redis.call('UNLINK', owners, waiting, failures, wake)
+  end
+end
+"""
+
+# Arguments: the most entries to give, the most of one lane, whether a claim goes uncounted, the
+# lease in ms if it is time to look for dead members, and the ids that were read, with their lanes.
+FETCH = _LANES + SIZE + """
+local room, share, uncounted, lease, ids, lanes = unpack(args)
+local reply = {refused = {}, entries = {}}
+local bytes = 0
+
+local function give(id, lane, deliveries, failure)
+  local entry = claim(id, me, uncounted and deliveries or deliveries + 1)
+  if entry then
+    table.insert(reply.entries, {id, entry[2], deliveries + 1, lane, failure or ''})
+    room, bytes = room - 1, bytes + size_of(entry)
+  end
+  return entry
+end
+
+local function has_room() return room > 0 and bytes < MAX_BYTES end
+
+-- A member that keeps order loses all or nothing, or it could go on past an entry that it lost.
+local function take_over(member)
+  local name, expired = member.name, {}
+  if name ~= NOBODY or not due then
+    expired = redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', MOST, name)
+  elseif redis.call('EXISTS', due) == 0 then  -- The state has been deleted.
+    expired = redis.call('XPENDING', stream, group, '-', '+', MOST, name)
+  end
+  if #expired == 0 then return false end
+  if due and name == me then reply.overdue = true; return false end
+  reply.more = reply.more or #expired == MOST
+  for _, pending in ipairs(is_ordered(name) and due and pending_of(name) or expired) do
+    local id = pending[1]
+    if due then
+      local lane = (is_ordered(me) or is_ordered(name) or name == NOBODY) and lane_of_key(id)
+      set_aside(id, lane or place_of(id), pending[4])
+    elseif has_room() then
+      give(id, '', pending[4])
+    else
+      reply.more = true
+    end
+  end
+  return true
+end
+
+local function recover()
+  local has_left = false
+  for _, member in ipairs(consumers()) do
+    if member.pending > 0 then
+      has_left = take_over(member) or has_left
+    elseif member.idle > lease and member.name ~= me then
+      redis.call('XGROUP', 'DELCONSUMER', stream, group, member.name)
+      has_left = true
+    end
+  end
+  if not due then return end
+  if has_left then set_aside_unasked(nil, {}) end
+  schedule(0)
+  -- Other programs take entries and remove consumers too, so a sample is checked in any case.
+  free_abandoned(has_left and redis.call('HGETALL', owners)
+    or redis.call('HRANDFIELD', owners, 64, 'WITHVALUES'))
+end
+
+-- Redis does not count trimmed entries as read. Correcting its count has each reported once.
+local function count_skipped(state)
+  local info, read = as_table(redis.call('XINFO', 'STREAM', stream)), state['entries-read']
+  local position = state['last-delivered-id']
+  local unread = position == info['last-generated-id'] and 0 or info.length
+  if read and info['entries-added'] - unread > read then
+    reply.skipped = info['entries-added'] - unread - read
+    redis.call('XGROUP', 'SETID', stream, group, position, 'ENTRIESREAD', read + reply.skipped)
+  end
+end
+
+-- A lane that begins with '+' has had its share.
+local function admit()
+  local asked, ours, names, closed, given = {}, {}, {}, {}, {}
+  for i, id in ipairs(ids) do
+    asked[id], names[i] = true, lane_named(string.match(lanes[i], '^%+?(.*)'), id)
+  end
+  set_aside_unasked(ids[#ids], asked)
+  schedule(now)
+  for _, pending in ipairs(pending_of(me, ids[1], ids[#ids])) do ours[pending[1]] = pending[4] end
+  local records, scores = for_all(names, 'HMGET', owners), for_all(names, 'ZMSCORE', due)
+  for i, id in ipairs(ids) do
+    local lane = names[i]
+    if not ours[id] then
+      table.insert(reply.refused, id)
+    elseif room == 0 or closed[lane] or scores[i] or string.sub(lanes[i], 1, 1) == '+'
+      or (records[i] and owner_in(records[i]) ~= me) then
+      closed[lane] = true
+      set_aside(id, lane, ours[id] - 1)
+      table.insert(reply.refused, id)
+    else
+      room = room - 1
+      if lanes[i] ~= '' then
+        local n = #given
+        given[n + 1], given[n + 2] = lane, me .. ' ' .. id
+      end
+    end
+  end
+  for_all(given, 'HSET', owners)
+  schedule(now)
+end
+
+-- One that has failed before comes alone, as it may well go back again.
+local function give_run(lane, length, any_failed)
+  local members = redis.call('ZRANGE', waiting, '[' .. lane .. ' ', '(' .. lane .. '!', 'BYLEX',
+    'LIMIT', 0, length + 1)
+  local taken, last, when = {}, nil, now
+  for i = 1, math.min(#members, length) do
+    local id = table.concat({string.match(members[i], ' %l(%d+)%l(%d+)')}, '-')
+    local failure = any_failed and redis.call('HGET', failures, id)
+    when = failure and math.max(tonumber(string.match(failure, '^%d+')), now) or now
+    if when > now or not has_room() then break end
+    taken[i] = members[i]
+    local pending = pending_of(NOBODY, id, id)[1]  -- Another program may have claimed it.
+    if pending and give(id, lane, pending[4], failure) then
+      last = id
+      if failure then break end
+    elseif failure then
+      redis.call('HDEL', failures, id)
+    end
+  end
+  for_all(taken, 'ZREM', waiting)
+  if last then redis.call('HSET', owners, lane, me .. ' ' .. last) end
+  if #taken == #members then
+    redis.call('ZREM', due, lane)
+  else
+    redis.call('ZADD', due, last and '+inf' or when, lane)
+  end
+end
+
+-- Each member takes its part of the lanes that are due, so that a few keys are shared too.
+local function give_due()
+  local count = redis.call('ZCOUNT', due, '-inf', now)
+  if count == 0 or room == 0 then return end
+  local members = 0
+  for _, member in ipairs(consumers()) do
+    if is_ordered(member.name) then members = members + 1 end
+  end
+  count = math.min(math.ceil(count / math.max(members, 1)), room)
+  local length = math.min(math.ceil(room / count), share)
+  local any_failed = redis.call('EXISTS', failures) == 1
+  for _, lane in ipairs(redis.call('ZRANGE', due, 0, count - 1)) do
+    if has_room() then give_run(lane, length, any_failed) end
+  end
+end
+
+if #ids == 0 then
+  local state = groups()[group]
+  if not state then return redis.error_reply('NOGROUP') end
+  reply.position = state['last-delivered-id']
+  if lease then count_skipped(state) end
+else
+  admit()
+end
+if lease then recover() end
+if due then
+  give_due()
+  finish()
+  local first = redis.call('ZRANGE', due, '-inf', '(+inf', 'BYSCORE', 'LIMIT', 0, 1, 'WITHSCORES')
+  if first[2] then reply.due_in, reply.unfinished = first[2] - now, first[2] == '0' end
+  reply.wake = (redis.call('XRANGE', wake, '-', '+')[1] or {'0-0'})[1]
+end
+reply.deleted = deleted
+return cmsgpack.pack(reply)
+"""
+
+# Arguments: ids, their lanes, and those of the ids that have a stored failure.
+# Returns whether a lane became due, and whether an entry had passed to another member.
+ACK = _LANES + """
+local ids, lanes, failed = unpack(args)
+local acked, finished, lost = {}, {}, {}
+for i, id in ipairs(ids) do lanes[i] = lane_named(lanes[i], id) end
+for i, record in ipairs((for_all(lanes, 'HMGET', owners))) do
+  local id, is_last = ids[i], record == me .. ' ' .. ids[i]
+  if is_last or #pending_of(me, id, id) > 0 then
+    acked[#acked + 1] = id
+  elseif #redis.call('XPENDING', stream, group, id, id, 1) > 0 then
+    lost[id] = true
+  end
+  if is_last then finished[#finished + 1] = lanes[i] end
+end
+for_all(acked, 'XACK', stream, group)
+for _, id in ipairs(failed) do
+  if not lost[id] then redis.call('HDEL', failures, id) end
+end
+free(finished, now)
+finish()
+return {made_due and 1 or 0, next(lost) and 1 or 0}
+"""
+
+# Arguments: for each lane its name, the wait in ms, what is to be stored with its first entry, and
+# for each entry its id, its deliveries, the lane that it was given in and that lane's new last id.
+HAND_BACK = _LANES + """
+for _, item in ipairs(args) do
+  local name, wait, failure, entries = unpack(item)
+  local first = entries[1][1]
+  if #pending_of(me, first, first) > 0 then
+    local lane, when = lane_named(name, first), string.format('%.0f', now + wait)
+    if failure ~= '' then redis.call('HSET', failures, first, when .. ' ' .. failure) end
+    for _, entry in ipairs(entries) do
+      local id, deliveries, given_in, new_last = unpack(entry)
+      if #pending_of(me, id, id) > 0 then set_aside(id, lane, deliveries - 1) end
+      given_in = lane_named(given_in, id)
+      if redis.call('HGET', owners, given_in) == me .. ' ' .. id then
+        if new_last == '' then free({given_in}, given_in == lane and when or now)
+        else redis.call('HSET', owners, given_in, me .. ' ' .. new_last) end
+      end
+    end
+    schedule(when)
+  end
+end
+finish()
+return deleted
+"""
+
+# Arguments: the lanes of the entries that stay, and the deliveries of some that go, both by id.
+# Every other entry of the consumer goes too, with this delivery uncounted. So does any that stays
+# behind one of its lane that goes.
+RELEASE = _LANES + """
+local staying, deliveries = unpack(args)
+local owned, broken, lasts = pending_of(me), {}, {}
+for _, pending in ipairs(owned) do
+  local id, count = pending[1], (deliveries[pending[1]] or pending[4]) - 1
+  local lane = staying[id] and lane_named(staying[id], id)
+  if lane and not broken[lane] then
+    lasts[lane] = id
+  elseif due then
+    lane = lane or (is_ordered(me) and lane_of_key(id)) or place_of(id)
+    broken[lane] = true
+    set_aside(id, lane, count)
+  elseif pending[3] < now / 2 then  -- One that has been idle since 1970 was released before.
+    claim(id, me, count, 'TIME', 1, 'JUSTID')
+  end
+end
+if due then
+  for lane in pairs(broken) do
+    if lasts[lane] and owner_in(redis.call('HGET', owners, lane)) == me then
+      redis.call('HSET', owners, lane, me .. ' ' .. lasts[lane])
+    end
+  end
+  set_aside_unasked(nil, {})
+  schedule(0)
+  free_abandoned(redis.call('HGETALL', owners))
+  finish()
+end
+if #pending_of(me) == 0 and not next(staying) then
+  redis.call('XGROUP', 'DELCONSUMER', stream, group, me)
+end
+return deleted
+"""
+
+_OWNED = """
+local stream, group, me, args = KEYS[1], ARGV[1], ARGV[2], cmsgpack.unpack(ARGV[3])
+local ours = {}
+for _, pending in ipairs(redis.call('XPENDING', stream, group, '-', '+', 2 ^ 31, me)) do
+  ours[pending[1]] = true
+end
+"""
+
+# Arguments: ids. Returns those that have passed to another consumer.
+# XCLAIM checks no owner, so without the list a renewal would steal entries back.
+RENEW = _OWNED + """
+local lost = {}
+for _, id in ipairs(args) do
+  if ours[id] then
+    redis.call('XCLAIM', stream, group, me, 0, id, 'JUSTID')
+  elseif #redis.call('XRANGE', stream, id, id) > 0 then
+    lost[#lost + 1] = id
+  end  -- Otherwise it was deleted, and we hold the only copy.
+end
+return lost
+"""
+
+# Arguments: by id, the delivery count to give it.
+RECOUNT = _OWNED + """
+for id, count in pairs(args) do
+  if ours[id] then redis.call('XCLAIM', stream, group, me, 0, id, 'RETRYCOUNT', count, 'JUSTID') end
+end
+"""
+
+# Arguments: the id to start after. Returns whether the group is new, its place, and the stream's
+# length. It tries what later steps need, so that a Redis that lacks it is refused at once.
+JOIN = COMMON + """
+if not redis.REDIS_VERSION_NUM then return redis.error_reply('UNFIT it is older than Redis 7') end
+if redis.pcall('TIME').err then return redis.error_reply('UNFIT this user may not run TIME') end
+local group, after = ARGV[1], cmsgpack.unpack(ARGV[3])[1]
+local is_new = groups()[group] == nil
+if is_new then
+  -- A stream that was deleted and made again may have begun with lower ids.
+  if after ~= '$' and is_before(last_id(), after) then after = '0-0' end
+  redis.call('XGROUP', 'CREATE', stream, group, after, 'MKSTREAM')
+  if after == '$' or after == '0-0' then
+    local info = as_table(redis.call('XINFO', 'STREAM', stream))
+    local read = info['entries-added'] - (after == '$' and 0 or info.length)
+    redis.call('XGROUP', 'SETID', stream, group, after, 'ENTRIESREAD', read)
+  end
+  if #KEYS > 1 then redis.call('UNLINK', unpack(KEYS, 2)) end
+end
+return {is_new and 1 or 0, groups()[group]['last-delivered-id'], redis.call('XLEN', stream)}
+"""

@@ -1,0 +1,252 @@
+"""A member of a consumer group: what it fetches next, and how it joins and leaves."""
+
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from time import monotonic
+from typing import Any, Self
+
+import msgpack
+
+from headrace import BrokerError, Message
+from headrace.backend import Publisher, Start, keep_lease, release
+from headrace.lowlevel import Log
+from headrace.pubsub.redis import _group_scripts as scripts
+from headrace.pubsub.redis import _scripts, _wire
+from headrace.pubsub.redis._group import Group, lane_of
+from headrace.pubsub.redis._lease import Lease
+from headrace.pubsub.redis._node import Command
+from headrace.pubsub.redis._readers import AIMED_BYTES, LONGEST_BLOCK, PAGE, Reader, size_of
+from headrace.pubsub.redis._retention import Retention
+from headrace.pubsub.redis._server import RefusedError, Server, entries_of
+from headrace.pubsub.redis._writer import Writer
+
+
+class GroupMember(Reader):
+    """Reads for a group: what others left unfinished, then due lanes and new entries in turn."""
+
+    _first_delivery = 1
+
+    def __init__(
+        self, group: Group, retention: Retention, writer: Writer, lease: float, log: Log
+    ) -> None:
+        super().__init__(group.server, group.topic, retention)
+        self._group = group
+        self._lease = Lease(group, lease, log)
+        self._writer = writer
+        self._log = log
+        self._key_of: Callable[[Message], str | None] | None = None
+        self._share: Callable[[], int] = lambda: scripts.MOST_ENTRIES
+        self._recovery_interval = min(lease / 4, LONGEST_BLOCK)
+        self._recover_at = self._due_at = 0.0  # when to look for dead members, and for due lanes
+        self._reads_next = False  # whether new entries have their turn, though lanes may be due
+        self._look_ahead = 0  # entries to read at once, while all that are read have to wait
+        self._woken_by = b"0-0"
+        self.commit = self._lease.commit
+        self.withdraw_expired = self._lease.withdraw_expired
+        self.blame = self._lease.blame
+
+    @asynccontextmanager
+    async def opened(self, start: Start | None) -> AsyncIterator[Self]:
+        is_new, length = await self._join(b"$" if start == "latest" else b"0-0")
+        if is_new and length and start != "latest":
+            self._log.info("a new group reads its topic's history", messages=length)
+        if self._group.state:
+            self.hand_back = self._lease.hand_back
+        try:
+            async with keep_lease(self._lease.renew, self._lease.seconds):
+                yield self
+        finally:
+            if (error := await release(self._lease.release_all)) and not _is_group_gone(error):
+                self._log.warning(
+                    "could not hand messages back; their lease must run out", error=str(error)
+                )
+
+    def order_by(self, key_of: Callable[[Message], str | None], share: Callable[[], int]) -> None:
+        """Keep keys in order. The consumer's name tells the other members so."""
+        self._key_of, self._share = key_of, share
+        self._group.consumer += scripts.ORDERED
+
+    def can_commit_with(self, publisher: Publisher) -> bool:
+        """Whether the publisher writes to this very database."""
+        other = getattr(publisher, "_server", None)
+        return isinstance(other, Server) and other.database == self._server.database
+
+    async def commit_with(self, batch: Sequence[tuple[Message, Sequence[Message]]]) -> None:
+        """Add each input's outputs and ack it in one script, unless it is no longer pending."""
+        topics: dict[str, int] = {}
+        inputs = []
+        for message, outputs in batch:
+            entries = []
+            for output in outputs:
+                number = topics.setdefault(topic := output.to or "", len(topics) + 2)
+                entries.append((number, *self._writer.encode(topic, [output])[0]))
+            inputs.append((message.receipt, entries))
+        packed = msgpack.packb(inputs, use_bin_type=False)
+        await self._server.run(
+            _scripts.COMMIT_WITH, [self._topic, *topics], self._group.name, packed
+        )
+        for topic in topics:
+            await self._retention.apply(topic)
+
+    async def _read(self, limit: int, *, wait: bool) -> list[Message]:
+        try:
+            return await self._take_next(min(limit, scripts.MOST_ENTRIES), wait)
+        except BaseException as error:
+            # Redis may have carried out a read whose reply we never saw.
+            self._lease.has_unheld = True
+            if not _is_group_gone(error):
+                raise
+        await self._rejoin()
+        return []
+
+    async def _take_next(self, limit: int, wait: bool) -> list[Message]:
+        lease = self._lease
+        if lease.has_unheld:
+            await lease.release_unheld()
+            self._recover_at, self._reads_next = 0.0, False
+        if lease.made_due:
+            self._due_at, lease.made_due = 0.0, False
+        asked_at = monotonic()
+        block = min(self._due_at, self._recover_at) - asked_at
+        if block <= 0 and not self._reads_next:
+            return await self._ask([], limit)
+        self._reads_next = False
+        read = await self._read_stream(max(limit, self._look_ahead), block if wait else 0)
+        if len(read) <= limit and not (self._key_of and any([m.key for m in read])):  # noqa: C419
+            self._look_ahead = 0
+            return lease.take(read, asked_at)
+        messages = await self._ask(read, limit)
+        self._look_ahead = 0 if len(messages) == limit else min(2 * len(read), scripts.MOST_ENTRIES)
+        return messages
+
+    async def _ask(self, read: list[Message], limit: int) -> list[Message]:
+        """Those of the messages that may be kept, and in the room left, some that are due."""
+        lease = self._lease
+        async with lease.claiming:
+            asked_at, share = monotonic(), self._share()
+            recovers = not read and asked_at >= self._recover_at
+            lanes = {message.receipt: self._lane_of(message) for message in read}
+            arguments = (
+                *(limit, share, lease.attributes_crashes, recovers and int(lease.seconds * 1000)),
+                *(list(lanes), _marking_surplus(lanes, lease.lanes, share)),
+            )
+            reply = msgpack.unpackb(await self._group.run(scripts.FETCH, arguments), raw=True)
+            for entry_id in reply[b"refused"]:
+                del lanes[entry_id]
+            messages = [message for message in read if message.receipt in lanes]
+            for entry_id, fields, deliveries, lane, failure in reply[b"entries"]:
+                messages.append(_wire.decode(self._topic, entry_id, fields, deliveries))
+                lanes[entry_id] = lane
+                if failure:
+                    lease.restore_failure(messages[-1], failure)
+            messages = lease.take(
+                messages, asked_at, {i: lane for i, lane in lanes.items() if lane}
+            )
+        if recovers and not reply.get(b"more"):
+            self._recover_at = monotonic() + self._recovery_interval
+        self._reads_next = not (read or reply.get(b"unfinished") or reply.get(b"more"))
+        self._note(reply)
+        return messages
+
+    def _note(self, reply: dict[bytes, Any]) -> None:
+        self._due_at = monotonic() + reply.get(b"due_in", math.inf) / 1000
+        self._position = reply.get(b"position", self._position)
+        self._woken_by = reply.get(b"wake", self._woken_by)
+        self._lease.has_unheld |= b"overdue" in reply
+        self._lease.report_deleted(reply[b"deleted"])
+        if skipped := reply.get(b"skipped"):
+            self._log.error("entries were trimmed before this group read them", entries=skipped)
+
+    def _lane_of(self, message: Message) -> bytes:
+        if self._key_of is None or not message.key:
+            return b""
+        return scripts.ALONE if self._key_of(message) is None else lane_of(message.key)
+
+    async def _read_page(self, count: int, block: float) -> list[Any]:
+        """The wait is an XREAD, since only that can also follow a stream that has no group."""
+        read, server = self._reading(count), self._server
+        if block <= 0:
+            return entries_of(await server.call(*read, at=self._topic))
+        after = {self._topic: self._position}
+        if wake := self._group.state.get("wake"):
+            after[wake] = self._woken_by
+        waiting = ("XREAD", "COUNT", 1, "BLOCK", math.ceil(block * 1000), "STREAMS")
+        commands: list[Command] = [(*waiting, *after, *after.values()), read]
+        news, reply = await server.pipeline(commands, at=self._topic, blocks_for=block)
+        if not (entries := entries_of(reply)) or (wake and wake.encode() in dict(news or ())):
+            self._due_at = 0.0
+        return entries
+
+    async def _read_backlog(self, limit: int, after: bytes) -> list[Any]:
+        """Ask for every page at once, and hang up if they turn out far bigger than expected."""
+        size = 0
+
+        def too_big(reply: Any) -> bool:
+            nonlocal size
+            size += size_of(entries_of(reply))
+            return size > 2 * AIMED_BYTES
+
+        pages = [self._reading(min(left, PAGE)) for left in range(limit, 0, -PAGE)]
+        replies = await self._server.pipeline(pages, too_big, at=self._topic)
+        self._lease.has_unheld |= len(replies) < len(pages)
+        return [entry for reply in replies for entry in entries_of(reply)]
+
+    def _reading(self, count: int) -> Command:
+        member = ("GROUP", self._group.name, self._group.consumer)
+        return ("XREADGROUP", *member, "COUNT", count, "STREAMS", self._topic, ">")
+
+    async def _join(self, after: bytes) -> tuple[bool, int]:
+        group = self._group
+        try:
+            is_new, self._position, length = await group.run(scripts.JOIN, [after])
+        except RefusedError as error:
+            if "UNFIT " in error.reply:
+                reason = error.reply.partition("UNFIT ")[2]
+                raise BrokerError(
+                    f"Redis at {self._server.address} cannot serve a group: {reason}",
+                    permanent=True,
+                ) from None
+            if not (group.state and is_forbidden(error)):
+                raise
+            group.state = {}
+            joined = await self._join(after)
+            self._log.warning(
+                "keys are in order only within this process, and a failing one can hold up others",
+                hint="allow this Redis user the keys ~headrace:keys:*",
+            )
+            return joined
+        return bool(is_new), length
+
+    async def _rejoin(self) -> None:
+        """Make the group again, at the oldest entry that this consumer has not finished."""
+        held = self._lease.held
+        after = _wire.id_before(min(held, key=_wire.position_of)) if held else self._position
+        is_new, _ = await self._join(after)
+        if is_new:
+            self._log.warning("the stream or the group was deleted, and has been made again")
+
+
+def _marking_surplus(new: dict[bytes, bytes], held: dict[bytes, bytes], share: int) -> list[bytes]:
+    """The new entries' lanes, with a mark on each entry that is past its lane's share."""
+    lanes, counts = list(new.values()), Counter(held.values())
+    counts.update(lanes)
+    del counts[b""], counts[scripts.ALONE]
+    if max(counts.values(), default=0) > share:
+        for index, lane in reversed(list(enumerate(lanes))):
+            if counts[lane] > share:
+                counts[lane] -= 1
+                lanes[index] = b"+" + lane
+    return lanes
+
+
+def is_forbidden(error: RefusedError) -> bool:
+    """Whether an ACL keeps this user from a key."""
+    return "permission" in error.reply and "key" in error.reply
+
+
+def _is_group_gone(error: BaseException) -> bool:
+    """Whether the stream or the group has been deleted."""
+    signs = ("NOGROUP", "stream key no longer exists", "no such key")
+    return isinstance(error, RefusedError) and any(sign in error.reply for sign in signs)

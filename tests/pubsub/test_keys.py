@@ -1,0 +1,328 @@
+"""One key at a time across replicas, and no key that holds up the rest."""
+
+import random
+import time
+from collections import Counter, defaultdict
+from contextlib import AsyncExitStack
+
+import anyio
+import pytest
+
+from headrace import Backoff, EarlierError, Message, PublishError, Reject, RetryLater, Router
+from headrace.middlewares import CircuitBreaker, PoisonQueue, Timeout
+from headrace.pubsub import from_url
+from tests.support.messages import QUICKLY, numbered
+from tests.support.waiting import drained, until
+
+pytestmark = pytest.mark.anyio
+
+HOUR = Backoff(3600, 3600)
+SECOND = Backoff(1, 1, jitter=0)
+
+
+@pytest.fixture(params=["memory", "redis"])
+async def bus(request, logs):
+    if request.param == "memory":
+        bus = from_url("memory://", capacity=100_000)
+    else:
+        bus = from_url(request.getfixturevalue("redis_url"))
+    async with bus:
+        yield bus
+
+
+@pytest.fixture
+def replica(bus, topic):
+    def make(func, **options):
+        router = Router("test", bus, close_pubsubs=False, close_timeout=5)
+        router.work = router.add_handler("h", func, topic=topic, group="g", **options)
+        return router
+
+    return make
+
+
+@pytest.fixture
+def set_aside(bus, topic):
+    """Waits until the backend has so many messages set aside."""
+
+    async def wait(count):
+        async def reached():
+            return (await bus.backlog(topic, "g")).set_aside == count
+
+        await until(reached)
+
+    return wait
+
+
+def in_order(calls):
+    by_key = defaultdict(list)
+    for key, number in calls:
+        by_key[key].append(number)
+    return all(numbers == sorted(set(numbers)) for numbers in by_key.values())
+
+
+@pytest.mark.parametrize(("keys", "concurrency"), [(100, 32), (4, 1)])
+async def test_replicas_share_a_backlog_and_keep_each_key_in_order(
+    bus, topic, replica, keys, concurrency
+):
+    calls, running, dice = [], set(), random.Random(1)
+
+    async def work(number: int, message: Message):
+        assert message.key not in running
+        running.add(message.key)
+        await anyio.sleep(dice.uniform(0, 0.02))
+        running.remove(message.key)
+        calls.append((message.key, number))
+
+    count = 100 * concurrency + 200
+    replicas = [replica(work, concurrency=concurrency) for _ in range(3)]
+    async with AsyncExitStack() as stack:
+        for router in replicas:
+            await stack.enter_async_context(router)
+        await bus.publish(topic, *numbered(count, keys=keys))
+        await drained(bus, topic, "g", 60)
+    assert len(calls) == count
+    assert in_order(calls)
+    assert [router.work.stats().nacked for router in replicas] == [0, 0, 0]
+    assert min(router.work.stats().acked for router in replicas) > count / 10
+
+
+async def test_order_holds_through_failures_and_restarts(bus, topic, replica):
+    calls, dice = [], random.Random(2)
+
+    async def work(number: int, message: Message):
+        await anyio.sleep(dice.uniform(0, 0.002))
+        if dice.random() < 0.05:
+            raise ValueError
+        calls.append((message.key, number))
+
+    def start():
+        return replica(work, concurrency=4, prefetch=16, redelivery=QUICKLY)
+
+    await bus.publish(topic, *numbered(1500, keys=10))
+    async with start():
+        while len(calls) < 1500:
+            async with start():
+                await anyio.sleep(0.1)
+    assert len(calls) == 1500
+    assert in_order(calls)
+
+
+@pytest.mark.parametrize("concurrency", [1, 32])
+@pytest.mark.parametrize("redelivery", [Backoff(), Backoff(0.05, 0.05)])
+async def test_a_failing_key_holds_up_no_other_and_drains_in_order(
+    bus, topic, replica, concurrency, redelivery
+):
+    calls, broken = [], True
+
+    async def work(number: int, message: Message):
+        if broken and message.key == "k0":
+            raise ValueError
+        calls.append((message.key, number))
+
+    await bus.publish(topic, *numbered(12_000, keys=4))
+    async with replica(work, concurrency=concurrency, redelivery=redelivery) as router:
+        await until(lambda: len(calls) == 9000)
+        backlog = await bus.backlog(topic, "g")
+        assert backlog.waiting + backlog.pending >= 3000
+        assert router.work.state == "running"
+        broken = False
+        await drained(bus, topic, "g", 60)
+    assert len(calls) == 12_000
+    assert in_order(calls)
+
+
+async def test_a_call_that_hangs_holds_up_no_other_key(bus, topic, replica):
+    calls, go_on = [], anyio.Event()
+
+    async def work(number: int, message: Message):
+        if message.key == "k0":
+            await go_on.wait()
+        calls.append((message.key, number))
+
+    await bus.publish(topic, *numbered(5000, keys=1), *numbered(3000, 5000, keys=3))
+    async with replica(work, concurrency=2):
+        await until(lambda: len(calls) == 2000)
+        go_on.set()
+        await drained(bus, topic, "g")
+    assert in_order(calls)
+
+
+async def test_a_key_whose_output_is_refused_stays_but_holds_up_no_other(bus, topic, replica):
+    class Picky:
+        async def publish(self, topic, *messages):
+            if messages[0].key == "k0":
+                raise PublishError("no")
+
+        async def aclose(self):
+            pass
+
+    errors = []
+
+    async def relay(message: Message):
+        errors.append(message.last_error)
+        return message.payload
+
+    await bus.publish(topic, *numbered(400, keys=2))
+    options = {"publisher": Picky(), "publish_to": "out", "prefetch": 20, "redelivery": SECOND}
+    async with replica(relay, **options) as router:
+        await until(lambda: router.work.stats().acked == 200 and any(errors))
+    assert {type(error) for error in errors if error} == {PublishError}
+
+
+@pytest.mark.parametrize("keys", [0, 3000])
+async def test_planned_waits_take_no_room_and_a_restart_keeps_them(
+    bus, topic, replica, set_aside, keys
+):
+    calls = Counter()
+
+    async def work(number: int):
+        calls[number] += 1
+        if number < 3000:
+            raise RetryLater(3600)
+
+    await bus.publish(topic, *numbered(3000, keys=keys))
+    for number in (3000, 3001):
+        async with replica(work) as router:
+            await bus.publish(topic, Message(str(number)))
+            await until(lambda: calls[number])  # noqa: B023
+            await set_aside(3000)
+            assert (router.work.state, router.work.stats().waiting) == ("running", 0)
+    assert calls == Counter(range(3002))
+
+
+async def test_the_attempt_the_error_and_the_due_time_pass_to_another_replica(
+    bus, topic, replica, set_aside
+):
+    seen = []
+
+    async def work(message: Message):
+        seen.append((time.monotonic(), message))
+        if len(seen) < 3:
+            raise ValueError("not \udcff yet") if len(seen) == 1 else Reject("never")
+
+    await bus.publish(topic, Message(key="k"))
+    for count in (1, 2):
+        async with replica(work, redelivery=SECOND):
+            await until(lambda: len(seen) == count)  # noqa: B023
+            await set_aside(1)
+    async with replica(work):
+        await drained(bus, topic, "g")
+    times, messages = zip(*seen, strict=True)
+    assert [(m.attempt, m.deliveries) for m in messages] == [(1, 1), (2, 1), (3, 1)]
+    assert [
+        (type(m.last_error), str(m.last_error), m.last_error.hopeless) for m in messages[1:]
+    ] == [
+        (EarlierError, "ValueError: not \\udcff yet", False),
+        (EarlierError, "Reject: never", True),
+    ]
+    assert min(times[1] - times[0], times[2] - times[1]) > 0.99
+
+
+@pytest.mark.parametrize("where", ["inside", "outside", "nack"])
+async def test_a_poison_queue_decides_by_a_fresh_call_and_frees_the_key(bus, topic, replica, where):
+    calls = []
+
+    async def work(number: int, message: Message):
+        calls.append(number)
+        if number == 0 and where == "nack":
+            message.nack()
+        elif number == 0:
+            await anyio.sleep_forever()
+
+    chain = [PoisonQueue(f"{topic}.poison", max_attempts=2), Timeout(0.05)]
+    await bus.publish(topic, *numbered(2, keys=1))
+    middlewares = chain[::-1] if where == "outside" else chain
+    async with replica(work, redelivery=SECOND, middlewares=middlewares):
+        await drained(bus, topic, "g")
+    assert calls == [0, 0, 1]
+    [[entry]] = [batch async for batch in bus.history(f"{topic}.poison")]
+    assert entry.metadata["attempts_poisoned"] == "2"
+    assert "EarlierError" not in entry.metadata["reason_poisoned"]
+
+
+@pytest.mark.parametrize("keys", [0, 5000])
+@pytest.mark.parametrize("error", [ValueError(), RetryLater(30)])
+async def test_an_outage_does_not_run_through_the_backlog_and_ends_at_a_success(
+    bus, topic, replica, keys, error
+):
+    tried, handled, broken = set(), set(), True
+
+    async def work(number: int):
+        tried.add(number)
+        if broken:
+            raise error.with_traceback(None)
+        handled.add(number)
+
+    await bus.publish(topic, *numbered(5000, keys=keys))
+    async with replica(work, prefetch=100, redelivery=Backoff(30, 30)) as router:
+        await until(lambda: router.work.state == "stalled")
+        before = len(tried)
+        await until(lambda: len(tried) > before)
+        assert len(tried) < 210
+        assert router.work.state == "stalled"
+        broken = False
+        await until(lambda: len(handled) > 4750, 10)
+        assert router.work.state == "running"
+
+
+async def test_an_open_breaker_hands_nothing_back(bus, topic, replica):
+    async def fail(_: bytes):
+        raise ValueError
+
+    await bus.publish(topic, *numbered(1000))
+    middlewares = [CircuitBreaker(failures=1, reset_after=600)]
+    async with replica(fail, prefetch=50, middlewares=middlewares, redelivery=QUICKLY) as router:
+        await until(lambda: router.work.state == "stalled")
+        assert router.work.stats().received == 50
+
+
+async def test_without_order_a_waiting_message_holds_up_nothing_of_its_key(bus, topic, replica):
+    async def work(number: int):
+        if number == 0:
+            raise ValueError
+
+    await bus.publish(topic, *numbered(100, keys=1))
+    async with replica(work, order_by=None, redelivery=HOUR) as router:
+        await until(lambda: router.work.stats().acked == 99)
+
+
+async def test_an_order_by_that_includes_the_key_is_handed_back_by_it(
+    bus, topic, replica, set_aside
+):
+    async def work(message: Message):
+        if message.key == "k0":
+            raise ValueError
+
+    await bus.publish(topic, *numbered(20, keys=2))
+    async with replica(work, order_by=lambda m: (m.key, "all"), redelivery=HOUR) as router:
+        await set_aside(10)
+        await until(lambda: router.work.stats().acked == 10)
+
+
+async def test_any_other_order_by_keeps_its_messages_in_the_process(bus, topic, replica):
+    async def fail(_: bytes):
+        raise ValueError
+
+    await bus.publish(topic, *numbered(20, keys=2))
+    async with replica(fail, order_by=lambda _: "all", concurrency=2, redelivery=HOUR) as router:
+        await until(lambda: router.work.stats().waiting == 20)
+        assert (await bus.backlog(topic, "g")).set_aside == 0
+
+
+async def test_an_idle_replica_is_woken_when_a_key_is_left_to_it(bus, topic, replica, set_aside):
+    finish, calls = anyio.Event(), []
+
+    async def work(number: int):
+        calls.append(number)
+        await finish.wait()
+
+    async with replica(work) as first:
+        await bus.publish(topic, *numbered(1, keys=1))
+        await until(lambda: calls)
+        async with replica(work) as second:
+            await bus.publish(topic, *numbered(1, 1, keys=1))
+            await set_aside(1)
+            first.work.stop()
+            finish.set()
+            await until(lambda: second.work.stats().acked)
+    assert calls == [0, 1]
