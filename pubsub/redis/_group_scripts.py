@@ -29,7 +29,7 @@ STATE = ("owners", "waiting", "due", "failures", "wake")
 NOBODY = "headrace:waiting"
 ORDERED = ":ordered"  # ends the name of a consumer that keeps keys in order
 ALONE = b"-"  # in place of a lane: the entry's own
-MOST_ENTRIES = 1000
+MOST_ENTRIES = 1000  # in one script; Lua unpacks at most 7,999 values
 
 # A Redis that is out of memory must still be drained.
 _LANES = "#!lua flags=allow-oom\n" + COMMON + f"""
@@ -38,20 +38,8 @@ local NOBODY, ORDERED, MOST = '{NOBODY}', '{ORDERED}', {MOST_ENTRIES}
 local owners, waiting, due, failures, wake = unpack(KEYS, 2)
 local group, me, args = ARGV[1], ARGV[2], cmsgpack.unpack(ARGV[3])
 local now, deleted, made_due, newly_waiting = now_ms(), 0, false, {}
-
--- One command for a list of any length. Replies that are lists are joined, and numbers are added.
-local function for_all(list, ...)
-  local replies, sum = {}, 0
-  for first = 1, #list, MOST do
-    local command = {...}
-    for i = first, math.min(first + MOST - 1, #list) do command[#command + 1] = list[i] end
-    local reply = redis.call(unpack(command))
-    if type(reply) == 'number' then sum = sum + reply
-    elseif first == 1 then replies = reply
-    else for _, value in ipairs(reply) do replies[#replies + 1] = value end end
-  end
-  return replies, sum
-end
+local find = string.find
+local mine = me .. ' '  -- begins the record of a lane that is ours
 
 -- An id in a form that sorts as text.
 local function place_of(id)
@@ -117,20 +105,20 @@ local function schedule(when)
 end
 
 local function free(lanes, when)
+  if #lanes == 0 then return end
+  redis.call('HDEL', owners, unpack(lanes))
+  if redis.call('EXISTS', due) == 0 then return end
   local scores = {}
   for i, lane in ipairs(lanes) do scores[2 * i - 1], scores[2 * i] = when, lane end
-  for_all(lanes, 'HDEL', owners)
-  made_due = select(2, for_all(scores, 'ZADD', due, 'XX', 'CH')) > 0 or made_due
+  made_due = redis.call('ZADD', due, 'XX', 'CH', unpack(scores)) > 0 or made_due
 end
 
 -- Frees the lanes whose last entry is no longer with their owner.
 local function free_abandoned(records)
-  local lanes = {}
   for i = 1, #records, 2 do
     local owner, last = owner_in(records[i + 1])
-    if owner and #pending_of(owner, last, last) == 0 then lanes[#lanes + 1] = records[i] end
+    if owner and #pending_of(owner, last, last) == 0 then free({records[i]}, 0) end
   end
-  free(lanes, 0)
 end
 
 local function is_given(id, lane, consumer)
@@ -138,15 +126,15 @@ local function is_given(id, lane, consumer)
   return owner == consumer and not is_before(last, id)
 end
 
--- Sets aside the keyed entries up to `last` that were read and not asked about, except `asked`.
-local function set_aside_unasked(last, asked)
+-- Sets aside the keyed entries up to `last` that other members have read and not asked about.
+local function set_aside_unasked(last)
   local seen = redis.call('HGET', owners, '') or '0-0'
   if last and not is_before(seen, last) then return end
   for _, member in ipairs(consumers()) do
-    if member.pending > 0 and is_ordered(member.name) then
+    if member.pending > 0 and is_ordered(member.name) and member.name ~= me then
       for _, pending in ipairs(pending_of(member.name, '(' .. seen, last)) do
         local id = pending[1]
-        local lane = not asked[id] and lane_of_key(id)
+        local lane = lane_of_key(id)
         if lane and not is_given(id, lane, member.name)
           and not is_given(id, place_of(id), member.name) then
           set_aside(id, lane, pending[4] - 1)
@@ -178,9 +166,10 @@ end
 """
 
 # Arguments: the most entries to give, the most of one lane, whether a claim goes uncounted, the
-# lease in ms if it is time to look for dead members, and the ids that were read, with their lanes.
+# lease in ms if it is time to look for dead members, the ids that were read, their lanes, and by
+# lane the first of those ids that is past its share.
 FETCH = _LANES + SIZE + """
-local room, share, uncounted, lease, ids, lanes = unpack(args)
+local room, share, uncounted, lease, ids, lanes, surplus = unpack(args)
 local reply = {refused = {}, entries = {}}
 local bytes = 0
 
@@ -231,7 +220,7 @@ local function recover()
     end
   end
   if not due then return end
-  if has_left then set_aside_unasked(nil, {}) end
+  if has_left then set_aside_unasked() end
   schedule(0)
   -- Other programs take entries and remove consumers too, so a sample is checked in any case.
   free_abandoned(has_left and redis.call('HGETALL', owners)
@@ -249,34 +238,40 @@ local function count_skipped(state)
   end
 end
 
--- A lane that begins with '+' has had its share.
-local function admit()
-  local asked, ours, names, closed, given = {}, {}, {}, {}, {}
-  for i, id in ipairs(ids) do
-    asked[id], names[i] = true, lane_named(string.match(lanes[i], '^%+?(.*)'), id)
+-- Entries are taken from a member oldest first, so the first that has a lane speaks for the rest.
+local function lost_since_read()
+  local first, lost = 1, {}
+  while first < #ids and lanes[first] == '' do first = first + 1 end
+  if #pending_of(me, ids[first], ids[first]) == 0 then
+    for _, id in ipairs(ids) do lost[id] = #pending_of(me, id, id) == 0 end
   end
-  set_aside_unasked(ids[#ids], asked)
+  return lost
+end
+
+local function admit()
+  set_aside_unasked(ids[#ids])
   schedule(now)
-  for _, pending in ipairs(pending_of(me, ids[1], ids[#ids])) do ours[pending[1]] = pending[4] end
-  local records, scores = for_all(names, 'HMGET', owners), for_all(names, 'ZMSCORE', due)
-  for i, id in ipairs(ids) do
-    local lane = names[i]
-    if not ours[id] then
+  local lost, names, closed, given, count = lost_since_read(), {}, {}, {}, 0
+  for i = 1, #ids do names[i] = lane_named(lanes[i], ids[i]) end
+  local records = redis.call('HMGET', owners, unpack(names))
+  local scores = redis.call('EXISTS', due) == 1 and redis.call('ZMSCORE', due, unpack(names)) or {}
+  for i = 1, #ids do
+    local id, lane, record = ids[i], names[i], records[i]
+    if lost[id] then
       table.insert(reply.refused, id)
-    elseif room == 0 or closed[lane] or scores[i] or string.sub(lanes[i], 1, 1) == '+'
-      or (records[i] and owner_in(records[i]) ~= me) then
+    elseif room == 0 or closed[lane] or scores[i] or surplus[lane] == id
+      or (record and find(record, mine, 1, true) ~= 1) then
       closed[lane] = true
-      set_aside(id, lane, ours[id] - 1)
+      set_aside(id, lane, 0)
       table.insert(reply.refused, id)
     else
       room = room - 1
       if lanes[i] ~= '' then
-        local n = #given
-        given[n + 1], given[n + 2] = lane, me .. ' ' .. id
+        given[count + 1], given[count + 2], count = lane, mine .. id, count + 2
       end
     end
   end
-  for_all(given, 'HSET', owners)
+  if count > 0 then redis.call('HSET', owners, unpack(given)) end
   schedule(now)
 end
 
@@ -299,8 +294,8 @@ local function give_run(lane, length, any_failed)
       redis.call('HDEL', failures, id)
     end
   end
-  for_all(taken, 'ZREM', waiting)
-  if last then redis.call('HSET', owners, lane, me .. ' ' .. last) end
+  if #taken > 0 then redis.call('ZREM', waiting, unpack(taken)) end
+  if last then redis.call('HSET', owners, lane, mine .. last) end
   if #taken == #members then
     redis.call('ZREM', due, lane)
   else
@@ -349,17 +344,19 @@ return cmsgpack.pack(reply)
 ACK = _LANES + """
 local ids, lanes, failed = unpack(args)
 local acked, finished, lost = {}, {}, {}
-for i, id in ipairs(ids) do lanes[i] = lane_named(lanes[i], id) end
-for i, record in ipairs((for_all(lanes, 'HMGET', owners))) do
-  local id, is_last = ids[i], record == me .. ' ' .. ids[i]
-  if is_last or #pending_of(me, id, id) > 0 then
+for i = 1, #ids do lanes[i] = lane_named(lanes[i], ids[i]) end
+for i, record in ipairs(redis.call('HMGET', owners, unpack(lanes))) do
+  local id = ids[i]
+  local last = record and find(record, mine, 1, true) == 1 and string.sub(record, #mine + 1)
+  if last == id then
+    acked[#acked + 1], finished[#finished + 1] = id, lanes[i]
+  elseif (last and is_before(id, last)) or #pending_of(me, id, id) > 0 then
     acked[#acked + 1] = id
   elseif #redis.call('XPENDING', stream, group, id, id, 1) > 0 then
     lost[id] = true
   end
-  if is_last then finished[#finished + 1] = lanes[i] end
 end
-for_all(acked, 'XACK', stream, group)
+if #acked > 0 then redis.call('XACK', stream, group, unpack(acked)) end
 for _, id in ipairs(failed) do
   if not lost[id] then redis.call('HDEL', failures, id) end
 end
@@ -381,9 +378,9 @@ for _, item in ipairs(args) do
       local id, deliveries, given_in, new_last = unpack(entry)
       if #pending_of(me, id, id) > 0 then set_aside(id, lane, deliveries - 1) end
       given_in = lane_named(given_in, id)
-      if redis.call('HGET', owners, given_in) == me .. ' ' .. id then
+      if redis.call('HGET', owners, given_in) == mine .. id then
         if new_last == '' then free({given_in}, given_in == lane and when or now)
-        else redis.call('HSET', owners, given_in, me .. ' ' .. new_last) end
+        else redis.call('HSET', owners, given_in, mine .. new_last) end
       end
     end
     schedule(when)
@@ -415,10 +412,10 @@ end
 if due then
   for lane in pairs(broken) do
     if lasts[lane] and owner_in(redis.call('HGET', owners, lane)) == me then
-      redis.call('HSET', owners, lane, me .. ' ' .. lasts[lane])
+      redis.call('HSET', owners, lane, mine .. lasts[lane])
     end
   end
-  set_aside_unasked(nil, {})
+  set_aside_unasked()
   schedule(0)
   free_abandoned(redis.call('HGETALL', owners))
   finish()

@@ -130,7 +130,7 @@ class GroupMember(Reader):
             lanes = {message.receipt: self._lane_of(message) for message in read}
             arguments = (
                 *(limit, share, lease.attributes_crashes, recovers and int(lease.seconds * 1000)),
-                *(list(lanes), _marking_surplus(lanes, lease.lanes, share)),
+                *(list(lanes), list(lanes.values()), _surplus(lanes, lease.lanes, share)),
             )
             reply = msgpack.unpackb(await self._group.run(scripts.FETCH, arguments), raw=True)
             for entry_id in reply[b"refused"]:
@@ -228,17 +228,17 @@ class GroupMember(Reader):
             self._log.warning("the stream or the group was deleted, and has been made again")
 
 
-def _marking_surplus(new: dict[bytes, bytes], held: dict[bytes, bytes], share: int) -> list[bytes]:
-    """The new entries' lanes, with a mark on each entry that is past its lane's share."""
-    lanes, counts = list(new.values()), Counter(held.values())
-    counts.update(lanes)
+def _surplus(new: dict[bytes, bytes], held: dict[bytes, bytes], share: int) -> dict[bytes, bytes]:
+    """For each lane that would pass its share, the first of the new entries that is too many."""
+    counts, firsts = Counter(held.values()), {}
+    counts.update(new.values())
     del counts[b""], counts[scripts.ALONE]
     if max(counts.values(), default=0) > share:
-        for index, lane in reversed(list(enumerate(lanes))):
+        for entry_id, lane in reversed(new.items()):
             if counts[lane] > share:
                 counts[lane] -= 1
-                lanes[index] = b"+" + lane
-    return lanes
+                firsts[lane] = entry_id
+    return firsts
 
 
 def is_forbidden(error: RefusedError) -> bool:
