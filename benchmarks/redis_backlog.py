@@ -16,11 +16,13 @@ _BYTES_PER_FILL = 16 * 2**20
 # Redis fills a stream by itself several times faster than a client could.
 _FILL = """
 local first, last, payload, keys = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
+local hot_every = tonumber(ARGV[5])
 math.randomseed(first)
 for number = first, last do
   local uuid = string.format('00000000-0000-4000-8000-%012d', number)
   local entry = {'_watermill_message_uuid', uuid, 'metadata', '', 'payload', payload}
   if keys > 0 then entry[7], entry[8] = 'key', 'customer-' .. math.random(keys) end
+  if hot_every > 0 and number % hot_every == 0 then entry[8] = 'hot' end
   redis.call('XADD', KEYS[1], '*', unpack(entry))
 end
 """
@@ -40,22 +42,33 @@ class RedisBacklog:
         self._relay = relay
         self._unfinished: list[tuple[str, bytes]] = []
 
-    def add(self, count: int, payload: bytes = PAYLOAD, *, keys: int = 0) -> None:
-        """Append entries in Watermill's format to every stream, with one of `keys` at random."""
+    def add(
+        self, count: int, payload: bytes = PAYLOAD, *, keys: int = 0, hot_every: int = 0
+    ) -> None:
+        """Append entries in Watermill's format to every stream, with one of `keys` at random.
+
+        With `hot_every`, every so many has the key "hot" instead.
+        """
         step = _BYTES_PER_FILL // len(payload)
         for topic in self._topics:
             end = (start := self._client.xlen(topic)) + count
             for first in range(start, end, step):
-                self._client.eval(_FILL, 1, topic, first, min(first + step, end) - 1, payload, keys)
+                last = min(first + step, end) - 1
+                self._client.eval(_FILL, 1, topic, first, last, payload, keys, hot_every)
 
     def rewind(self) -> None:
         client = self._client
-        client.delete(OUTPUT)
+        client.delete(OUTPUT, *client.keys("headrace:keys:*"))
         for topic in self._topics:
             client.xgroup_destroy(topic, self._group)
             client.xgroup_create(topic, self._group, id="0")
         self.size = sum(map(client.xlen, self._topics))
         self._unfinished = [(t, client.xrevrange(t, count=1)[0][0]) for t in self._topics]
+
+    def server_seconds(self) -> float:
+        """The CPU time that Redis has used."""
+        cpu = self._client.info("cpu")
+        return cpu["used_cpu_user"] + cpu["used_cpu_sys"]
 
     def begun(self) -> bool:
         [group] = self._client.xinfo_groups(self._topics[0])

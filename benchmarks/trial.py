@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -51,11 +51,12 @@ class Cost:
         return f"{self.seconds:.2f} s, {self.peak:.1f} MiB"
 
 
-def throughput(contender: Contender, backlog: Backlog) -> float:
+def throughput(contender: Contender, backlog: Backlog, replicas: int = 1) -> float:
     """Messages a second from first delivery to last ack, which leaves everyone's start-up out."""
     backlog.rewind()
-    with running(contender) as process:
-        seconds = _time_to_drain(backlog, process)
+    with ExitStack() as stack:
+        processes = [stack.enter_context(running(contender)) for _ in range(replicas)]
+        seconds = _time_to_drain(backlog, processes[0])
     if seconds < _SHORTEST:
         print(f"  the next trial lasted only {seconds:.2f} s: enlarge its backlog", file=sys.stderr)
     return backlog.size / seconds
@@ -66,9 +67,13 @@ def cost(contender: Contender, backlog: Backlog) -> Cost:
     backlog.rewind()
     with running(contender) as process:
         seconds = _time_to_drain(backlog, process)
-        # Not getrusage: a child's figure there starts from its parent's.
-        status = Path(f"/proc/{process.pid}/status").read_text()
-    return Cost(seconds, int(status.partition("VmHWM:")[2].split()[0]) / 1024)
+        return Cost(seconds, peak_memory(process.pid))
+
+
+def peak_memory(pid: int | None) -> float:
+    """In MiB. Not from getrusage, where a child's figure starts from its parent's."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def reported(measure: Callable[[], Awaitable[T]]) -> T:

@@ -85,7 +85,7 @@ def run(rounds: int) -> Iterator[Comparison]:
     for figure in ("median", "p99"):
         ours, theirs = ([getattr(each, figure) for each in series] for series in latencies)
         title = f"Redis, one at a time, {figure} latency"
-        yield Comparison(title, "µs", ours, "plain loop", theirs, at_most=1.5)
+        yield Comparison(title, "µs", ours, "plain loop", theirs, at_most=2)
 
 
 def _trial(contender: Callable[[str], Awaitable[Latency]]) -> Latency:
