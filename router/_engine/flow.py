@@ -102,15 +102,19 @@ class Flow:
 
     async def fill(self) -> None:
         """Keep the window filled. Returns if the source ends and all it gave is done with."""
+        was_filled = False
         while True:
+            if was_filled and self.window.over_half and self._has_idle_worker():
+                self.redelivery.make_room()
             if limit := 0 if self.paused else self.window.room(self._lanes.runnable):
                 # In an outage, room for one more to be tried is no recovery.
-                if not (self.redelivery.in_outage and self.window.held > self.window.capacity / 2):
+                if not (self.redelivery.in_outage and self.window.over_half):
                     self._set_stalled(False)
                 if (fetched := await self.broker.fetch(limit)) is None:
                     break
+                count, was_filled = self._admit(fetched), self.window.full
                 # Under a backlog the calls overlap the next fetch. Otherwise it would delay them.
-                if self._admit(fetched) < _SMALL_BATCH:
+                if count < _SMALL_BATCH:
                     await anyio.lowlevel.checkpoint()
                 del fetched  # or it would outlive its commit while the next fetch waits
             elif self.window.full and not self.paused:
@@ -274,8 +278,6 @@ class Flow:
 
     async def _watch_for_stall(self) -> None:
         window, acked = self.window, self.acked
-        if self._has_idle_worker():
-            self.redelivery.make_room()
         with anyio.move_on_after(_STALL_AFTER):
             await self._changed.until(lambda: self.acked != acked or not window.full)
             return

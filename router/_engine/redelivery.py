@@ -1,7 +1,7 @@
 """The wait between a message's attempts: how long it is, and where it is spent.
 
 A short wait is spent in memory, with the message's keys blocked. If the backend can take keys back,
-a long one is spent there, and so is any wait that leaves the window full and a worker idle.
+a long one is spent there, and so is any wait that crowds the window while a worker is idle.
 
 Handing back makes room for new messages, so in an outage it would run through the whole backlog.
 Once a window's worth of different messages have failed with no success between, messages therefore
@@ -112,7 +112,7 @@ class Redelivery:
             self._resume(held)
 
     def make_room(self) -> bool:
-        """Hand back what only waits, since the window is full. Returns whether that cures it."""
+        """Hand back what only waits, since the window is crowded. Returns whether that cures it."""
         if self._on_leaving is None:
             return False
         waits = [(held, wait) for held, wait in self._waits.items() if wait.timer is not None]

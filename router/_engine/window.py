@@ -46,6 +46,11 @@ class Window:
         """How many messages fit in all, at their present size."""
         return min(self._cap, MAX_BYTES // self._message_size + 1)
 
+    @property
+    def over_half(self) -> bool:
+        """Whether the held messages take more than half of the capacity."""
+        return self.held > self.capacity / 2
+
     def key_share(self) -> int:
         """How many messages one key may have here, so that each worker can have a key."""
         return max(self.capacity // self.concurrency, 1)

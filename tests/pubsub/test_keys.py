@@ -131,6 +131,19 @@ async def test_a_failing_key_holds_up_no_other_and_drains_in_order(
     assert in_order(calls)
 
 
+async def test_a_short_wait_that_nearly_fills_the_window_makes_room(bus, topic, replica):
+    async def work(number: int, message: Message):
+        if message.key == "k0":
+            errors.append(message.last_error)
+            raise ValueError
+
+    errors = []
+    await bus.publish(topic, *numbered(98, keys=1), *numbered(500))
+    async with replica(work, prefetch=100, redelivery=Backoff(0.5, 0.5)):
+        await until(lambda: len(errors) > 1)
+    assert isinstance(errors[1], EarlierError)
+
+
 async def test_a_call_that_hangs_holds_up_no_other_key(bus, topic, replica):
     calls, go_on = [], anyio.Event()
 
@@ -262,7 +275,7 @@ async def test_an_outage_does_not_run_through_the_backlog_and_ends_at_a_success(
         assert router.work.state == "stalled"
         broken = False
         await until(lambda: len(handled) > 4750, 10)
-        assert router.work.state == "running"
+        assert (router.work.state, router.work.stats().waiting < 50) == ("running", True)
 
 
 async def test_an_open_breaker_hands_nothing_back(bus, topic, replica):
