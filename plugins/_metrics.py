@@ -40,6 +40,10 @@ class Metrics:
         self.queue_length = gauge(
             "headrace_queue_length", "Messages that the group has yet to ack."
         )
+        self.queue_set_aside = gauge(
+            "headrace_queue_set_aside",
+            "Messages that wait in the broker for their key's turn or for another attempt.",
+        )
         self.queue_age = gauge(
             "headrace_queue_oldest_age_seconds",
             "The age of the oldest message that the group has yet to ack.",

@@ -207,9 +207,11 @@ class _Recorder(Observer):
             self._remove_gauges(handler.name)  # No figure is better than a stale one.
         else:
             self._metrics.queue_length.labels(handler.name).set(backlog.waiting + backlog.pending)
+            self._metrics.queue_set_aside.labels(handler.name).set(backlog.set_aside)
             self._metrics.queue_age.labels(handler.name).set(backlog.oldest_age or 0.0)
 
     def _remove_gauges(self, name: str, *others: Gauge) -> None:
-        for gauge in (self._metrics.queue_length, self._metrics.queue_age, *others):
+        metrics = self._metrics
+        for gauge in (metrics.queue_length, metrics.queue_set_aside, metrics.queue_age, *others):
             with suppress(KeyError):
                 gauge.remove(name)

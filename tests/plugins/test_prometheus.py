@@ -10,7 +10,7 @@ import yaml
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from headrace import HeadraceError, Router
+from headrace import HeadraceError, RetryLater, Router
 from headrace.middlewares import PoisonQueue, Retry
 from headrace.plugins import Prometheus
 from headrace.pubsub import from_url
@@ -94,6 +94,19 @@ async def test_the_queue_and_the_running_calls_are_shown(service):
         await scraper.reaches("headrace_queue_length", 0)
         assert await scraper.value("headrace_calls_running") == 0
         assert await scraper.value("headrace_queue_time_seconds_sum") >= 5 * 0.02
+
+
+async def test_messages_that_wait_in_the_broker_are_shown(service):
+    async def put_off(message):
+        raise RetryLater(3600)
+
+    scraper = Scraper(service.router)
+    service.add(put_off)
+    await service.send(*"abc")
+    async with service.router:
+        await scraper.reaches("headrace_queue_set_aside", 3)
+        assert await scraper.value("headrace_queue_length") == 3
+        assert await scraper.value("headrace_handler_blocked") == 0
 
 
 async def test_a_blocked_loop_shows_as_lag(service):

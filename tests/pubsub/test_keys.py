@@ -23,7 +23,7 @@ SECOND = Backoff(1, 1, jitter=0)
 @pytest.fixture(params=["memory", "redis"])
 async def bus(request, logs):
     if request.param == "memory":
-        bus = from_url("memory://", capacity=100_000)
+        bus = from_url("memory://", capacity=200_000)
     else:
         bus = from_url(request.getfixturevalue("redis_url"))
     async with bus:
@@ -182,25 +182,25 @@ async def test_a_key_whose_output_is_refused_stays_but_holds_up_no_other(bus, to
     assert {type(error) for error in errors if error} == {PublishError}
 
 
-@pytest.mark.parametrize("keys", [0, 3000])
+@pytest.mark.parametrize(("count", "keys"), [(3000, 3000), (100_000, 0)])
 async def test_planned_waits_take_no_room_and_a_restart_keeps_them(
-    bus, topic, replica, set_aside, keys
+    bus, topic, replica, set_aside, count, keys
 ):
     calls = Counter()
 
     async def work(number: int):
         calls[number] += 1
-        if number < 3000:
+        if number < count:
             raise RetryLater(3600)
 
-    await bus.publish(topic, *numbered(3000, keys=keys))
-    for number in (3000, 3001):
+    await bus.publish(topic, *numbered(count, keys=keys))
+    for number in (count, count + 1):
         async with replica(work) as router:
             await bus.publish(topic, Message(str(number)))
-            await until(lambda: calls[number])  # noqa: B023
-            await set_aside(3000)
+            await until(lambda: calls[number], 120)  # noqa: B023
+            await set_aside(count)
             assert (router.work.state, router.work.stats().waiting) == ("running", 0)
-    assert calls == Counter(range(3002))
+    assert calls == Counter(range(count + 2))
 
 
 async def test_the_attempt_the_error_and_the_due_time_pass_to_another_replica(
