@@ -40,6 +40,7 @@ _MARKED = {
         "pubsub/telegram/test_crashes.py",
         "pubsub/telegram/test_faults.py",
         "pubsub/telegram/test_handlers.py",
+        "pubsub/test_keys.py",
         "router/test_lifecycle_model.py",
         "router/test_processes.py",
         "test_memory_bounds.py",
