@@ -68,10 +68,11 @@ end
 """
 
 # ARGV: four values for each entry. Returns how many were stored, and the error that ended it.
+# If none was, the script fails with that error, so that a READONLY is seen for what it is.
 PUBLISH = _ADD_ENTRY + """
 for i = 1, #ARGV, 4 do
   local reply = add_entry(KEYS[1], unpack(ARGV, i, i + 3))
-  if type(reply) == 'table' then return {(i - 1) / 4, reply.err} end
+  if type(reply) == 'table' then return i == 1 and reply or {(i - 1) / 4, reply.err} end
 end
 return {#ARGV / 4, ''}
 """

@@ -3,40 +3,25 @@
 import asyncio
 import hashlib
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import count, takewhile
+from time import monotonic
 from typing import Any
 
-from redis.exceptions import (
-    AskError,
-    AuthenticationError,
-    ClusterCrossSlotError,
-    MovedError,
-    NoScriptError,
-    RedisError,
-    ResponseError,
-)
+from redis.asyncio import SentinelConnectionPool
+from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
 from headrace import BrokerError
 from headrace.pubsub._connections import PerLoop
 from headrace.pubsub.redis._node import Argument, Command, Enough, Node
-from headrace.pubsub.redis._settings import Client, address_of, pools_of
+from headrace.pubsub.redis._refusals import RefusedError, is_from_replica, is_redirection, text_of
+from headrace.pubsub.redis._sentinel import SentinelTopology
+from headrace.pubsub.redis._settings import Client, address_of, pools_of, remap_of
 from headrace.pubsub.redis._topology import Topology
 
 __all__ = ["Argument", "RefusedError", "Server", "entries_of"]
 
-_CROSS_SLOT = "on a cluster, topics used in one step need one hash tag, as in {a} and {a}.out"
-
-
-class RefusedError(BrokerError):
-    """Redis answered a command with an error.
-
-    Attributes:
-        reply: The error's text.
-    """
-
-    def __init__(self, address: str, reply: str) -> None:
-        super().__init__(f"Redis at {address} refused a command: {reply}")
-        self.reply = reply
+_MIGRATION_POLL = 0.05
 
 
 class Server:
@@ -52,7 +37,13 @@ class Server:
         self.address = ",".join(map(address_of, pools))
         self.database = (self.address, int(pools[0].connection_kwargs.get("db", 0)))
         self.closed = False
-        self.topologies = PerLoop("Redis", lambda: Topology(pools), Topology.aclose)
+        self.topologies: PerLoop[Topology | SentinelTopology] = PerLoop(
+            "Redis",
+            partial(SentinelTopology, pools[0])
+            if isinstance(pools[0], SentinelConnectionPool) and pools[0].is_master
+            else partial(Topology, pools, remap_of(url_or_client)),
+            lambda topology: topology.aclose(),
+        )
         self._timeout = timeout
 
     async def call(self, *command: Argument, at: str | Node, blocks_for: float = 0.0) -> Any:
@@ -70,16 +61,20 @@ class Server:
         at: str | Node,
         blocks_for: float = 0.0,
     ) -> list[Any]:
-        """As `call`, for commands that share a round trip. See `Node.send`."""
+        """As `call`, for commands that share a round trip.
+
+        The replies end early at one that is `enough`, though every command may have been run. With
+        `enough`, a refusal of any command but the first ends them too, and is not raised.
+        """
         if self.closed:
             raise BrokerError("this RedisPubSub is closed: make a new one", permanent=True)
         topology, node = self.topologies.get(), None
         try:
             async with asyncio.timeout(self._timeout + blocks_for):
                 node = at if isinstance(at, Node) else await topology.node_for(at)
-                return await _send(topology, node, commands, enough, blocks_for > 0)
+                return await self._send(topology, node, commands, enough, blocks_for > 0)
         except ResponseError as error:
-            raise RefusedError(self.address, _reply_of(error)) from None
+            raise RefusedError(self.address, text_of(error)) from None
         except AuthenticationError:
             reason = "refused the login: check the user name and password"
         except TimeoutError:
@@ -88,7 +83,7 @@ class Server:
             reason = f"cannot be reached: {error}"
         topology.invalidate()
         if node is not None:
-            await node.drop_idle()
+            await node.reconnect()
         raise BrokerError(f"Redis at {self.address} {reason}")
 
     async def run(self, script: str, keys: Sequence[str], *arguments: Argument) -> Any:
@@ -97,7 +92,7 @@ class Server:
         try:
             return await self.call("EVALSHA", sha, len(keys), *keys, *arguments, at=keys[0])
         except RefusedError as error:
-            if error.reply != "NOSCRIPT":
+            if not error.reply.startswith("NOSCRIPT"):
                 raise
         return await self.call("EVAL", script, len(keys), *keys, *arguments, at=keys[0])
 
@@ -106,19 +101,40 @@ class Server:
         self.closed = True
         await self.topologies.aclose()
 
-
-async def _send(
-    topology: Topology, node: Node, commands: Sequence[Command], enough: Enough | None, blocks: bool
-) -> list[Any]:
-    try:
-        return await node.send(commands, enough, blocking=blocks)
-    except AskError as redirect:  # It has not been carried out, so it is safe to send again.
-        node = topology.member(redirect.host, redirect.port)
-        if not isinstance(redirect, MovedError):
-            asked = [step for command in commands for step in (("ASKING",), command)]
-            return (await node.send(asked, blocking=blocks))[1::2]
-    topology.invalidate()
-    return await node.send(commands, enough, blocking=blocks)
+    async def _send(
+        self,
+        topology: Topology | SentinelTopology,
+        node: Node,
+        commands: Sequence[Command],
+        enough: Enough | None,
+        blocking: bool,
+    ) -> list[Any]:
+        """Send the commands again only if Redis says of each that it was not carried out."""
+        asking, give_up_at = False, monotonic() + 0.8 * self._timeout
+        for attempt in count():
+            replies = await node.send(commands, enough, blocking=blocking, asking=asking)
+            refusals = [text_of(reply) for reply in replies if isinstance(reply, ResponseError)]
+            if not refusals:
+                break
+            if any(map(is_from_replica, refusals)):
+                await node.reconnect()  # Its address may lead to a new primary by now.
+                topology.invalidate()
+                repeat = not attempt and all(text.startswith("READONLY ") for text in refusals)
+            else:
+                repeat = all(map(is_redirection, refusals)) and monotonic() < give_up_at
+            code, _, detail = refusals[0].partition(" ")
+            if code in ("MOVED", "CLUSTERDOWN"):
+                topology.invalidate()
+            if not repeat or len(refusals) < len(commands):
+                if enough is None or isinstance(replies[0], ResponseError):
+                    raise RefusedError(self.address, refusals[0])
+                return list(takewhile(lambda reply: not isinstance(reply, ResponseError), replies))
+            if code in ("MOVED", "ASK") and isinstance(topology, Topology):
+                host, _, port = detail.partition(" ")[2].rpartition(":")
+                node, asking = topology.member(host, int(port)), code == "ASK"
+            if attempt > 1:
+                await asyncio.sleep(_MIGRATION_POLL)
+        return replies
 
 
 def entries_of(reply: Any) -> list[tuple[bytes, list[bytes]]]:
@@ -127,14 +143,6 @@ def entries_of(reply: Any) -> list[tuple[bytes, list[bytes]]]:
         return []
     [(_, entries)] = reply.items() if isinstance(reply, dict) else reply
     return list(entries)
-
-
-def _reply_of(error: ResponseError) -> str:
-    if isinstance(error, NoScriptError):
-        return "NOSCRIPT"
-    if isinstance(error, ClusterCrossSlotError):
-        return _CROSS_SLOT
-    return str(error).partition(", with args")[0]  # The arguments may be a login.
 
 
 @lru_cache(maxsize=256)

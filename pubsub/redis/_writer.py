@@ -9,7 +9,8 @@ from headrace.pubsub.redis import _scripts, _wire
 from headrace.pubsub.redis._server import Server
 
 # A script stops the whole server while it runs, so each call is kept to a few milliseconds.
-_BATCH_ENTRIES = 1000
+# An entry takes four arguments, and ElastiCache Serverless refuses a command with over 3,999.
+_BATCH_ENTRIES = 998
 _BATCH_BYTES = 4 * 1024 * 1024
 
 _Part = tuple[list[_wire.Entry], float]
