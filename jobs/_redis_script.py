@@ -1,13 +1,19 @@
 """Every step of a job's life, as one Lua script that takes many steps a call.
 
-KEYS[1] is the queue's prefix, whose hash tag keeps all its keys in one slot. ARGV is keep_for in
-milliseconds, then five values for each step: its name, a job id and three arguments. The keys are
-listed in docs/jobs.md; a change to them needs a new version in the prefix.
+KEYS[1] is the queue's prefix, whose hash tag keeps all its keys in one slot. Then come the keys in
+`QUEUE_KEYS`, and those of the steps' jobs. ARGV is keep_for in milliseconds, then five values for
+each step: its name, a job id and three arguments. The keys are listed in docs/jobs.md; a change to
+them needs a new version in the prefix.
+
+The caller cannot name the tallies and the overdue jobs, which depend on Redis's clock. That is safe
+because no key has the prefix as its name: while a slot is migrated, both nodes answer TRYAGAIN to a
+command of several keys that lacks one, so the script never sees half a queue.
 """
 
 from headrace.jobs._store import BUCKET_SECONDS, BUCKETS, NEVER_RAN, WORKER_DIED
 
 EVENTS_KEPT = 1000
+QUEUE_KEYS = ("queued", "running", "meta", "deadlines", "changes", "interrupts")
 
 STEPS = (
     f"""
@@ -16,8 +22,7 @@ local WORKER_DIED, NEVER_RAN = '{WORKER_DIED}', '{NEVER_RAN}'
 """
     """
 local prefix, keep_for = KEYS[1], ARGV[1]
-local queued, running, meta = prefix .. 'queued', prefix .. 'running', prefix .. 'meta'
-local deadlines = prefix .. 'deadlines'
+local queued, running, meta, deadlines = unpack(KEYS, 2, 5)
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local FINAL = {done = true, failed = true, cancelled = true, expired = true}

@@ -14,11 +14,12 @@ import anyio
 from headrace import BrokerError
 from headrace.backend import Merger, retry
 from headrace.jobs._errors import IntakePaused
-from headrace.jobs._redis_script import EVENTS_KEPT, STEPS
+from headrace.jobs._redis_script import EVENTS_KEPT, QUEUE_KEYS, STEPS
 from headrace.jobs._store import Outcome, Record, Tally
 from headrace.pubsub.redis import RedisPubSub
 
 Argument = bytes | str | int
+_Step = tuple[str, bytes, Argument, Argument, Argument]
 
 _FORMAT_VERSION = 1
 _STEPS_PER_CALL = 200
@@ -106,8 +107,11 @@ class RedisStore:
     ) -> Awaitable[Any]:
         return self._merger.call(self._prefix, (name, _raw(job_id), a, b, c))
 
-    async def _send(self, prefix: str, steps: list[tuple[Argument, ...]]) -> Any:
-        return await self._redis.run_script(STEPS, [prefix], self._keep_for, *chain(*steps))
+    async def _send(self, prefix: str, steps: list[_Step]) -> Any:
+        # An id that is not UTF-8 is declared under a near name, which is in the same slot.
+        jobs = dict.fromkeys(f"job:{step[1].decode(errors='replace')}" for step in steps if step[1])
+        keys = [prefix + name for name in ("", *QUEUE_KEYS, *jobs)]
+        return await self._redis.run_script(STEPS, keys, self._keep_for, *chain(*steps))
 
     async def _listen(self, stream: str, callback: Callable[[str | None], None]) -> None:
         """Follow a stream of job ids. Redis's pub/sub would drop those sent during a reconnect."""
