@@ -72,12 +72,12 @@ class LocalBudget:
 class RedisBudget:
     """A budget for every process that uses the same name, timed by Redis's clock."""
 
-    def __init__(self, pace: Pace, redis: SharedRedis, name: str) -> None:
-        self._redis = redis
+    def __init__(self, pace: Pace, url_or_client: object, name: str) -> None:
         self._key = f"headrace:throttle:v1:{name}"
+        self.redis = SharedRedis(url_or_client, "Throttle", self._key)
         self._pace = math.ceil(pace.interval * _MICROSECONDS), int(pace.slack * _MICROSECONDS)
 
     async def take(self, priority: int, context: HandlerContext) -> float:
         """As `LocalBudget.take`, but giving way to a higher priority that waits anywhere."""
-        wait = await self._redis.run(context, _TAKE, self._key, *self._pace, priority)
+        wait = await self.redis.run(context, _TAKE, self._key, *self._pace, priority)
         return wait / _MICROSECONDS

@@ -21,7 +21,6 @@ from headrace.lowlevel import (
 )
 from headrace.middlewares._attempts import stop_if_withdrawn
 from headrace.middlewares._ledgers import Claim, LocalLedger, RedisLedger
-from headrace.middlewares._shared_redis import SharedRedis
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -53,11 +52,7 @@ class Deduplicate:
         if key is not None:
             check_callable("key", key, "message")
         self._key = key or (lambda message: message.uuid)
-        self._ledger = (
-            LocalLedger(ttl)
-            if redis is None
-            else RedisLedger(ttl, SharedRedis(redis, "Deduplicate"))
-        )
+        self._ledger = LocalLedger(ttl) if redis is None else RedisLedger(ttl, redis)
         self._in_flight: dict[str, Message] = {}
         self._entered: dict[int, AbstractAsyncContextManager[None]] = {}
 

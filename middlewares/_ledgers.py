@@ -79,8 +79,8 @@ class LocalLedger:
 class RedisLedger:
     """A claim is a lease, so that one whose process has died passes to another."""
 
-    def __init__(self, ttl: float, redis: SharedRedis) -> None:
-        self._redis = redis
+    def __init__(self, ttl: float, url_or_client: object) -> None:
+        self._redis = SharedRedis(url_or_client, "Deduplicate", _name("0" * 32))
         self._ttl_ms = math.ceil(ttl * 1000)
         self._token = secrets.token_hex(8)
         self._held: set[str] = set()

@@ -7,19 +7,32 @@ from headrace import BrokerError, RetryLater
 from headrace.backend import retry
 from headrace.lowlevel import HandlerContext
 
+# These are faults of configuration, which no wait would mend.
+_REFUSALS = ("refused the login", "NOPERM")
+
 
 class SharedRedis:
-    """Runs scripts that are safe to repeat. Its connections go when the last user leaves."""
+    """Runs scripts that are safe to repeat. Its connections go when the last user leaves.
 
-    def __init__(self, url_or_client: Any, owner: str) -> None:
+    Entering it raises `BrokerError` if Redis refuses the login, or a script on `sample_key`.
+    """
+
+    def __init__(self, url_or_client: Any, owner: str, sample_key: str) -> None:
         from headrace.pubsub.redis import RedisPubSub  # only now, since it needs its extra
 
         self._connect = partial(RedisPubSub, url_or_client)
         self._redis = self._connect()
         self._owner = owner
+        self._sample_key = sample_key
         self._users = 0
 
     async def __aenter__(self) -> None:
+        async with self._connect() as trial:
+            try:
+                await trial.run_script("return 0", [self._sample_key])
+            except BrokerError as error:
+                if any(sign in str(error) for sign in _REFUSALS):
+                    raise BrokerError(f"{self._owner}: {error}", permanent=True) from None
         self._users += 1
 
     async def __aexit__(self, *exc_info: object) -> None:

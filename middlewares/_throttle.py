@@ -22,7 +22,6 @@ from headrace.lowlevel import (
 )
 from headrace.middlewares._attempts import stop_if_withdrawn
 from headrace.middlewares._budgets import LocalBudget, Pace, RedisBudget
-from headrace.middlewares._shared_redis import SharedRedis
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -49,9 +48,9 @@ class Throttle:
     ) -> None:
         pace = Pace(check_count("count", count), check_seconds("per", per))
         name = f"{count}/{per:g}s" if name is None else check_name("name", name)
-        shared = None if redis is None else SharedRedis(redis, "Throttle")
-        self._connection = shared or nullcontext()
-        self._budget = LocalBudget(pace) if shared is None else RedisBudget(pace, shared, name)
+        shared = None if redis is None else RedisBudget(pace, redis, name)
+        self._connection = nullcontext() if shared is None else shared.redis
+        self._budget = shared or LocalBudget(pace)
         self._waiters: list[tuple[int, int, Notifier]] = []
         self._arrivals = itertools.count()
         self._priority = 0
