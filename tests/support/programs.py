@@ -41,6 +41,17 @@ def provide(program: str, *, debian: str, conda: str) -> str:
         return path
 
 
+def provide_release(program: str, version: str) -> str:
+    """The path of `program` in one release of the conda-forge package that has its name."""
+    with locked_cache() as cache:
+        prefix = cache / f"{program}-{version}"
+        if not (path := prefix / "bin" / program).exists():
+            if not (installer := next(_conda_installers(f"{program}={version}", prefix), None)):
+                raise BrokerUnavailable(f"{program} {version} needs micromamba or conda")
+            fetch(*installer)
+        return str(path)
+
+
 def fetch(*command: str | Path, **environment: str) -> None:
     """Run a command that downloads something. If it fails, the broker is unavailable."""
     result = subprocess.run(
@@ -60,6 +71,10 @@ def _installers(debian: str, conda: str, prefix: Path) -> Iterator[list[str]]:
     if os.geteuid() == 0 and shutil.which("apt-get"):
         yield ["apt-get", "update"]
         yield ["apt-get", "install", "--yes", "--no-install-recommends", debian]
+    yield from _conda_installers(conda, prefix)
+
+
+def _conda_installers(conda: str, prefix: Path) -> Iterator[list[str]]:
     for tool in filter(shutil.which, ["micromamba", "conda"]):
         channel = ["--override-channels", "--channel", "conda-forge"]
         yield [tool, "create", "--yes", "--prefix", str(prefix), *channel, conda]

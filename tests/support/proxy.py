@@ -44,6 +44,10 @@ class Proxy:
         """Drop every connection, with whatever it holds. New ones are still accepted."""
         self._portal.call(lambda: _drop(*self._sockets))
 
+    def lead_to(self, port: int) -> None:
+        """Relay new connections to another port. Those that are open stay as they are."""
+        self._target = port
+
     def stall(self) -> None:
         """Hold all bytes, both ways and on new connections too, until `resume`."""
         self._portal.call(self._flowing.clear)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from tests.support.availability import BrokerUnavailable
 from tests.support.ports import free_port
-from tests.support.programs import provide
+from tests.support.programs import provide, provide_release
 from tests.support.server import Server
 
 
@@ -42,6 +42,13 @@ class RedisServer(Server):
 
     def _prepare(self) -> list[str]:
         return [_binary(), *map(str, self._args)]
+
+
+class OldRedisServer(RedisServer):
+    """Redis 6.2, which is too old for a consumer group of ours."""
+
+    def _prepare(self) -> list[str]:
+        return [provide_release("redis-server", "6.2"), *map(str, self._args)]
 
 
 @contextmanager

@@ -81,6 +81,34 @@ def test_a_bad_url_or_client_is_refused_without_being_quoted(wrong):
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("redis://hunter2#word@127.0.0.1", "%23"),
+        ("redis://hunter2?word@127.0.0.1", "%3F"),
+        ("redis://hunter2/word@127.0.0.1", "%2F"),
+        ("redis://word?hunter2=x@127.0.0.1", "%3F"),
+        ("redis://:word@hunter2#x@127.0.0.1", "%23"),
+        ("unix://hunter2#word@/redis.sock", "%23"),
+        ("unix://word/hunter2@/redis.sock", "%2F"),
+        ("redis://127.0.0.1?password=word&hunter2=x", "%26"),
+        ("rediss://:hunter2@127.0.0.1?ssl_cert_reqs=CERT_NONE", "ssl_cert_reqs: write none, opt"),
+        ("redis://:hunter2@127.0.0.1?ssl_cert_reqs=none", "must begin with rediss://"),
+        ("redis://:hunter2@127.0.0.1?db=1&socket_timeout=hunter2", "bad value: socket_timeout$"),
+        ("redis://:hunter2@127.0.0.1/orders", "no database number"),
+    ],
+)
+def test_a_bad_url_is_refused_with_its_cause_and_without_its_secret(url, cause):
+    with pytest.raises(HeadraceError, match=cause) as caught:
+        RedisPubSub(url)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("url", ["redis://127.0.0.1?password=a@b", "unix:///run/redis@a.sock"])
+def test_an_at_sign_may_be_in_an_option_or_a_file_name(url):
+    RedisPubSub(url)
+
+
 @pytest.mark.parametrize("role", ["subscriber", "publisher"])
 @pytest.mark.parametrize("fault", ["cannot be reached", "refused the login", "did not answer"])
 async def test_a_bad_start_names_the_address_and_never_the_password(logs, role, fault):

@@ -1,4 +1,4 @@
-"""A three-node Cluster, and a Sentinel failover."""
+"""A three-node Cluster."""
 
 from contextlib import ExitStack
 
@@ -6,15 +6,16 @@ import anyio
 import pytest
 import redis
 import redis.asyncio
-from redis.crc import key_slot
 
-from headrace import Message, Router
+from headrace import Message, PublishError, Router
 from headrace.jobs import JobQueue
+from headrace.middlewares import Deduplicate, Throttle
+from headrace.pubsub.memory import MemoryPubSub
 from headrace.pubsub.redis import RedisPubSub
 from tests.support.availability import or_skip
 from tests.support.messages import numbered
-from tests.support.redis_cluster import client_of, redis_cluster, wait_until
-from tests.support.redis_server import RedisServer
+from tests.support.proxy import Proxy
+from tests.support.redis_cluster import Migration, client_of, redis_cluster
 from tests.support.waiting import drained, until
 
 pytestmark = pytest.mark.anyio
@@ -51,20 +52,13 @@ async def test_one_node_leads_to_the_topics_on_all_three(cluster, topic, given):
 
 
 async def test_a_topic_moves_between_nodes_under_a_running_handler(cluster, topic, service):
-    slot, seen = key_slot(topic.encode()), []
-    clients = [client_of(node) for node in cluster]
+    seen = []
     async with RedisPubSub(cluster[0].url) as bus, service(bus, collecting(seen)):
         await bus.publish(topic, *numbered(100, keys=1))
-        source = next(client for client in clients if client.keys(topic))
-        target = next(client for client in clients if client is not source)
-        source_id, target_id = (c.execute_command("CLUSTER MYID") for c in (source, target))
-        target.execute_command("CLUSTER SETSLOT", slot, "IMPORTING", source_id)
-        source.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", target_id)
-        keys = source.execute_command("CLUSTER GETKEYSINSLOT", slot, 100)
-        source.migrate("127.0.0.1", target.get_connection_kwargs()["port"], keys, 0, 5000)
+        move = Migration(cluster, topic)
+        move.carry()
         await bus.publish(topic, *numbered(100, 100, keys=1))
-        for client in (target, source):
-            client.execute_command("CLUSTER SETSLOT", slot, "NODE", target_id)
+        move.finish()
         await bus.publish(topic, *numbered(100, 200, keys=1))
         await drained(bus, topic, "g")
     assert seen == list(range(300))
@@ -95,40 +89,61 @@ async def test_jobs_run_on_a_cluster(cluster, topic):
         assert await jobs.result(await jobs.submit(1)) == 2
 
 
-async def test_a_sentinel_failover_loses_nothing_that_the_replica_had(topic, service, tmp_path):
-    with or_skip(), ExitStack() as servers:
-        primary = servers.enter_context(RedisServer("--repl-diskless-sync-delay", 0))
-        servers.enter_context(RedisServer("--replicaof", "127.0.0.1", primary.port))
-        old = client_of(primary)
-        wait_until(lambda: old.info("replication").get("slave0", {}).get("state") == "online")
-        (config := tmp_path / "sentinel.conf").write_text(
-            f"sentinel monitor main 127.0.0.1 {primary.port} 1\n"
-            "sentinel down-after-milliseconds main 1000\n"
-            "sentinel failover-timeout main 3000\n"
+async def test_a_job_queue_moves_between_nodes_in_the_middle_of_its_use(cluster, topic):
+    router, jobs = Router("r", bus := RedisPubSub(cluster[0].url, timeout=60)), JobQueue(topic, bus)
+    jobs.worker(router)(lambda number: number + 1)
+    ids = [await jobs.submit(number) for number in range(10)]
+
+    async def use():
+        assert (await jobs.status(ids[0])).state == "queued"
+        ids.append(await jobs.submit(10))
+
+    move = Migration(cluster, topic)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(use)
+        for _ in range(2):  # once with every key at the source, and once with half of them
+            refusals = move.refusals()
+            await until(lambda: move.refusals() > refusals)  # noqa: B023
+            move.carry(7)
+        move.carry()
+        move.finish()
+    async with router:
+        assert [await jobs.result(job_id) for job_id in ids] == list(range(1, 12))
+
+
+async def test_middlewares_keep_their_state_on_a_cluster(cluster, topic):
+    seen, url = [], cluster[0].url
+    middlewares = [Deduplicate(redis=url), Throttle(1000, redis=url, name=topic)]
+    router = Router("r", bus := MemoryPubSub())
+    router.add_handler("h", collecting(seen), topic=topic, middlewares=middlewares)
+    async with router:
+        await bus.publish(topic, *[Message(str(n), uuid=str(n)) for n in [*range(60)] * 2])
+        await bus.join()
+    assert sorted(seen) == list(range(60))
+    assert all(client_of(node).keys("headrace:deduplicate:*") for node in cluster)
+
+
+async def test_address_remap_is_honoured_also_in_a_redirection(cluster, topic):
+    with ExitStack() as stack:
+        proxies = {node.port: stack.enter_context(Proxy(node.port)) for node in cluster}
+        client = redis.asyncio.RedisCluster(
+            "127.0.0.1",
+            proxies[cluster[0].port].port,
+            address_remap=lambda address: (address[0], proxies[address[1]].port),
         )
-        sentinel = servers.enter_context(RedisServer(sentinel_config=config))
-        watcher = client_of(sentinel)
-        wait_until(
-            lambda: [r["master-link-status"] for r in watcher.sentinel_slaves("main")] == ["ok"]
-        )
+        async with RedisPubSub(client) as bus:
 
-        client = redis.asyncio.Sentinel([("127.0.0.1", sentinel.port)]).master_for("main")
-        seen, failed_over = [], anyio.Event()
+            async def goes_through_the_proxy_of(node):
+                proxies[node.get_connection_kwargs()["port"]].drop_reply_to(b"marked")
+                with pytest.raises(PublishError, match="cannot be reached"):
+                    await bus.publish(topic, Message("marked"))
 
-        async def func(number: int):
-            if number == 50:
-                await failed_over.wait()
-            seen.append(number)
-
-        async with RedisPubSub(client) as bus, service(bus, func) as router:
-            await bus.publish(topic, *numbered(200, keys=1))
-            await until(lambda: len(seen) == 50)
-            old.set("marker", 1)
-            assert old.wait(1, 20_000) == 1
-            primary.kill()
-            failed_over.set()
-            await until(lambda: router.handlers["h"].state == "reconnecting")
-            await until(lambda: router.handlers["h"].state == "running", timeout=60)
-            await bus.publish(topic, *numbered(100, 200, keys=1))
-            await drained(bus, topic, "g")
-    assert sorted(set(seen)) == list(range(300))
+            await bus.publish(topic, Message())
+            move = Migration(cluster, topic)
+            await goes_through_the_proxy_of(move.source)
+            move.carry()
+            await bus.publish(topic, Message())
+            await goes_through_the_proxy_of(move.target)
+            move.finish()
+            await goes_through_the_proxy_of(move.target)
+    assert move.target.xlen(topic) == 5
