@@ -87,4 +87,11 @@ if hasattr(os, "fork"):
 def splits_login(url: str) -> bool:
     """Whether part of a password would be taken for the address, and so end up in a log."""
     login = url.partition("://")[2].rpartition("@")[0]
-    return ":" in login and "?" not in login.partition(":")[0] and any(c in login for c in "/?#")
+    if ":" in login and "?" not in login.partition(":")[0] and any(c in login for c in "/?#"):
+        return True
+    # Or there is an @ that is neither the login's nor in an option's value or a file name.
+    rest, _, fragment = url.partition("#")
+    base, _, query = rest.partition("?")
+    host, _, path = base.partition("://")[2].partition("/")
+    names = "".join(option.partition("=")[0] for option in query.split("&"))
+    return "@" in fragment + names + (path if host and not host.endswith("@") else "")

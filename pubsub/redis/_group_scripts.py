@@ -16,6 +16,9 @@ Entries are read with a plain XREADGROUP, so those with no key cost nothing here
 `FETCH` which of the keyed ones it may keep. Another member may ask first, about later entries, so
 each request begins by setting aside what others have read and not yet asked about.
 
+A sixth key, `absent`, is declared and never made. While a slot is migrated, Redis refuses a script
+that lacks one of its keys. Otherwise one that empties a key would fail halfway.
+
 Each script takes the group, the consumer, and its arguments as one MessagePack array. None works
 through more than the members' windows. With the stream as their only key, which is all that an ACL
 may allow, they keep no order and set nothing aside.
@@ -25,7 +28,7 @@ from headrace.pubsub.redis._scripts import COMMON, SIZE
 
 # fmt: off
 
-STATE = ("owners", "waiting", "due", "failures", "wake")
+STATE = ("owners", "waiting", "due", "failures", "wake", "absent")
 NOBODY = "headrace:waiting"
 ORDERED = ":ordered"  # ends the name of a consumer that keeps keys in order
 ALONE = b"-"  # in place of a lane: the entry's own

@@ -69,7 +69,7 @@ def _login_of(settings: dict[str, Any]) -> dict[str, Any]:
 def _pool_for_url(url: str) -> redis.ConnectionPool:
     """No error quotes the URL or the parser's complaint, since they may hold the password."""
     base, _, query = url.partition("#")[0].partition("?")
-    if splits_login(url) or _has_stray_at(url):
+    if splits_login(url):
         problem = "has one of / ? # before its @: percent-encode them, as %2F, %3F and %23"
     elif _parsed(base) is None:
         problem = f"is malformed: {_URL_FORMS}"
@@ -90,15 +90,6 @@ def _parsed(url: str) -> redis.ConnectionPool | None:
     except (ValueError, TypeError, AttributeError, RedisError):
         return None
     return pool
-
-
-def _has_stray_at(url: str) -> bool:
-    """Whether there is an @ that is neither the login's nor in an option's value or a file name."""
-    rest, _, fragment = url.partition("#")
-    base, _, query = rest.partition("?")
-    host, _, path = base.partition("://")[2].partition("/")
-    names = "".join(option.partition("=")[0] for option in query.split("&"))
-    return "@" in fragment + names + (path if host and not host.endswith("@") else "")
 
 
 def _fault_in(base: str, query: str) -> str:

@@ -22,7 +22,7 @@ async def main(url, topic, role):
         if text == "killer":
             os.kill(os.getpid(), signal.SIGKILL)
         if text == "unlucky":
-            raise RetryLater(3600)
+            raise RetryLater(0.9)  # so short that it stays in this process
         if role == "fragile":
             await anyio.sleep(0.02)  # Long enough to be killed, if it ran beside the killer.
         await client.rpush(f"{topic}:calls", f"{text} {time.time()}")
