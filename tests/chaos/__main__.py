@@ -8,11 +8,10 @@ import time
 from pathlib import Path
 
 from tests.chaos import record
-from tests.chaos.brokers import BROKERS
 from tests.chaos.checker import check
-from tests.chaos.faults import FAULTS
 from tests.chaos.report import report
 from tests.chaos.run import Plan, run
+from tests.chaos.targets import TARGETS
 
 
 def main() -> int:
@@ -27,11 +26,11 @@ def main() -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     add = parser.add_argument
-    add("--backend", nargs="+", choices=BROKERS, default=list(BROKERS))
+    add("--backend", nargs="+", choices=TARGETS, default=list(TARGETS))
     add("--seed", type=int, default=Plan.seed)
     add("--messages", type=_count, default=Plan.messages)
     add("--faults", type=_count, default=Plan.faults)
-    add("--kinds", nargs="+", choices=FAULTS, default=Plan.kinds, metavar="KIND")
+    add("--kinds", nargs="+", default=Plan.kinds, metavar="KIND")
     add("--restarts", type=_count, default=Plan.restarts, help="how many faults restart the broker")
     add("--time-limit", type=_count, default=Plan.time_limit, help="seconds for each backend")
     add("--ack-early", action="store_true", help="break the router, to see the checker fail")

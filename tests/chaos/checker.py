@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import attrgetter
 
+from tests.chaos.load import has_healthy_key
 from tests.chaos.record import (
     STAGES,
     TOPICS,
     Began,
+    Dropped,
     Ended,
     Event,
     Fault,
@@ -28,7 +30,7 @@ class Recovery:
 
     Attributes:
         in_progress: Messages that were confirmed, and not yet through, when it began.
-        seconds: From its end until all that was confirmed by then is through.
+        seconds: From its end until all that healthy keys had confirmed by then is through.
     """
 
     fault: Fault
@@ -42,21 +44,21 @@ class Verdict:
 
     Attributes:
         lost: The confirmed messages that are missing from a topic, or that a stage never handled.
+        dropped: For each topic, the messages whose first copy the broker dropped in a failover.
+        gone: The messages that never got through because of that. They do not count as lost.
         duplicated: For each topic, the copies beyond the first.
         repeated: For each stage, the successful calls beyond a message's first.
         out_of_order: Each breach of a promised order, in words.
-        excused: How often a message was overtaken where no order is promised.
-        guarded: The share of passages through a stage for which order was promised.
     """
 
     setup: Setup
     sent: int
     lost: list[int]
+    dropped: dict[str, int]
+    gone: int
     duplicated: dict[str, int]
     repeated: dict[str, int]
     out_of_order: list[str]
-    excused: int
-    guarded: float
     recoveries: list[Recovery]
     mishaps: list[str]
 
@@ -73,45 +75,57 @@ def check(events: Iterable[Event]) -> Verdict:
         kinds[Began if isinstance(event, Ended) else type(event)].append(event)
     [setup], faults = kinds[Setup], kinds[Fault]
     sent = {event.number: event.at for event in kinds[Sent]}
-    topics = {name: Topic(name, kinds[Stored]) for name in TOPICS}
+    topics = {name: Topic(name, kinds[Stored], kinds[Dropped]) for name in TOPICS}
     stages = [
-        Stage(name, topics[source], topics[target], kinds[Began], _upsets(setup, name, faults))
+        Stage(name, topics[source], topics[target], kinds[Began])
         for name, (source, target) in STAGES.items()
     ]
-    through = set(sent).intersection(*(t.first for t in topics.values()), *(s.done for s in stages))
-    overtakings = [overtaking for stage in stages for overtaking in stage.overtakings()]
-    guarded = [stage.is_guarded(number) for stage in stages for number in stage.done]
+    first, last = topics[TOPICS[0]], topics[TOPICS[-1]]
+    lost = first.missing(sent).union(*(stage.lost() for stage in stages))
+    gone = sent.keys() - last.first.keys() - lost
     return Verdict(
         setup=setup,
         sent=len(sent),
-        lost=sorted(sent.keys() - through),
+        lost=sorted(lost),
+        dropped={name: len(topic.dropped) for name, topic in topics.items()},
+        gone=len(gone),
         duplicated={name: topic.copies - len(topic.first) for name, topic in topics.items()},
         repeated={stage.name: stage.successes - len(stage.done) for stage in stages},
         out_of_order=[
-            *topics[TOPICS[0]].descents(),
+            *first.descents(),
             *(overlap for stage in stages for overlap in stage.overlaps()),
-            *(text for text, excused in overtakings if not excused),
+            *(overtaking for stage in stages for overtaking in stage.overtakings()),
         ],
-        excused=sum(excused for _, excused in overtakings),
-        guarded=sum(guarded) / max(len(guarded), 1),
-        recoveries=list(_recoveries(faults, sent, topics[TOPICS[-1]])),
+        recoveries=list(_recoveries(faults, sent, last)),
         mishaps=[mishap.text for mishap in kinds[Mishap]],
     )
 
 
 class Topic:
-    """The order of a topic is that of its first copies: a repeat is counted, but has no place."""
+    """The order of a topic is that of its first copies: a repeat is counted, but has no place.
 
-    def __init__(self, name: str, stored: Iterable[Stored]) -> None:
+    Attributes:
+        dropped: The messages whose first copy the broker dropped. They have no place either.
+    """
+
+    def __init__(self, name: str, stored: Iterable[Stored], dropped: Iterable[Dropped]) -> None:
         self.name = name
         self.copies = 0
         self.first: dict[int, Stored] = {}
-        self.lanes: defaultdict[str, list[int]] = defaultdict(list)
         for entry in stored:
             if entry.topic == name:
                 self.copies += 1
-                if self.first.setdefault(entry.number, entry) is entry:
-                    self.lanes[entry.key].append(entry.number)
+                self.first.setdefault(entry.number, entry)
+        self.dropped = {
+            d.number for d in dropped if d.topic == name and d.at < self.stored_at(d.number)
+        }
+        self.lanes: defaultdict[str, list[int]] = defaultdict(list)
+        for number, entry in self.first.items():
+            if number not in self.dropped:
+                self.lanes[entry.key].append(number)
+
+    def missing(self, numbers: Iterable[int]) -> set[int]:
+        return set(numbers) - self.first.keys() - self.dropped
 
     def stored_at(self, number: int) -> float:
         return self.first[number].at if number in self.first else math.inf
@@ -131,19 +145,13 @@ class Stage:
     """
 
     def __init__(
-        self,
-        name: str,
-        source: Topic,
-        target: Topic,
-        calls: Iterable[Began | Ended],
-        upsets: list[tuple[float, float]],
+        self, name: str, source: Topic, target: Topic, calls: Iterable[Began | Ended]
     ) -> None:
         self.name = name
         self.done: dict[int, float] = {}
         self.successes = 0
         self._source = source
         self._target = target
-        self._upsets = upsets
         self._calls = sorted((call for call in calls if call.stage == name), key=attrgetter("at"))
         self._begun: dict[int, float] = {}
         for call in self._calls:
@@ -153,8 +161,13 @@ class Stage:
                 self.done.setdefault(call.number, call.at)
                 self.successes += 1
 
+    def lost(self) -> set[int]:
+        """What the source holds, and either had no successful call or is not in the target."""
+        inputs = self._source.first.keys()
+        return (inputs - self.done.keys()) | self._target.missing(inputs)
+
     def overlaps(self) -> Iterator[str]:
-        """Two calls for one key at once, in one process. No fault excuses that."""
+        """Two calls for one key at once, in one process."""
         running: dict[tuple[str, str], int] = {}
         for call in self._calls:
             other = running.pop((call.process, call.key), None)
@@ -163,49 +176,25 @@ class Stage:
                 if other is not None:
                     yield f"{call.process} ran {other} and {call.number} of {call.key} at once"
 
-    def overtakings(self) -> Iterator[tuple[str, bool]]:
-        """Each time that a message was overtaken by a later one of its key, and if it may be."""
+    def overtakings(self) -> Iterator[str]:
+        """Each time that a message was overtaken by a later one of its key."""
         for key, lane in self._source.lanes.items():
             places = {number: place for place, number in enumerate(self._target.lanes[key])}
             first_call = first_output = (math.inf, -1)  # of all the later messages
             for number in reversed(lane):
                 began, later = first_call
                 if began < self.done.get(number, -math.inf):  # One never done counts as lost.
-                    text = f"{self.name} began {later} of {key} before it had handled {number}"
-                    yield text, self._was_upset(number, before=began)
+                    yield f"{self.name} began {later} of {key} before it had handled {number}"
                 place, later = first_output
                 if place < places.get(number, -math.inf):
-                    text = f"{self._target.name} holds {later} before {number} of {key}"
-                    yield text, self._was_upset(number, before=self._target.stored_at(later))
+                    yield f"{self._target.name} holds {later} before {number} of {key}"
                 first_call = min(first_call, (self._begun.get(number, math.inf), number))
                 first_output = min(first_output, (places.get(number, math.inf), number))
 
-    def is_guarded(self, number: int) -> bool:
-        """Whether nothing could have excused overtaking this message."""
-        return not self._was_upset(number, before=self._target.stored_at(number))
-
-    def _was_upset(self, number: int, *, before: float) -> bool:
-        arrived = self._source.stored_at(number)
-        return any(began <= before and arrived <= ended for began, ended in self._upsets)
-
-
-def _upsets(setup: Setup, stage: str, faults: Iterable[Fault]) -> list[tuple[float, float]]:
-    """When a stage's messages may lose their order: on Redis, in a crash or a lost lease."""
-    if setup.backend != "redis":
-        return []
-    renewal = setup.lease / 3
-    spans = []
-    for fault in faults:
-        if fault.stage == stage and fault.kind in ("kill -9", "SIGSTOP"):
-            spans.append((fault.began, fault.ended))
-        elif fault.stage is None and fault.ended - fault.began > renewal:
-            # An outage that long can cost a lease, which is then in doubt until it is renewed.
-            spans.append((fault.began, fault.ended + renewal))
-    return spans
-
 
 def _recoveries(faults: list[Fault], sent: dict[int, float], last: Topic) -> Iterator[Recovery]:
-    passages = sorted((at, last.stored_at(number)) for number, at in sent.items())
+    numbers = filter(has_healthy_key, sent.keys() & last.first.keys())
+    passages = sorted((sent[number], last.stored_at(number)) for number in numbers)
     all_through_at = [-math.inf, *accumulate((out for _, out in passages), max)]
     for fault in faults:
         in_progress = sum(at <= fault.began < out for at, out in passages)

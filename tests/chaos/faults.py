@@ -2,22 +2,17 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 
-from tests.chaos.brokers import LEASE, Broker
-from tests.chaos.crew import Crew, Worker
+from tests.chaos.load import LEASE
 from tests.chaos.record import STAGES, payload
+from tests.chaos.target import Faults, Scene
+from tests.support import Proxy
+from tests.support.server import Server
 
-
-@dataclass(frozen=True)
-class Scene:
-    """What a fault can reach. `victim` is in the middle of its work."""
-
-    broker: Broker
-    crew: Crew
-    victim: Worker
-    chance: random.Random
+_RESTARTS = ("broker crash", "broker restart")
 
 
 def kill(scene: Scene) -> None:
@@ -41,65 +36,57 @@ def freeze(scene: Scene) -> None:
     scene.crew.terminate(stand_in)
 
 
-def crash_broker(scene: Scene) -> None:
-    scene.broker.server.kill()
-    scene.broker.server.start()
-
-
-def restart_broker(scene: Scene) -> None:
-    scene.broker.server.stop()
-    scene.broker.server.start()
-
-
-def cut(scene: Scene) -> None:
-    for _ in range(3):
-        scene.broker.proxy.cut()
-        time.sleep(scene.chance.uniform(0.02, 0.1))
-
-
-def stall_briefly(scene: Scene) -> None:
-    _stall(scene, LEASE * scene.chance.uniform(0.1, 0.25))
-
-
-def stall_past_lease(scene: Scene) -> None:
-    _stall(scene, LEASE * scene.chance.uniform(1.1, 1.5))
-
-
-def drop_fetch_reply(scene: Scene) -> None:
-    _drop_reply(scene, scene.broker.fetch)
-
-
-def drop_commit_reply(scene: Scene) -> None:
-    _drop_reply(scene, scene.broker.commit)
-
-
-def drop_publish_reply(scene: Scene) -> None:
-    _drop_reply(scene, payload(scene.chance.choice(STAGES[scene.victim.stage]), ""))
-
-
-def _stall(scene: Scene, seconds: float) -> None:
-    scene.broker.proxy.stall()
-    time.sleep(seconds)
-    scene.broker.proxy.resume()
-
-
-def _drop_reply(scene: Scene, request: bytes) -> None:
-    if not scene.broker.proxy.drop_reply_to(request).wait(60):
-        raise TimeoutError(f"no request with {request!r} came, so no reply was dropped")
-
-
 OF_A_WORKER = {"kill -9": kill, "SIGTERM": terminate, "SIGSTOP": freeze}
-RESTARTS = {"broker crash": crash_broker, "broker restart": restart_broker}
-FAULTS: dict[str, Callable[[Scene], None]] = {
-    **OF_A_WORKER,
-    **RESTARTS,
-    "cut": cut,
-    "short stall": stall_briefly,
-    "long stall": stall_past_lease,
-    "lost fetch reply": drop_fetch_reply,
-    "lost commit reply": drop_commit_reply,
-    "lost publish reply": drop_publish_reply,
-}
+
+
+def of_a_server(server: Server) -> Faults:
+    def crash(_: Scene) -> None:
+        server.kill()
+        server.start()
+
+    def restart(_: Scene) -> None:
+        server.stop()
+        server.start()
+
+    return dict(zip(_RESTARTS, (crash, restart), strict=True))
+
+
+def of_a_network(proxy: Proxy, requests: Mapping[str, bytes]) -> Faults:
+    """`requests` has, by name, the bytes that mark each request whose reply is to be lost."""
+
+    def cut(scene: Scene) -> None:
+        for _ in range(3):
+            proxy.cut()
+            time.sleep(scene.chance.uniform(0.02, 0.1))
+
+    def stall(least: float, most: float, scene: Scene) -> None:
+        proxy.stall()
+        time.sleep(LEASE * scene.chance.uniform(least, most))
+        proxy.resume()
+
+    def drop_reply(request: bytes, _: Scene) -> None:
+        with dropping_reply(proxy, request):
+            pass
+
+    def drop_publish_reply(scene: Scene) -> None:
+        drop_reply(payload(scene.chance.choice(STAGES[scene.victim.stage]), ""), scene)
+
+    return {
+        "cut": cut,
+        "short stall": partial(stall, 0.1, 0.25),
+        "long stall": partial(stall, 1.1, 1.5),
+        **{f"lost {name} reply": partial(drop_reply, mark) for name, mark in requests.items()},
+        "lost publish reply": drop_publish_reply,
+    }
+
+
+@contextmanager
+def dropping_reply(proxy: Proxy, request: bytes) -> Iterator[None]:
+    """Drop the reply to the next such request, and at the end of the block wait for that."""
+    dropped = proxy.drop_reply_to(request)
+    yield
+    if not dropped.wait(60):
+        raise TimeoutError(f"no request with {request!r} came, so no reply was dropped")
 
 
 def deal(kinds: Sequence[str], count: int, restarts: int, chance: random.Random) -> list[str]:
@@ -107,6 +94,6 @@ def deal(kinds: Sequence[str], count: int, restarts: int, chance: random.Random)
     dealt: list[str] = []
     while len(dealt) < count:
         dealt += chance.sample(kinds, len(kinds))
-        if sum(kind in RESTARTS for kind in dealt) >= restarts:
-            kinds = [kind for kind in kinds if kind not in RESTARTS] or kinds
+        if sum(kind in _RESTARTS for kind in dealt) >= restarts:
+            kinds = [kind for kind in kinds if kind not in _RESTARTS] or kinds
     return dealt[:count]

@@ -1,6 +1,5 @@
 """The publisher at the head of the pipeline. It suffers the same faults as the workers."""
 
-import math
 import time
 from collections.abc import Sequence
 
@@ -8,10 +7,10 @@ import anyio
 
 from headrace import BrokerError, Message, PublishError
 from headrace.pubsub import from_url
-from tests.chaos.brokers import Broker
+from tests.chaos.load import key_of
 from tests.chaos.record import STAGES, TOPICS, Journal, Sent, number_in, payload
+from tests.chaos.target import Target
 
-_KEYS = 100
 _BATCH = 150  # more than the keys, so that one publish holds messages that must stay in order
 _PAUSE = 0.04
 
@@ -19,9 +18,9 @@ _PAUSE = 0.04
 class Feeder:
     """Publishes numbered messages in order, for as long as they are below `allowed`."""
 
-    def __init__(self, broker: Broker, journal: Journal) -> None:
+    def __init__(self, target: Target, journal: Journal) -> None:
         self.allowed = self._sent = 0
-        self._bus = from_url(broker.url, **broker.options)
+        self._bus = from_url(target.url, **target.options)
         self._journal = journal
 
     async def run(self) -> None:
@@ -29,26 +28,23 @@ class Feeder:
             while True:
                 numbers = range(self._sent, min(self._sent + _BATCH, self.allowed))
                 await self._publish(
-                    [Message(payload(TOPICS[0], n), key=f"key-{n % _KEYS}") for n in numbers]
+                    [Message(payload(TOPICS[0], n), key=key_of(n)) for n in numbers]
                 )
                 self._sent = numbers.stop
                 await anyio.sleep(_PAUSE)
 
-    async def all_through(self) -> bool:
+    async def all_through(self, but_set_aside: bool) -> bool:
         """Whether the broker shows no work left. This paces the run; the checker judges it."""
         if self._sent < self.allowed:
             return False
         for stage, (topic, _) in STAGES.items():
-            if await self._backlog(topic, stage):
+            try:
+                left = await self._bus.backlog(topic, stage)
+            except BrokerError:
+                return False
+            if left is None or left.waiting + left.pending > but_set_aside * left.set_aside:
                 return False
         return True
-
-    async def _backlog(self, topic: str, group: str) -> float:
-        try:
-            backlog = await self._bus.backlog(topic, group)
-        except BrokerError:
-            backlog = None
-        return math.inf if backlog is None else backlog.waiting + backlog.pending
 
     async def _publish(self, messages: Sequence[Message]) -> None:
         """Send again only what an error calls unsent, and so put that list to the test."""

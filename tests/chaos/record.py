@@ -21,7 +21,6 @@ class Setup(Event):
     backend: str
     seed: int
     messages: int
-    lease: float
 
 
 class Sent(Event):
@@ -57,6 +56,14 @@ class Stored(Event):
     number: int
 
 
+class Dropped(Event):
+    """An entry that a primary held when it was killed, and its replica did not."""
+
+    at: float
+    topic: str
+    number: int
+
+
 class Fault(Event):
     """`stage` is the victim's, or None if the fault struck the broker or the network."""
 
@@ -72,7 +79,7 @@ class Mishap(Event):
     text: str
 
 
-_decoder = msgspec.json.Decoder(Setup | Sent | Began | Ended | Stored | Fault | Mishap)
+_decoder = msgspec.json.Decoder(Setup | Sent | Began | Ended | Stored | Dropped | Fault | Mishap)
 _encoder = msgspec.json.Encoder()
 
 

@@ -11,25 +11,26 @@ _EXAMPLES = 5
 def report(verdict: Verdict) -> str:
     setup, recoveries = verdict.setup, verdict.recoveries
     under_load = sum(recovery.in_progress > 0 for recovery in recoveries)
+    dropped = f"  broker dropped  {_counts(verdict.dropped)}; {verdict.gone:,} never got through"
     lines = [
         f"{setup.backend}, seed {setup.seed}: {'passed' if verdict.passed else 'FAILED'}",
         f"  sent            {verdict.sent:,} of {setup.messages:,}",
         f"  faults          {len(recoveries)}, {under_load} with work in progress",
         f"  lost            {len(verdict.lost):,}",
         *(f"    message {number}" for number in verdict.lost[:_EXAMPLES]),
+        *([dropped] if any(verdict.dropped.values()) else []),
         f"  out of order    {len(verdict.out_of_order):,}",
         *(f"    {breach}" for breach in verdict.out_of_order[:_EXAMPLES]),
-        f"  order promised  for {verdict.guarded:.0%}; overtakings elsewhere: {verdict.excused:,}",
         f"  duplicated      {_counts(verdict.duplicated)}",
         f"  calls repeated  {_counts(verdict.repeated)}",
         *(f"  mishap          {mishap}" for mishap in verdict.mishaps),
-        f"  {'seconds to recover':<20} faults  median  longest",
+        f"  {'seconds to recover':<22} faults  median  longest",
     ]
     seconds = defaultdict(list)
     for recovery in recoveries:
         seconds[recovery.fault.kind].append(recovery.seconds)
     for kind, times in sorted(seconds.items()):
-        lines.append(f"    {kind:<18} {len(times):>6} {median(times):>7.1f} {max(times):>8.1f}")
+        lines.append(f"    {kind:<20} {len(times):>6} {median(times):>7.1f} {max(times):>8.1f}")
     return "\n".join(lines)
 
 

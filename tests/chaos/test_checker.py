@@ -8,16 +8,14 @@ import pytest
 
 from tests.chaos import record
 from tests.chaos.checker import check
-from tests.chaos.record import Began, Ended, Fault, Journal, Mishap, Sent, Setup, Stored
-
-both_backends = pytest.mark.parametrize("backend", ["redis", "kafka"])
+from tests.chaos.record import Began, Dropped, Ended, Fault, Journal, Mishap, Sent, Setup, Stored
 
 
-def history(backend, *, orders=(0, 1, 2), calls=(0, 1, 2), invoices=None):
+def history(*, orders=(0, 1, 2), calls=(0, 1, 2), invoices=None):
     """Three messages of one key: sent at 1 s, invoiced from 10 s, and receipted from 20 s."""
     invoices = calls if invoices is None else invoices
     return [
-        Setup(backend, seed=1, messages=3, lease=3.0),
+        Setup("any", seed=1, messages=3),
         *(Sent(1.0, number) for number in range(3)),
         *(Stored(1.0, "orders", "k", number) for number in orders),
         *handled("invoice", calls, start=10),
@@ -33,15 +31,12 @@ def handled(stage, numbers, *, start, process="p", succeeded=True):
         yield Ended(at + 0.5, process, stage, "k", number, succeeded)
 
 
-@both_backends
-def test_a_faultless_record_passes(backend):
-    verdict = check(history(backend))
-    assert (verdict.passed, verdict.guarded, verdict.excused) == (True, 1.0, 0)
+def test_a_faultless_record_passes():
+    assert check(history()).passed
 
 
-@both_backends
-def test_repeats_are_counted_and_pass(backend):
-    verdict = check(history(backend, calls=[0, 1, 0, 1, 2], invoices=[0, 1, 0, 2]))
+def test_repeats_are_counted_and_pass():
+    verdict = check(history(calls=[0, 1, 0, 1, 2], invoices=[0, 1, 0, 2]))
     assert verdict.passed
     assert verdict.duplicated == {"orders": 0, "invoices": 1, "receipts": 1}
     assert verdict.repeated == {"invoice": 2, "receipt": 1}
@@ -51,11 +46,10 @@ def test_repeats_are_counted_and_pass(backend):
     "gap", [{"orders": [0, 2]}, {"invoices": [0, 2]}, {"calls": [0, 2], "invoices": [0, 1, 2]}]
 )
 def test_a_message_that_is_missing_anywhere_is_lost(gap):
-    verdict = check(history("redis", **gap))
+    verdict = check(history(**gap))
     assert (verdict.passed, verdict.lost) == (False, [1])
 
 
-@both_backends
 @pytest.mark.parametrize(
     ("disorder", "breach"),
     [
@@ -67,53 +61,58 @@ def test_a_message_that_is_missing_anywhere_is_lost(gap):
         ({"invoices": [0, 2, 1]}, "invoices holds 2 before 1 of k"),
     ],
 )
-def test_a_record_that_is_out_of_order_fails(backend, disorder, breach):
-    verdict = check(history(backend, **disorder))
+def test_a_record_that_is_out_of_order_fails(disorder, breach):
+    verdict = check(history(**disorder))
     assert (verdict.passed, verdict.out_of_order) == (False, [breach])
 
 
 def test_a_failed_call_does_not_let_the_next_message_start():
-    events = history("kafka", calls=[1, 0, 2], invoices=[0, 1, 2])
+    events = history(calls=[1, 0, 2], invoices=[0, 1, 2])
     events += handled("invoice", [0], start=5, succeeded=False)
     assert check(events).out_of_order == ["invoice began 1 of k before it had handled 0"]
 
 
 def test_no_fault_excuses_two_calls_of_a_key_in_one_process():
-    events = [*history("redis"), Fault("SIGSTOP", "invoice", 0, 30)]
+    events = [*history(), Fault("SIGSTOP", "invoice", 0, 30)]
     assert check([*events, Began(11.2, "other", "invoice", "k", 0)]).passed
     verdict = check([*events, Began(11.2, "p", "invoice", "k", 0)])
     assert verdict.out_of_order == ["p ran 1 and 0 of k at once"]
 
 
+@pytest.mark.parametrize("kind", ["kill -9", "SIGSTOP", "long stall", "lossy failover"])
+def test_no_fault_excuses_an_overtaking(kind):
+    assert not check([*history(calls=[0, 2, 1]), Fault(kind, "invoice", 0, 30)]).passed
+
+
+@pytest.mark.parametrize(("invoices", "gone"), [([0, 2], 1), ([0, 2, 1], 0)])
+def test_an_entry_that_the_broker_dropped_may_be_missing_or_late(invoices, gone):
+    verdict = check([*history(invoices=invoices), Dropped(12.0, "invoices", 1)])
+    assert (verdict.passed, verdict.gone, verdict.dropped["invoices"]) == (True, gone, 1)
+
+
 @pytest.mark.parametrize(
-    ("backend", "fault", "excuses"),
+    ("flaw", "dropped"),
     [
-        ("redis", Fault("kill -9", "invoice", 2, 3), True),
-        ("redis", Fault("SIGSTOP", "invoice", 2, 6), True),
-        ("redis", Fault("long stall", None, 2, 6), True),
-        ("redis", Fault("short stall", None, 2, 2.5), False),
-        ("redis", Fault("SIGTERM", "invoice", 2, 6), False),
-        ("redis", Fault("kill -9", "receipt", 2, 3), False),
-        ("redis", Fault("kill -9", "invoice", 0, 0.5), False),  # before the message came
-        ("redis", Fault("kill -9", "invoice", 16, 17), False),  # after it was overtaken
-        ("kafka", Fault("kill -9", "invoice", 2, 3), False),
-        ("kafka", Fault("long stall", None, 2, 6), False),
+        ({"invoices": [0, 2]}, Dropped(12.0, "invoices", 0)),  # another message
+        ({"invoices": [0, 2]}, Dropped(0.5, "orders", 1)),  # It came again, and was then lost.
+        ({"invoices": [0, 2]}, Dropped(22.0, "receipts", 2)),
+        ({"invoices": [0, 2, 1]}, Dropped(16.0, "invoices", 1)),  # only a repeat
+        ({"calls": [0, 2, 1]}, Dropped(12.0, "invoices", 1)),  # Its input was kept.
     ],
 )
-def test_only_a_crash_or_a_lost_lease_on_redis_excuses_an_overtaking(backend, fault, excuses):
-    verdict = check([*history(backend, calls=[0, 2, 1]), fault])
-    assert (verdict.passed, verdict.excused > 0) == (excuses, excuses)
+def test_a_dropped_entry_excuses_nothing_else(flaw, dropped):
+    assert not check([*history(**flaw), dropped]).passed
 
 
 def test_recovery_lasts_until_all_that_was_sent_is_through():
     faults = [Fault("cut", None, 0, 0.5), Fault("cut", None, 4, 5), Fault("cut", None, 30, 31)]
-    recoveries = check([*history("kafka"), *faults]).recoveries
+    recoveries = check([*history(), *faults]).recoveries
     assert [(r.in_progress, r.seconds) for r in recoveries] == [(0, 0), (3, 20), (0, 0)]
 
 
 def test_a_mishap_or_an_unsent_message_fails_the_run():
-    assert not check([*history("redis"), Mishap("a worker ended by itself")]).passed
-    assert not check(event for event in history("redis") if event != Sent(1.0, 2)).passed
+    assert not check([*history(), Mishap("a worker ended by itself")]).passed
+    assert not check(event for event in history() if event != Sent(1.0, 2)).passed
 
 
 def test_a_line_that_a_kill_cut_short_is_left_out(tmp_path):

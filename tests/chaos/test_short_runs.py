@@ -4,15 +4,16 @@ import pytest
 
 from tests.chaos import record
 from tests.chaos.checker import check
-from tests.chaos.faults import FAULTS
 from tests.chaos.report import report
 from tests.chaos.run import Plan, run
 from tests.support import or_skip
 
-# Kafka takes long to start, and its restart in good order adds little to its crash.
-KINDS = {
-    "redis": [*FAULTS],
-    "kafka": ["kill -9", "SIGTERM", "SIGSTOP", "broker crash", "cut", "lost publish reply"],
+# For each backend, how many faults, and of which kinds if not of all. Kafka takes long to start,
+# and its restart in good order adds little to its crash.
+PLANS = {
+    "redis": (15, []),
+    "redis-cluster": (2, ["failover", "lossy failover"]),
+    "kafka": (6, ["kill -9", "SIGTERM", "SIGSTOP", "broker crash", "cut", "lost publish reply"]),
 }
 
 
@@ -22,14 +23,13 @@ def verdict_of(directory, backend, **options):
     return check(record.read(directory))
 
 
-@pytest.mark.parametrize("backend", KINDS)
-def test_faults_lose_nothing_and_keep_the_promised_order(backend, tmp_path):
-    kinds = KINDS[backend]
-    verdict = verdict_of(tmp_path, backend, kinds=kinds, faults=len(kinds), messages=8000)
+@pytest.mark.parametrize("backend", PLANS)
+def test_faults_lose_nothing_and_keep_each_key_in_order(backend, tmp_path):
+    faults, kinds = PLANS[backend]
+    verdict = verdict_of(tmp_path, backend, kinds=kinds, faults=faults, messages=9000)
     assert verdict.passed, report(verdict)
-    assert {recovery.fault.kind for recovery in verdict.recoveries} == set(kinds)
+    assert len({recovery.fault.kind for recovery in verdict.recoveries}) == faults
     assert any(recovery.in_progress for recovery in verdict.recoveries)
-    assert verdict.guarded > 0
 
 
 def test_the_checker_fails_a_router_that_acks_early(tmp_path):

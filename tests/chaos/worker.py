@@ -8,15 +8,19 @@ from pathlib import Path
 import anyio
 import msgspec
 
-from headrace import Message, Router
+from headrace import Backoff, Message, Router
 from headrace.middlewares import InstantAck
 from headrace.plugins import SignalsHandler
 from headrace.pubsub import from_url
+from tests.chaos.load import LEASE, trouble_with
 from tests.chaos.record import STAGES, Began, Ended, Journal, number_in, payload
 
 CONCURRENCY = 32
 LONGEST_CALL = 0.02
 FAILURE_RATE = 0.002
+SLOW_CALL = 0.4 * LEASE  # long enough to need a renewal
+FAILING_ATTEMPTS = 4
+BACKOFF = Backoff(0.1, 1.3, 4)  # The third wait and the fourth are long enough for a hand-back.
 
 
 class Orders(msgspec.Struct):
@@ -40,17 +44,24 @@ async def work(orders: Orders) -> None:
     router.add_plugin(SignalsHandler())
     if orders.ack_early:
         router.add_middleware(InstantAck())
-    # With early acks no call fails, so that whatever is lost is lost to a fault.
-    failure_rate = 0.0 if orders.ack_early else FAILURE_RATE
 
-    @router.handler(stage, topic=source, publish_to=target, group=stage, concurrency=CONCURRENCY)
+    @router.handler(
+        stage,
+        topic=source,
+        publish_to=target,
+        group=stage,
+        concurrency=CONCURRENCY,
+        redelivery=BACKOFF,
+    )
     async def relay(message: Message) -> bytes:
         call = (name, stage, message.key, number := number_in(message.payload))
-        succeeded = False
+        succeeded, trouble = False, trouble_with(number, stage)
         journal.write(Began(time.time(), *call))
         try:
-            await anyio.sleep(chance.uniform(0, LONGEST_CALL))
-            if chance.random() < failure_rate:
+            await anyio.sleep(SLOW_CALL if trouble == "slow" else chance.uniform(0, LONGEST_CALL))
+            keeps_failing = trouble == "fails" and message.attempt <= FAILING_ATTEMPTS
+            # With early acks no call fails, so that whatever is lost is lost to a fault.
+            if (keeps_failing or chance.random() < FAILURE_RATE) and not orders.ack_early:
                 raise RuntimeError("failed on purpose")
             succeeded = True
         finally:

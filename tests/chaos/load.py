@@ -1,0 +1,27 @@
+"""The messages of a run: their keys, and which of them give trouble."""
+
+from typing import Literal
+
+from tests.chaos.record import STAGES
+
+LEASE = 3.0
+"""The lease, session timeout and request timeout. It is short, so that a run is."""
+
+_KEYS = 100
+_HEALTHY_KEYS = 90
+
+
+def key_of(number: int) -> str:
+    return f"key-{number % _KEYS}"
+
+
+def has_healthy_key(number: int) -> bool:
+    return number % _KEYS < _HEALTHY_KEYS
+
+
+def trouble_with(number: int, stage: str) -> Literal["fails", "slow"] | None:
+    """In each stage one message in 400 fails and one is slow, in each unhealthy key in turn."""
+    turn, key = divmod(number, _KEYS)
+    if key != _HEALTHY_KEYS + turn % (_KEYS - _HEALTHY_KEYS):
+        return None
+    return ("fails", "slow", None, None)[(turn + 2 * list(STAGES).index(stage)) % 4]

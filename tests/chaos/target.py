@@ -1,0 +1,39 @@
+"""What a run needs of a backend, and what a fault is given."""
+
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tests.chaos.crew import Crew, Worker
+from tests.chaos.record import Journal, Stored
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What every fault can reach. `victim` is in the middle of its work."""
+
+    crew: Crew
+    victim: Worker
+    chance: random.Random
+    journal: Journal
+
+
+Faults = Mapping[str, Callable[[Scene], None]]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A running backend.
+
+    Attributes:
+        options: For `from_url`.
+        replicas: How many workers each stage has.
+        faults: By name, all that can be done to it and to its workers.
+        read: Gives all that a topic holds, using none of headrace's code.
+    """
+
+    url: str
+    options: dict[str, float]
+    replicas: int
+    faults: Faults
+    read: Callable[[str], list[Stored]]

@@ -1,0 +1,6 @@
+"""The backends that a run can strike. Each is a context manager that gives a `Target`."""
+
+from tests.chaos.targets.kafka import kafka
+from tests.chaos.targets.redis import cluster, single
+
+TARGETS = {"redis": single, "redis-cluster": cluster, "kafka": kafka}

@@ -1,0 +1,102 @@
+"""One Redis behind a proxy, and a Redis Cluster whose primaries have replicas."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from headrace.pubsub.redis import _group_scripts as scripts
+from tests.chaos import faults
+from tests.chaos.load import LEASE
+from tests.chaos.record import STAGES, TOPICS, Dropped, Stored, number_in
+from tests.chaos.target import Scene, Target
+from tests.support import Proxy, RedisServer
+from tests.support.redis_cluster import client_of, fail_over, pause, redis_cluster, shard_of
+
+_OPTIONS = {"lease": LEASE, "timeout": LEASE}
+_REPLICAS = 3
+
+
+@contextmanager
+def single() -> Iterator[Target]:
+    def drop_release_reply(scene: Scene) -> None:
+        with faults.dropping_reply(proxy, _sha_of(scripts.RELEASE)):
+            faults.terminate(scene)
+
+    requests = {
+        "fetch": b"$10\r\nXREADGROUP\r\n",
+        "claim": _sha_of(scripts.FETCH),
+        "commit": _sha_of(scripts.ACK),
+        "hand-back": _sha_of(scripts.HAND_BACK),
+        "renewal": _sha_of(scripts.RENEW),
+    }
+    durable = ("--appendonly", "yes", "--appendfsync", "always")
+    with RedisServer(*durable) as server, Proxy(server.port) as proxy:
+        kinds = {
+            **faults.OF_A_WORKER,
+            **faults.of_a_server(server),
+            **faults.of_a_network(proxy, requests),
+            "lost release reply": drop_release_reply,
+        }
+        url = f"redis://127.0.0.1:{proxy.port}"
+        yield Target(url, _OPTIONS, _REPLICAS, kinds, partial(_read, server))
+
+
+@contextmanager
+def cluster() -> Iterator[Target]:
+    def read(topic: str) -> list[Stored]:
+        return _read(shard_of(nodes, topic)[0], topic)
+
+    with redis_cluster(replicated=True) as nodes:
+        kinds = {
+            **faults.OF_A_WORKER,
+            "failover": partial(_fail_over, nodes),
+            "lossy failover": partial(_fail_over_with_loss, nodes),
+        }
+        yield Target(nodes[0].url, _OPTIONS, _REPLICAS, kinds, read)
+
+
+def _fail_over(nodes: list[RedisServer], scene: Scene) -> None:
+    """The replica has every write that was confirmed."""
+    primary, replica = shard_of(nodes, scene.chance.choice(STAGES[scene.victim.stage]))
+    pause(primary, until_copied_to=replica)
+    fail_over(nodes, primary, replica)
+
+
+def _fail_over_with_loss(nodes: list[RedisServer], scene: Scene) -> None:
+    """The replica misses the last writes. The entries among them go on record."""
+    primary, replica = shard_of(nodes, scene.chance.choice(STAGES[scene.victim.stage]))
+    topics = [topic for topic in TOPICS if shard_of(nodes, topic)[0] is primary]
+    since = int(time.time() * 1000)
+    pause(primary, until_copied_to=replica)
+    replica.freeze()
+    with client_of(primary) as client:
+        client.client_kill_filter(_type="replica")
+        client.client_unpause()
+    time.sleep(scene.chance.uniform(0.1, 0.4))
+    pause(primary)
+    last = [entry for topic in topics for entry in _read(primary, topic, since)]
+    primary.kill()
+    replica.thaw()
+    fail_over(nodes, primary, replica)
+    kept = {entry for topic in topics for entry in _read(replica, topic, since)}
+    scene.journal.write(*(Dropped(e.at, e.topic, e.number) for e in last if e not in kept))
+
+
+def _read(server: RedisServer, topic: str, since: int = 0) -> list[Stored]:
+    with client_of(server) as client:
+        entries = client.xrange(topic, since)
+    return [
+        Stored(
+            int(entry_id.partition(b"-")[0]) / 1000,
+            topic,
+            fields[b"key"].decode(),
+            number_in(fields[b"payload"]),
+        )
+        for entry_id, fields in entries
+    ]
+
+
+def _sha_of(script: str) -> bytes:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest().encode()
