@@ -1,7 +1,5 @@
 """The messages of a run: their keys, and which of them give trouble."""
 
-from typing import Literal
-
 from tests.chaos.record import STAGES
 
 LEASE = 3.0
@@ -19,9 +17,10 @@ def has_healthy_key(number: int) -> bool:
     return number % _KEYS < _HEALTHY_KEYS
 
 
-def trouble_with(number: int, stage: str) -> Literal["fails", "slow"] | None:
-    """In each stage one message in 400 fails and one is slow, in each unhealthy key in turn."""
+def trouble_with(number: int, stage: str) -> str | None:
+    """One message in 400 fails in each stage, and one is slow in the last. Keys take turns."""
     turn, key = divmod(number, _KEYS)
     if key != _HEALTHY_KEYS + turn % (_KEYS - _HEALTHY_KEYS):
         return None
-    return ("fails", "slow", None, None)[(turn + 2 * list(STAGES).index(stage)) % 4]
+    first, last = STAGES
+    return {(0, first): "fails", (1, last): "slow", (2, last): "fails"}.get((turn % 4, stage))
