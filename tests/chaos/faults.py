@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -78,6 +79,19 @@ def of_a_network(proxy: Proxy, requests: Mapping[str, bytes]) -> Faults:
         **{f"lost {name} reply": partial(drop_reply, mark) for name, mark in requests.items()},
         "lost publish reply": drop_publish_reply,
     }
+
+
+def delay_requests(proxy: Proxy, requests: Sequence[bytes], scene: Scene) -> None:
+    """Each reaches the broker after its sender has seen the connection fail, and has gone on."""
+
+    def delay(request: bytes, seconds: float) -> None:
+        caught = proxy.catch_request(request).result(60)
+        time.sleep(seconds)
+        proxy.deliver(caught)
+
+    delays = [scene.chance.uniform(0.1, 1.2) for _ in requests]
+    with ThreadPoolExecutor(len(requests)) as threads:
+        list(threads.map(delay, requests, delays))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from tests.support import or_skip
 # For each backend, how many faults, and of which kinds if not of all. Kafka takes long to start,
 # and its restart in good order adds little to its crash.
 PLANS = {
-    "redis": (15, []),
+    "redis": (16, []),
     "redis-cluster": (2, ["failover", "lossy failover"]),
     "kafka": (6, ["kill -9", "SIGTERM", "SIGSTOP", "broker crash", "cut", "lost publish reply"]),
 }

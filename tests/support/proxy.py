@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Self
 
@@ -27,6 +28,7 @@ class Proxy:
         self._flowing.set()
         self._sockets: set[asyncio.WriteTransport] = set()
         self._traps: list[tuple[bytes, threading.Event]] = []
+        self._catches: list[tuple[bytes, Future[bytes]]] = []
 
     def __enter__(self) -> Self:
         listener = socket.create_server(("127.0.0.1", self.port), backlog=1024)
@@ -65,12 +67,30 @@ class Proxy:
         self._portal.call(self._traps.append, (needle, dropped))
         return dropped
 
+    def catch_request(self, needle: bytes) -> Future[bytes]:
+        """Keep the next request with `needle` from the server, and cut its connection."""
+        caught: Future[bytes] = Future()
+        self._portal.call(self._catches.append, (needle, caught))
+        return caught
+
+    def deliver(self, request: bytes) -> None:
+        """Pass a caught request on, as TCP may long after its sender gave up. Waits for a reply."""
+        with socket.create_connection(("127.0.0.1", self._target), timeout=10) as connection:
+            connection.sendall(request)
+            with suppress(TimeoutError):  # Only its beginning was caught.
+                connection.recv(1)
+
     async def _relay(self, requests: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
         sprung: list[threading.Event] = []
         tail = b""
 
         def admit_request(chunk: bytes) -> bool:
             nonlocal tail
+            for needle, caught in self._catches:
+                if needle in chunk:
+                    self._catches.remove((needle, caught))
+                    caught.set_result(chunk)
+                    return False
             for needle, dropped in self._traps:
                 # A needle may straddle two reads.
                 if needle in (tail + chunk)[max(0, len(tail) - len(needle) + 1) :]:

@@ -31,6 +31,11 @@ def single() -> Iterator[Target]:
         "hand-back": _sha_of(scripts.HAND_BACK),
         "renewal": _sha_of(scripts.RENEW),
     }
+    late = [
+        *requests.values(),
+        _sha_of(scripts.RELEASE),
+        *[requests["fetch"], requests["claim"]] * 3,
+    ]
     durable = ("--appendonly", "yes", "--appendfsync", "always")
     with RedisServer(*durable) as server, Proxy(server.port) as proxy:
         kinds = {
@@ -38,6 +43,7 @@ def single() -> Iterator[Target]:
             **faults.of_a_server(server),
             **faults.of_a_network(proxy, requests),
             "lost release reply": drop_release_reply,
+            "late requests": partial(faults.delay_requests, proxy, late),
         }
         url = f"redis://127.0.0.1:{proxy.port}"
         yield Target(url, _OPTIONS, _REPLICAS, kinds, partial(_read, server))
