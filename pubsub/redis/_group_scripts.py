@@ -129,13 +129,15 @@ local function is_given(id, lane, consumer)
   return owner == consumer and not is_before(last, id)
 end
 
--- Sets aside the keyed entries up to `last` that other members have read and not asked about.
-local function set_aside_unasked(last)
+-- Sets aside the keyed entries up to `last` that were read and not asked about. Of our own, only
+-- those before `first`: a read that was given up on can still arrive, and nobody sees its reply.
+local function set_aside_unasked(first, last)
   local seen = redis.call('HGET', owners, '') or '0-0'
   if last and not is_before(seen, last) then return end
   for _, member in ipairs(consumers()) do
-    if member.pending > 0 and is_ordered(member.name) and member.name ~= me then
-      for _, pending in ipairs(pending_of(member.name, '(' .. seen, last)) do
+    if member.pending > 0 and is_ordered(member.name) and (first or member.name ~= me) then
+      local up_to = member.name == me and '(' .. first or last
+      for _, pending in ipairs(pending_of(member.name, '(' .. seen, up_to)) do
         local id = pending[1]
         local lane = lane_of_key(id)
         if lane and not is_given(id, lane, member.name)
@@ -252,7 +254,7 @@ local function lost_since_read()
 end
 
 local function admit()
-  set_aside_unasked(ids[#ids])
+  set_aside_unasked(ids[1], ids[#ids])
   schedule(now)
   local lost, names, closed, given, count = lost_since_read(), {}, {}, {}, 0
   for i = 1, #ids do names[i] = lane_named(lanes[i], ids[i]) end

@@ -1,0 +1,48 @@
+"""Requests that reach Redis after their sender has given up on them, and has gone on."""
+
+from contextlib import asynccontextmanager
+
+import pytest
+
+from headrace import BrokerError, Message
+from headrace.backend import HandBack
+from headrace.pubsub.redis import RedisPubSub
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+async def bus(proxy):
+    async with RedisPubSub(proxy.url) as bus:
+        yield bus
+
+
+@asynccontextmanager
+async def joined(bus, topic):
+    async with bus.subscribe(topic, group="g") as member:
+        member.order_by(lambda message: message.key, lambda: 10)
+        yield member
+
+
+async def fetched(member):
+    return await until(lambda: member.fetch(10))
+
+
+async def caught(proxy, member, needle):
+    """A request that failed for the member, which has since done all that there was to do."""
+    request = proxy.catch_request(needle)
+    with pytest.raises(BrokerError):
+        await fetched(member)
+    await member.commit(await fetched(member))
+    return request.result()
+
+
+async def test_what_a_late_read_took_is_not_overtaken(bus, proxy, topic):
+    async with joined(bus, topic) as member:
+        await bus.publish(topic, Message("0", key="k"))
+        request = await caught(proxy, member, b"XREADGROUP")
+        await bus.publish(topic, Message("1", key="k"))
+        proxy.deliver(request)
+        await bus.publish(topic, Message("2", key="k"))
+        assert (await fetched(member))[0].payload == b"1"
