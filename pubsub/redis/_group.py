@@ -6,14 +6,18 @@ import secrets
 import socket
 from functools import lru_cache
 from itertools import chain, count
+from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
 import msgpack
 from redis.crc import key_slot
 
+from headrace import BrokerError
 from headrace.pubsub.redis._group_scripts import STATE
-from headrace.pubsub.redis._server import Server
+from headrace.pubsub.redis._server import RefusedError, Server
+
+_LONGEST_DELAY = 300.0  # TCP gives up on a closed connection's data well within this.
 
 
 class Group:
@@ -30,12 +34,21 @@ class Group:
         self.consumer = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
         prefix = f"headrace:keys:v1:{{{_tag_for(topic)}}}:{quote(topic)}:{quote(name)}"
         self.state = {role: f"{prefix}:{role}" for role in STATE}
+        self._unanswered = 0
+        self._fenced_until = 0.0
 
     async def run(self, script: str, arguments: object) -> Any:
-        """The script's result."""
+        """The script's result. If it gets no answer, it cannot take effect after a later one."""
         packed = msgpack.packb(arguments, use_bin_type=False)  # Lua knows only one kind of string.
         keys = [self.topic, *self.state.values()]
-        return await self.server.run(script, keys, self.name, self.consumer, packed)
+        fence = self._unanswered, int(_LONGEST_DELAY * 1000) * (monotonic() < self._fenced_until)
+        try:
+            return await self.server.run(script, keys, self.name, self.consumer, packed, *fence)
+        except BrokerError as error:
+            if not isinstance(error, RefusedError):
+                self._unanswered += 1
+                self._fenced_until = monotonic() + _LONGEST_DELAY
+            raise
 
 
 def lane_of(key: str) -> bytes:

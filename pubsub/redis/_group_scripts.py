@@ -1,7 +1,7 @@
 """The steps of a group's member, and the state in which they keep each key in order.
 
 A *lane* is a series of entries that go in order: those of one key, under a hash of it, or a single
-entry, under its own place. Beside the stream, a group has five Redis keys, and none when idle:
+entry, under its own place. Beside the stream, a group has six Redis keys, and none when idle:
 
     owners    hash: a lane -> the consumer that holds its first entries, and the last of those ids.
               Under '' is the id up to which every entry has been looked at for a key.
@@ -11,24 +11,27 @@ entry, under its own place. Beside the stream, a group has five Redis keys, and 
               while it has an owner, and 0 if a member left it unfinished.
     failures  hash: an id -> the due time, attempt and error with which it was handed back.
     wake      stream: its one entry is replaced when a lane becomes due, which ends blocked reads.
+    fences    hash: a consumer -> how many of its scripts have gone unanswered. One that was sent at
+              a lower count may still arrive, and is refused. It expires soon after such a failure.
 
 Entries are read with a plain XREADGROUP, so those with no key cost nothing here. A member then asks
 `FETCH` which of the keyed ones it may keep. Another member may ask first, about later entries, so
 each request begins by setting aside what others have read and not yet asked about.
 
-A sixth key, `absent`, is declared and never made. While a slot is migrated, Redis refuses a script
+One more key, `absent`, is declared and never made. While a slot is migrated, Redis refuses a script
 that lacks one of its keys. Otherwise one that empties a key would fail halfway.
 
-Each script takes the group, the consumer, and its arguments as one MessagePack array. None works
-through more than the members' windows. With the stream as their only key, which is all that an ACL
-may allow, they keep no order and set nothing aside.
+Each script takes the group, the consumer, its arguments as one MessagePack array, the count for
+`fences`, and for how many ms to keep that. None works through more than the members' windows. With
+the stream as their only key, which is all that an ACL may allow, they keep no order and set nothing
+aside.
 """
 
 from headrace.pubsub.redis._scripts import COMMON, SIZE
 
 # fmt: off
 
-STATE = ("owners", "waiting", "due", "failures", "wake", "absent")
+STATE = ("owners", "waiting", "due", "failures", "wake", "fences", "absent")
 NOBODY = "headrace:waiting"
 ORDERED = ":ordered"  # ends the name of a consumer that keeps keys in order
 ALONE = b"-"  # in place of a lane: the entry's own
@@ -38,11 +41,20 @@ MOST_ENTRIES = 1000  # in one script; Lua unpacks at most 7,999 values
 _LANES = "#!lua flags=allow-oom\n" + COMMON + f"""
 local NOBODY, ORDERED, MOST = '{NOBODY}', '{ORDERED}', {MOST_ENTRIES}
 """ + """
-local owners, waiting, due, failures, wake = unpack(KEYS, 2)
+local owners, waiting, due, failures, wake, fences = unpack(KEYS, 2)
 local group, me, args = ARGV[1], ARGV[2], cmsgpack.unpack(ARGV[3])
 local now, deleted, made_due, newly_waiting = now_ms(), 0, false, {}
 local find = string.find
 local mine = me .. ' '  -- begins the record of a lane that is ours
+
+if fences then
+  local ahead = ARGV[4] - (redis.call('HGET', fences, me) or 0)
+  if ahead < 0 then return redis.error_reply('STALE it was sent before another that failed') end
+  if ahead > 0 and ARGV[5] ~= '0' then
+    redis.call('HSET', fences, me, ARGV[4])
+    redis.call('PEXPIRE', fences, ARGV[5])
+  end
+end
 
 -- An id in a form that sorts as text.
 local function place_of(id)

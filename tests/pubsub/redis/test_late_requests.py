@@ -46,3 +46,18 @@ async def test_what_a_late_read_took_is_not_overtaken(bus, proxy, topic):
         proxy.deliver(request)
         await bus.publish(topic, Message("2", key="k"))
         assert (await fetched(member))[0].payload == b"1"
+
+
+async def test_what_a_late_claim_took_is_not_overtaken(bus, proxy, topic):
+    async def make_due(payload):
+        await bus.publish(topic, Message(payload, key="k"))
+        [message] = await fetched(member)
+        await member.hand_back([HandBack(message, "k", 0.0, 1, None)])
+
+    async with joined(bus, topic) as member:
+        await make_due("0")
+        request = await caught(proxy, member, b"EVALSHA")
+        await make_due("1")
+        proxy.deliver(request)
+        await bus.publish(topic, Message("2", key="k"))
+        assert (await fetched(member))[0].payload == b"1"
