@@ -184,9 +184,10 @@ end
 
 # Arguments: the most entries to give, the most of one lane, whether a claim goes uncounted, the
 # lease in ms if it is time to look for dead members, the ids that were read, their lanes, and by
-# lane the first of those ids that is past its share.
+# lane the first of those ids that is past its share. Last is the group's position at this member's
+# previous look for trimmed entries.
 FETCH = _LANES + SIZE + """
-local room, share, uncounted, lease, ids, lanes, surplus = unpack(args)
+local room, share, uncounted, lease, ids, lanes, surplus, checked = unpack(args)
 local reply = {refused = {}, entries = {}}
 local bytes = 0
 
@@ -245,13 +246,18 @@ local function recover()
 end
 
 -- Redis does not count trimmed entries as read. Correcting its count has each reported once.
+-- The count also falls behind in a restart or a failover, so it is believed only if the stream has
+-- lost something since `checked`.
 local function count_skipped(state)
   local info, read = as_table(redis.call('XINFO', 'STREAM', stream)), state['entries-read']
   local position = state['last-delivered-id']
   local unread = position == info['last-generated-id'] and 0 or info.length
   if read and info['entries-added'] - unread > read then
-    reply.skipped = info['entries-added'] - unread - read
-    redis.call('XGROUP', 'SETID', stream, group, position, 'ENTRIESREAD', read + reply.skipped)
+    local missed, first = info['entries-added'] - unread - read, info['first-entry']
+    if not first or is_before(checked, first[1]) then
+      reply.skipped = math.min(missed, info['entries-added'] - info.length)
+    end
+    redis.call('XGROUP', 'SETID', stream, group, position, 'ENTRIESREAD', read + missed)
   end
 end
 

@@ -43,6 +43,7 @@ class GroupMember(Reader):
         self._reads_next = False  # whether new entries have their turn, though lanes may be due
         self._look_ahead = 0  # entries to read at once, while all that are read have to wait
         self._woken_by = b"0-0"
+        self._checked = b"0-0"  # the group's position at the last look for trimmed entries
         self.commit = self._lease.commit
         self.withdraw_expired = self._lease.withdraw_expired
         self.blame = self._lease.blame
@@ -131,6 +132,7 @@ class GroupMember(Reader):
             arguments = (
                 *(limit, share, lease.attributes_crashes, recovers and int(lease.seconds * 1000)),
                 *(list(lanes), list(lanes.values()), _surplus(lanes, lease.lanes, share)),
+                self._checked,
             )
             reply = msgpack.unpackb(await self._group.run(scripts.FETCH, arguments), raw=True)
             for entry_id in reply[b"refused"]:
@@ -144,6 +146,8 @@ class GroupMember(Reader):
             messages = lease.take(
                 messages, asked_at, {i: lane for i, lane in lanes.items() if lane}
             )
+        if recovers:
+            self._checked = reply[b"position"]
         if recovers and not reply.get(b"more"):
             self._recover_at = monotonic() + self._recovery_interval
         self._reads_next = not (read or reply.get(b"unfinished") or reply.get(b"more"))
@@ -217,6 +221,7 @@ class GroupMember(Reader):
                 hint="allow this Redis user the keys ~headrace:keys:*",
             )
             return joined
+        self._checked = self._position
         return bool(is_new), length
 
     async def _rejoin(self) -> None:

@@ -283,3 +283,21 @@ async def test_unread_entries_that_another_program_trims_are_counted_once(
             await drained(bus, topic, "g")
     assert calls[-30:] == list(range(70, 100))
     assert [line["entries"] for line in lines(logs, "before this group read")] == [70]
+
+
+async def test_a_restart_of_redis_is_not_taken_for_trimming(own_redis, topic, service, logs):
+    async def has_no_lag():
+        async with redis.asyncio.from_url(own_redis.url) as client:
+            return (await client.xinfo_groups(topic))[0]["lag"] == 0
+
+    async with RedisPubSub(own_redis.url, lease=1) as bus:
+        await bus.publish(topic, *numbered(100))
+        async with service(bus, noting([])):
+            await drained(bus, topic, "g")
+        with redis.Redis("127.0.0.1", own_redis.port) as client:
+            client.xtrim(topic, maxlen=30, approximate=False)  # All of them have been read.
+        own_redis.kill()
+        await anyio.to_thread.run_sync(own_redis.start)
+        async with service(bus, noting([])):
+            await until(has_no_lag)
+    assert not lines(logs, "before this group read")
