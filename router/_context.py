@@ -13,7 +13,7 @@ from headrace._backoff import DEFAULT_REDELIVERY, Backoff
 from headrace._checks import check_backend, check_callable, check_count, check_subscription
 from headrace._errors import ArgumentTypeError, LifecycleError, RetryLater
 from headrace._log import Log
-from headrace._message import REQUEUED_FOR, Message
+from headrace._message import Message
 from headrace._observer import HandlerInfo, Observer
 from headrace._tasks import Deadline
 from headrace._uuids import derived_uuid
@@ -130,8 +130,7 @@ class Context:
 
     def shared_key_of(self, message: Message) -> str | None:
         """The message's key, if that is among those that order it here. It never raises."""
-        key = message.key
-        if not key or (message.metadata.get(REQUEUED_FOR, self.group) != self.group):
+        if not (key := message.key):
             return None
         try:
             return key if self.order_by is by_key or key in self.keys_of(message) else None

@@ -44,10 +44,11 @@ local NOBODY, ORDERED, MOST = '{NOBODY}', '{ORDERED}', {MOST_ENTRIES}
 local owners, waiting, due, failures, wake, fences = unpack(KEYS, 2)
 local group, me, args = ARGV[1], ARGV[2], cmsgpack.unpack(ARGV[3])
 local now, deleted, made_due, newly_waiting = now_ms(), 0, false, {}
+local has_state = due ~= nil  -- or else an ACL forbids it
 local find = string.find
 local mine = me .. ' '  -- begins the record of a lane that is ours
 
-if fences then
+if has_state then
   local ahead = ARGV[4] - (redis.call('HGET', fences, me) or 0)
   if ahead < 0 then return redis.error_reply('STALE it was sent before another that failed') end
   if ahead > 0 and ARGV[5] ~= '0' then
@@ -96,7 +97,7 @@ local function claim(id, consumer, deliveries, ...)
     'RETRYCOUNT', math.max(deliveries, 0), ...)[1]
   if not entry then
     redis.call('XACK', stream, group, id)
-    if failures then redis.call('HDEL', failures, id) end
+    if has_state then redis.call('HDEL', failures, id) end
     deleted = deleted + 1
   end
   return entry
@@ -164,7 +165,7 @@ end
 
 -- Wakes the members if there is news for them, and removes the state if nothing is left in it.
 local function finish()
-  if not due then return end
+  if not has_state then return end
   if redis.call('EXISTS', due) == 1 then
     if made_due and redis.call('ZCOUNT', due, '-inf', '(+inf') > 0 then
       local time = redis.call('TIME')
@@ -184,15 +185,15 @@ end
 
 # Arguments: the most entries to give, the most of one lane, whether a claim goes uncounted, the
 # lease in ms if it is time to look for dead members, the ids that were read, their lanes, and by
-# lane the first of those ids that is past its share. Last is the group's position at this member's
-# previous look for trimmed entries.
+# lane the first of those ids that is past its share. Last are the group's position at this member's
+# previous look for trimmed entries, and the id up to which it has rebuilt a deleted state.
 FETCH = _LANES + SIZE + """
-local room, share, uncounted, lease, ids, lanes, surplus, checked = unpack(args)
+local room, share, uncounted, lease, ids, lanes, surplus, checked, rebuilt = unpack(args)
 local reply = {refused = {}, entries = {}}
 local bytes = 0
 
 local function give(id, lane, deliveries, failure)
-  local entry = claim(id, me, uncounted and deliveries or deliveries + 1)
+  local entry = claim(id, me, uncounted and deliveries > 0 and deliveries or deliveries + 1)
   if entry then
     table.insert(reply.entries, {id, entry[2], deliveries + 1, lane, failure or ''})
     room, bytes = room - 1, bytes + size_of(entry)
@@ -205,17 +206,18 @@ local function has_room() return room > 0 and bytes < MAX_BYTES end
 -- A member that keeps order loses all or nothing, or it could go on past an entry that it lost.
 local function take_over(member)
   local name, expired = member.name, {}
-  if name ~= NOBODY or not due then
+  if name ~= NOBODY or not has_state then
     expired = redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', MOST, name)
-  elseif redis.call('EXISTS', due) == 0 then  -- The state has been deleted.
-    expired = redis.call('XPENDING', stream, group, '-', '+', MOST, name)
+  elseif member.pending > redis.call('ZCARD', waiting) then  -- The state has been deleted.
+    expired = redis.call('XPENDING', stream, group, '(' .. rebuilt, '+', MOST, name)
+    reply.rebuilt = #expired == MOST and expired[MOST][1] or nil
   end
   if #expired == 0 then return false end
-  if due and name == me then reply.overdue = true; return false end
+  if has_state and name == me then reply.overdue = true; return false end
   reply.more = reply.more or #expired == MOST
-  for _, pending in ipairs(is_ordered(name) and due and pending_of(name) or expired) do
+  for _, pending in ipairs(is_ordered(name) and has_state and pending_of(name) or expired) do
     local id = pending[1]
-    if due then
+    if has_state then
       local lane = (is_ordered(me) or is_ordered(name) or name == NOBODY) and lane_of_key(id)
       set_aside(id, lane or place_of(id), pending[4])
     elseif has_room() then
@@ -237,7 +239,7 @@ local function recover()
       has_left = true
     end
   end
-  if not due then return end
+  if not has_state then return end
   if has_left then set_aside_unasked() end
   schedule(0)
   -- Other programs take entries and remove consumers too, so a sample is checked in any case.
@@ -351,7 +353,7 @@ else
   admit()
 end
 if lease then recover() end
-if due then
+if has_state then
   give_due()
   finish()
   local first = redis.call('ZRANGE', due, '-inf', '(+inf', 'BYSCORE', 'LIMIT', 0, 1, 'WITHSCORES')
@@ -390,11 +392,18 @@ return {made_due and 1 or 0, next(lost) and 1 or 0}
 
 # Arguments: for each lane its name, the wait in ms, what is to be stored with its first entry, and
 # for each entry its id, its deliveries, the lane that it was given in and that lane's new last id.
+# Returns how many entries were found deleted, whether any lane had passed to another member, and
+# the first ids of the lanes that must stay, since the member has the only copy of that entry.
 HAND_BACK = _LANES + """
+local lost, staying = 0, {}
 for _, item in ipairs(args) do
   local name, wait, failure, entries = unpack(item)
   local first = entries[1][1]
-  if #pending_of(me, first, first) > 0 then
+  if #redis.call('XRANGE', stream, first, first) == 0 then
+    staying[#staying + 1] = first
+  elseif #pending_of(me, first, first) == 0 then
+    lost = 1
+  else
     local lane, when = lane_named(name, first), string.format('%.0f', now + wait)
     if failure ~= '' then redis.call('HSET', failures, first, when .. ' ' .. failure) end
     for _, entry in ipairs(entries) do
@@ -410,29 +419,30 @@ for _, item in ipairs(args) do
   end
 end
 finish()
-return deleted
+return {deleted, lost, staying}
 """
 
-# Arguments: the lanes of the entries that stay, and the deliveries of some that go, both by id.
+# Arguments: the lanes of the entries that stay, the deliveries of some that go, both by id, and
+# whether the member's order goes by their keys. If not, each goes alone, and so keeps its place.
 # Every other entry of the consumer goes too, with this delivery uncounted. So does any that stays
 # behind one of its lane that goes.
 RELEASE = _LANES + """
-local staying, deliveries = unpack(args)
+local staying, deliveries, by_key = unpack(args)
 local owned, broken, lasts = pending_of(me), {}, {}
 for _, pending in ipairs(owned) do
   local id, count = pending[1], (deliveries[pending[1]] or pending[4]) - 1
   local lane = staying[id] and lane_named(staying[id], id)
   if lane and not broken[lane] then
     lasts[lane] = id
-  elseif due then
-    lane = lane or (is_ordered(me) and lane_of_key(id)) or place_of(id)
+  elseif has_state then
+    lane = lane or (by_key and lane_of_key(id)) or place_of(id)
     broken[lane] = true
     set_aside(id, lane, count)
   elseif pending[3] < now / 2 then  -- One that has been idle since 1970 was released before.
     claim(id, me, count, 'TIME', 1, 'JUSTID')
   end
 end
-if due then
+if has_state then
   for lane in pairs(broken) do
     if lasts[lane] and owner_in(redis.call('HGET', owners, lane)) == me then
       redis.call('HSET', owners, lane, mine .. lasts[lane])
@@ -483,6 +493,11 @@ end
 JOIN = COMMON + """
 if not redis.REDIS_VERSION_NUM then return redis.error_reply('UNFIT it is older than Redis 7') end
 if redis.pcall('TIME').err then return redis.error_reply('UNFIT this user may not run TIME') end
+for _, command in ipairs(KEYS[2] and {'HSET', 'HMGET', 'ZADD', 'ZRANGE', 'UNLINK'} or {}) do
+  if not redis.acl_check_cmd(command, KEYS[2], KEYS[2], KEYS[2]) then
+    return redis.error_reply('NOPERM no permission to run ' .. command .. ' on the keys of a group')
+  end
+end
 local group, after = ARGV[1], cmsgpack.unpack(ARGV[3])[1]
 local is_new = groups()[group] == nil
 if is_new then

@@ -9,7 +9,7 @@ import anyio
 
 from headrace import BrokerError, EarlierError, Message
 from headrace.backend import HandBack
-from headrace.lowlevel import Log
+from headrace.lowlevel import Log, background
 from headrace.pubsub.redis import _group_scripts as scripts
 from headrace.pubsub.redis._group import Group, lane_of
 from headrace.pubsub.redis._wire import position_of
@@ -27,6 +27,7 @@ class Lease:
         has_unheld: Whether Redis may list entries for this consumer that are not in `held`.
         made_due: Whether an ack or a hand-back may have left something to fetch.
         attributes_crashes: Whether a crash is to count against one chosen entry alone.
+        orders_by_key: Whether the handler's order goes by the entries' own keys.
         claiming: Held from when entries are asked for until they are in `held`.
     """
 
@@ -34,7 +35,7 @@ class Lease:
         self.seconds = seconds
         self.held: dict[bytes, Message] = {}
         self.lanes: dict[bytes, bytes] = {}
-        self.has_unheld = self.made_due = self.attributes_crashes = False
+        self.has_unheld = self.made_due = self.attributes_crashes = self.orders_by_key = False
         self.claiming = anyio.Lock(fast_acquire=True)
         self._group = group
         self._log = log
@@ -96,11 +97,11 @@ class Lease:
             return
         asked_at, asked = monotonic(), dict(self.held)
         try:
-            lost = await self._group.run(scripts.RENEW, list(asked))
+            async with background(self._cancel_when_untrusted):
+                lost = await self._group.run(scripts.RENEW, list(asked))
         except BrokerError:
-            # The next renewal would be too late, and no call may go on beside another of its key.
-            if monotonic() + self.seconds / 3 > self._trusted_until:
-                self._withdraw([i for i in self.lanes if self.held[i].key], cancel=True)
+            if monotonic() + self.seconds / 3 > self._trusted_until:  # The next would be too late.
+                self._withdraw(list(self.lanes), cancel=True)
             raise
         self._withdraw([i for i in lost if self.held.get(i) is asked[i]], cancel=True)
         self._trusted_until = self._trusted_from(asked_at)
@@ -117,7 +118,7 @@ class Lease:
             self.has_unheld = False
             try:
                 staying = {entry_id: self.lanes.get(entry_id, b"") for entry_id in self.held}
-                self.report_deleted(await self._group.run(scripts.RELEASE, [staying, {}]))
+                await self._release(staying, {})
                 await self.renew()
             except BaseException:
                 self.has_unheld = True
@@ -127,7 +128,7 @@ class Lease:
         """Let go of every entry, as if it had never been delivered here."""
         counts = {entry_id: message.deliveries or 1 for entry_id, message in self.held.items()}
         self._drop(counts)
-        self.report_deleted(await self._group.run(scripts.RELEASE, [{}, counts]))
+        await self._release({}, counts)
 
     async def blame(self, message: Message | None) -> None:
         """Count the present delivery of `message`, and uncount that of the others."""
@@ -145,6 +146,15 @@ class Lease:
         """Log that so many pending entries are no longer in the stream."""
         if count:
             self._log.error("entries were trimmed or deleted before their ack", entries=count)
+
+    async def _release(self, staying: dict[bytes, bytes], deliveries: dict[bytes, int]) -> None:
+        arguments = staying, deliveries, self.orders_by_key
+        self.report_deleted(await self._group.run(scripts.RELEASE, arguments))
+
+    async def _cancel_when_untrusted(self) -> None:
+        """No call may go on beside another of its key, as it could once the lease is out."""
+        await anyio.sleep(max(self._trusted_until - monotonic(), self.seconds / 20))
+        self._withdraw(list(self.lanes), cancel=True)
 
     async def _hand_back(self, keys: Sequence[HandBack]) -> None:
         held, lanes = self.held, self.lanes
@@ -175,14 +185,16 @@ class Lease:
             for each, run in runs
         ]
         try:
-            self.report_deleted(await self._group.run(scripts.HAND_BACK, items))
+            deleted, lost, staying = await self._group.run(scripts.HAND_BACK, items)
         except BaseException:
             self.has_unheld = True  # If it was carried out, a renewal will withdraw them.
             raise
-        self.made_due = True
-        for message in leaving.values():
-            message.withdraw()
-        self._drop(leaving)
+        self.report_deleted(deleted)
+        self.made_due, self.has_unheld = True, self.has_unheld or bool(lost)
+        gone = [entry_id for _, run in runs if run[0] not in staying for entry_id in run]
+        for entry_id in gone:
+            leaving[entry_id].withdraw()
+        self._drop(gone)
 
     def _withdraw(self, ids: list[bytes], *, cancel: bool = False) -> None:
         for entry_id in ids:

@@ -1,4 +1,10 @@
-"""A member of a consumer group: what it fetches next, and how it joins and leaves."""
+"""A member of a consumer group: what it fetches next, and how it joins and leaves.
+
+A fetch has two sources. It *reads* new entries from the stream, and if any has a key, *asks* the
+`FETCH` script which it may keep. It also asks, with nothing read, when a lane is due or it is time
+to look for dead members. The two take turns, except that what others left unfinished comes first.
+While what it reads is refused, it reads further ahead each time, to get past a key that waits.
+"""
 
 import math
 from collections import Counter
@@ -37,6 +43,7 @@ class GroupMember(Reader):
         self._writer = writer
         self._log = log
         self._key_of: Callable[[Message], str | None] | None = None
+        self._has_seen_key = False
         self._share: Callable[[], int] = lambda: scripts.MOST_ENTRIES
         self._recovery_interval = min(lease / 4, LONGEST_BLOCK)
         self._recover_at = self._due_at = 0.0  # when to look for dead members, and for due lanes
@@ -44,6 +51,7 @@ class GroupMember(Reader):
         self._look_ahead = 0  # entries to read at once, while all that are read have to wait
         self._woken_by = b"0-0"
         self._checked = b"0-0"  # the group's position at the last look for trimmed entries
+        self._rebuilt = b"0-0"  # how far it has got in rebuilding a state that was deleted
         self.commit = self._lease.commit
         self.withdraw_expired = self._lease.withdraw_expired
         self.blame = self._lease.blame
@@ -66,7 +74,7 @@ class GroupMember(Reader):
 
     def order_by(self, key_of: Callable[[Message], str | None], share: Callable[[], int]) -> None:
         """Keep keys in order. The consumer's name tells the other members so."""
-        self._key_of, self._share = key_of, share
+        self._key_of, self._share, self._lease.orders_by_key = key_of, share, True
         self._group.consumer += scripts.ORDERED
 
     def can_commit_with(self, publisher: Publisher) -> bool:
@@ -119,7 +127,8 @@ class GroupMember(Reader):
             self._look_ahead = 0
             return lease.take(read, asked_at)
         messages = await self._ask(read, limit)
-        self._look_ahead = 0 if len(messages) == limit else min(2 * len(read), scripts.MOST_ENTRIES)
+        was_refused = len(messages) < min(limit, len(read))
+        self._look_ahead = min(2 * len(read), scripts.MOST_ENTRIES) if was_refused else 0
         return messages
 
     async def _ask(self, read: list[Message], limit: int) -> list[Message]:
@@ -132,7 +141,7 @@ class GroupMember(Reader):
             arguments = (
                 *(limit, share, lease.attributes_crashes, recovers and int(lease.seconds * 1000)),
                 *(list(lanes), list(lanes.values()), _surplus(lanes, lease.lanes, share)),
-                self._checked,
+                *(self._checked, self._rebuilt),
             )
             reply = msgpack.unpackb(await self._group.run(scripts.FETCH, arguments), raw=True)
             for entry_id in reply[b"refused"]:
@@ -146,8 +155,9 @@ class GroupMember(Reader):
             messages = lease.take(
                 messages, asked_at, {i: lane for i, lane in lanes.items() if lane}
             )
+        self._learn_order(messages)
         if recovers:
-            self._checked = reply[b"position"]
+            self._checked, self._rebuilt = reply[b"position"], reply.get(b"rebuilt", b"0-0")
         if recovers and not reply.get(b"more"):
             self._recover_at = monotonic() + self._recovery_interval
         self._reads_next = not (read or reply.get(b"unfinished") or reply.get(b"more"))
@@ -167,6 +177,11 @@ class GroupMember(Reader):
         if self._key_of is None or not message.key:
             return b""
         return scripts.ALONE if self._key_of(message) is None else lane_of(message.key)
+
+    def _learn_order(self, messages: list[Message]) -> None:
+        """Only its verdicts on messages show whether a custom `order_by` goes by their keys."""
+        if self._key_of and not self._has_seen_key and (keyed := [m for m in messages if m.key]):
+            self._has_seen_key = self._lease.orders_by_key = any(map(self._key_of, keyed))
 
     async def _read_page(self, count: int, block: float) -> list[Any]:
         """The wait is an XREAD, since only that can also follow a stream that has no group."""
@@ -218,7 +233,7 @@ class GroupMember(Reader):
             joined = await self._join(after)
             self._log.warning(
                 "keys are in order only within this process, and a failing one can hold up others",
-                hint="allow this Redis user the keys ~headrace:keys:*",
+                hint="allow this Redis user ~headrace:keys:*, +@hash, +@sortedset and +@keyspace",
             )
             return joined
         self._checked = self._position

@@ -19,7 +19,7 @@ from typing import cast
 import anyio
 from structlog.contextvars import bound_contextvars
 
-from headrace._context import Context
+from headrace._context import Context, by_key
 from headrace._engine.broker import Broker
 from headrace._engine.held import Held
 from headrace._engine.lanes import Lanes
@@ -67,14 +67,16 @@ class Flow:
         self.paused = self.stalled = False
         self.received = self.acked = self.nacked = 0
         on_leaving = (lambda: self._commits.add(None, None)) if shares_keys else None
-        self.redelivery = Redelivery(context, subscription, self.window, self._resume, on_leaving)
+        self._lanes: Lanes[Held] = Lanes()
+        self.redelivery = Redelivery(
+            context, subscription, self.window, self._lanes, on_runnable, on_leaving
+        )
         self._context = context
         self._on_runnable = on_runnable
         self._on_health = on_health
         self._settles_nacks = settles_nacks
         self._leases = subscription if isinstance(subscription, HoldsLeases) else None
         self._next_lease_check = 0.0
-        self._lanes: Lanes[Held] = Lanes()
         self._loop = EventLoop()
         self._changed = Notifier()
         self._tasks = Tasks()
@@ -83,7 +85,7 @@ class Flow:
         if isinstance(subscription, SharesWindow):
             subscription.share_window(self.window.free)
         if shares_keys and context.order_by is not None:
-            cast(SharesKeys, subscription).order_by(context.shared_key_of, self.window.key_share)
+            cast(SharesKeys, subscription).order_by(context.shared_key_of, self._key_share)
 
     @property
     def runnable(self) -> int:
@@ -97,6 +99,7 @@ class Flow:
             try:
                 async with self._tasks.running():
                     yield
+                    self.redelivery.hand_back_long_waits()
             finally:
                 self._open = False
 
@@ -142,6 +145,8 @@ class Flow:
         lanes = self._lanes
         while lanes.runnable and not self.paused and self.window.outputs_fit:
             held = lanes.pop()
+            if held.is_for_others and held.unacked:
+                self._queue_commit(held)
             if not held.unacked:
                 lanes.release(held)
                 self._changed.notify()
@@ -190,6 +195,10 @@ class Flow:
             self._loop.call(held.call.cancel)
         self._changed.notify()
 
+    def _key_share(self) -> int:
+        # Past its share a key's messages are overtaken, which would cost their other keys' order.
+        return self.window.key_share() if self._context.order_by is by_key else self.window.capacity
+
     def _admit(self, fetched: Sequence[Message]) -> int:
         keys_of, group, add = self._context.keys_of, self._context.group, self._lanes.add
         count = size = 0
@@ -201,8 +210,7 @@ class Flow:
             size += held.size
             # The mark is taken off, or an output that copies the metadata would be passed over.
             if message.metadata and message.metadata.pop(REQUEUED_FOR, group) != group:
-                self._queue_commit(held)
-                continue
+                held.is_for_others = True
             try:
                 add(held, keys_of(message))
             except Exception as error:
@@ -248,10 +256,6 @@ class Flow:
         if self._context.observers:
             self._context.tell_observers("settled", message, acked)
 
-    def _resume(self, held: Held) -> None:
-        self._lanes.resume(held)
-        self._loop.call(self._on_runnable)
-
     def _queue_commit(self, held: Held) -> None:
         held.unacked = False
         self.window.ack()
@@ -281,7 +285,9 @@ class Flow:
         with anyio.move_on_after(_STALL_AFTER):
             await self._changed.until(lambda: self.acked != acked or not window.full)
             return
-        if self._has_idle_worker() and not self.redelivery.make_room() and not self.stalled:
+        if not self._has_idle_worker() or self.redelivery.make_room():
+            return
+        if not self.redelivery.hand_back_followers() and not self.stalled:
             self._context.log.warning(
                 "stalled: the window is full and no message in it can start",
                 key=self._lanes.longest_blocked_key(),

@@ -21,12 +21,13 @@ class Held(Ticket):
         current: The attempt that has not been settled yet, if any.
         call: What cancels that attempt, while its call waits.
         started: Whether an attempt is under way or has been acked.
+        is_for_others: Whether it was requeued for another group, and is acked in its turn, unseen.
         unacked: Whether it is neither acked nor withdrawn.
     """
 
     __slots__ = (
         *("flow", "fetched", "size", "current", "call", "started", "unacked"),
-        *("failures", "last_error", "retries", "poisoned", "stays"),
+        *("failures", "last_error", "retries", "poisoned", "stays", "is_for_others"),
     )
 
     def __init__(self, flow: _Flow, fetched: Message) -> None:
@@ -35,7 +36,7 @@ class Held(Ticket):
         self.size = size_of(fetched)
         self.current: Message | None = None
         self.call: anyio.CancelScope | None = None
-        self.started = self.poisoned = self.stays = False
+        self.started = self.poisoned = self.stays = self.is_for_others = False
         self.unacked = True
         self.retries = 0
         self.failures = fetched.attempt - 1

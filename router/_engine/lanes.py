@@ -11,12 +11,13 @@ from typing import Generic, Self, TypeVar
 class Ticket:
     """A place in the lane of each of its keys."""
 
-    __slots__ = ("keys", "number", "blockers", "followers")
+    __slots__ = ("keys", "number", "blockers", "followers", "ahead")
 
     keys: tuple[Hashable, ...]
     number: int
     blockers: int
     followers: list[Self] | None
+    ahead: Self | None  # one of its blockers, while it has any
 
 
 T = TypeVar("T", bound=Ticket)
@@ -49,6 +50,7 @@ class Lanes(Generic[T]):
         for key in keys:
             if (ahead := self._tails.get(key)) is not None:
                 ticket.blockers += 1
+                ticket.ahead = ahead
                 if ahead.followers is None:
                     ahead.followers = [ticket]
                 else:
@@ -81,7 +83,28 @@ class Lanes(Generic[T]):
                 follower.blockers -= 1
                 if not follower.blockers:
                     self.resume(follower)
-            ticket.followers = None
+            ticket.followers = ticket.ahead = None
+
+    def block(self, ticket: T) -> None:
+        """Keep a ticket that is behind another from starting, until `unblock`."""
+        ticket.blockers += 1
+
+    def unblock(self, ticket: T) -> None:
+        """Undo `block`."""
+        ticket.blockers -= 1
+        if not ticket.blockers:
+            self.resume(ticket)
+
+    def heads(self) -> set[T]:
+        """The tickets that the last of each lane waits for in the end. It walks every lane."""
+        heads, seen = set(), set()
+        for ticket in self._tails.values():
+            while ticket not in seen and ticket.blockers and ticket.ahead is not None:
+                seen.add(ticket)
+                ticket = ticket.ahead
+            if not ticket.blockers:
+                heads.add(ticket)
+        return heads
 
     def longest_blocked_key(self) -> Hashable | None:
         """The key whose lane has been occupied for longest."""

@@ -18,6 +18,7 @@ import anyio.lowlevel
 
 from headrace._context import Context
 from headrace._engine.held import Held
+from headrace._engine.lanes import Lanes
 from headrace._engine.tasks import Tasks
 from headrace._engine.window import Window
 from headrace._errors import EarlierError, Reject, RetryLater, Undeliverable, describe
@@ -46,7 +47,7 @@ class Redelivery:
     """Holds the messages that wait for another attempt.
 
     Args:
-        resume: Called with a message whose wait is over, or that has been withdrawn.
+        on_runnable: Called when a message's wait is over, or it has been withdrawn.
         on_leaving: Called when `take_leaving` has something. None if nothing can be handed back.
 
     Attributes:
@@ -58,14 +59,17 @@ class Redelivery:
         context: Context,
         subscription: Subscription,
         window: Window,
-        resume: Callable[[Held], None],
+        lanes: Lanes[Held],
+        on_runnable: Callable[[], None],
         on_leaving: Callable[[], None] | None,
     ) -> None:
         self.failing: set[str] = set()
         self._context = context
         self._watcher = subscription if isinstance(subscription, WatchesFailures) else None
         self._window = window
-        self._resume = resume
+        self._lanes = lanes
+        self._on_runnable = on_runnable
+        self._blocked: set[Held] = set()
         self._on_leaving = on_leaving
         self._waits: dict[Held, _Wait] = {}
         self._leaving: dict[Held, HandBack] = {}
@@ -109,7 +113,8 @@ class Redelivery:
         if (wait := self._waits.pop(held, None)) is not None:
             if wait.timer is not None and not held.unacked:
                 self._loop.call(wait.timer.cancel)
-            self._resume(held)
+            self._lanes.resume(held)
+            self._loop.call(self._on_runnable)
 
     def make_room(self) -> bool:
         """Hand back what only waits, since the window is crowded. Returns whether that cures it."""
@@ -123,6 +128,27 @@ class Redelivery:
             self._next_probe = monotonic() + _PROBE_INTERVAL
         return False
 
+    def hand_back_followers(self) -> bool:
+        """Hand back what waits behind calls that do not end. Returns whether there was any."""
+        if self._on_leaving is None or self.in_outage:
+            return False
+        for head in self._lanes.heads():
+            if head.started and head.unacked and (found := self._followers_of(head)):
+                follower, item = found
+                if follower not in self._blocked:  # or it could start while it is leaving
+                    self._blocked.add(follower)
+                    self._lanes.block(follower)
+                    self._leaving[follower] = item
+                    self._on_leaving()
+        return bool(self._blocked)
+
+    def hand_back_long_waits(self) -> None:
+        """At a close, so that the waits which an outage kept here keep their due times."""
+        if self._on_leaving is not None:
+            for held, wait in list(self._waits.items()):
+                if wait.timer is not None and wait.until - monotonic() >= _LONG_WAIT:
+                    self._hand_back(held, wait)
+
     def take_leaving(self) -> dict[Held, HandBack]:
         """What is to be handed back. Follow it with `left`."""
         leaving, self._leaving = self._leaving, {}
@@ -130,21 +156,23 @@ class Redelivery:
 
     def left(self, held: Held) -> None:
         """The backend has acted. If it has not withdrawn this message, the wait goes on here."""
-        if (wait := self._waits.get(held)) is not None:
+        if held in self._blocked:
+            self._blocked.remove(held)
+            self._lanes.unblock(held)
+            self._on_runnable()
+        elif (wait := self._waits.get(held)) is not None:
+            held.stays = True
             wait.timer = self._timers.start(self._wait, held, wait.until - monotonic())
 
     def _hand_back(self, held: Held, wait: _Wait) -> bool:
         """Queue the message and the rest of its key, or if it must stay, the rest alone."""
-        key_of = self._context.shared_key_of
-        if (key := key_of(held.fetched)) is None and held.keys:
+        if (key := self._context.shared_key_of(held.fetched)) is None and held.keys:
             return False  # The backend knows nothing of its keys, and so could not keep its place.
         if not held.stays:
             error = _stand_in(held.last_error)
             item = HandBack(held.fetched, key, wait.until, held.failures + 1, error)
-        elif wait.put_off or key is None:
-            return False
-        elif rest := [h for h in held.followers or () if h.unacked and key_of(h.fetched) == key]:
-            item = HandBack(rest[0].fetched, key, 0.0, rest[0].failures + 1, None)
+        elif not wait.put_off and (found := self._followers_of(held)):
+            item = found[1]
         else:
             return False
         if wait.timer is not None:
@@ -154,6 +182,15 @@ class Redelivery:
         assert self._on_leaving is not None
         self._on_leaving()
         return True
+
+    def _followers_of(self, held: Held) -> tuple[Held, HandBack] | None:
+        """The next message of its key, and how to hand that back with the rest."""
+        key_of = self._context.shared_key_of
+        if (key := key_of(held.fetched)) is not None:
+            for each in held.followers or ():
+                if each.unacked and key_of(each.fetched) == key:
+                    return each, HandBack(each.fetched, key, 0.0, each.failures + 1, None)
+        return None
 
     async def _wait(self, held: Held, delay: float) -> None:
         await anyio.sleep(max(delay, _SHORTEST_WAIT))

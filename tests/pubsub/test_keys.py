@@ -8,7 +8,17 @@ from contextlib import AsyncExitStack
 import anyio
 import pytest
 
-from headrace import Backoff, EarlierError, Message, PublishError, Reject, RetryLater, Router
+from headrace import (
+    Backoff,
+    EarlierError,
+    Message,
+    PublishError,
+    Reject,
+    RetryLater,
+    Router,
+    consume,
+)
+from headrace.lowlevel import REQUEUED_FOR
 from headrace.middlewares import CircuitBreaker, PoisonQueue, Timeout
 from headrace.pubsub import from_url
 from tests.support.messages import QUICKLY, numbered
@@ -339,3 +349,91 @@ async def test_an_idle_replica_is_woken_when_a_key_is_left_to_it(bus, topic, rep
             finish.set()
             await until(lambda: second.work.stats().acked)
     assert calls == [0, 1]
+
+
+async def test_any_other_order_by_holds_through_a_restart(bus, topic, replica):
+    calls = []
+
+    async def work(number: int):
+        await anyio.sleep(0.002)
+        calls.append((number % 3, number))
+
+    await bus.publish(topic, *numbered(600, keys=600))
+    for count in (100, 200, 600):
+        async with replica(work, order_by=lambda m: int(m.payload) % 3, concurrency=8):
+            await until(lambda: len(calls) >= count)  # noqa: B023
+    assert in_order(calls)
+
+
+async def test_a_busy_key_does_not_cost_a_second_key_its_order(bus, topic, replica):
+    calls = []
+
+    async def work(number: int):
+        await anyio.sleep(0.001)
+        calls.append((number % 7, number))
+
+    await bus.publish(topic, *(Message(str(n), key=f"dm{n}" if n % 4 else "a") for n in range(600)))
+    async with replica(work, order_by=lambda m: (m.key, int(m.payload) % 7), concurrency=32):
+        await until(lambda: len(calls) == 600)
+    assert in_order(calls)
+
+
+async def test_messages_requeued_for_another_group_cost_no_order(bus, topic, replica):
+    calls = []
+
+    async def work(number: int, message: Message):
+        await anyio.sleep(0.003)
+        calls.append((message.key, number))
+
+    messages = numbered(900, keys=7)
+    for message in messages[::3]:
+        message.metadata[REQUEUED_FOR] = "other"
+    async with AsyncExitStack() as stack:
+        for _ in range(3):
+            await stack.enter_async_context(replica(work, concurrency=4, prefetch=12))
+        await bus.publish(topic, *messages)
+        await drained(bus, topic, "g")
+    assert (len(calls), in_order(calls)) == (600, True)
+
+
+@pytest.mark.parametrize("how", ["large messages", "a second key"])
+async def test_a_hanging_key_that_fills_the_window_is_made_to_leave_it(bus, topic, replica, how):
+    calls, go_on = [], anyio.Event()
+
+    async def work(message: Message):
+        if message.key == "hangs":
+            await go_on.wait()
+        calls.append((message.key, int(message.uuid)))
+
+    size, count = (2**20, 80) if how == "large messages" else (1, 1500)
+    options = {"order_by": lambda m: (m.key, m.uuid)} if how == "a second key" else {}
+    for number in range(count):
+        small = [Message(uuid=str(20 * number + n), key="goes") for n in range(20 * (size > 1))]
+        await bus.publish(topic, Message(b"x" * size, uuid=str(number), key="hangs"), *small)
+    await bus.publish(topic, Message(uuid="-1", key="last"))
+    async with replica(work, concurrency=2, **options):
+        await until(lambda: ("last", -1) in calls)
+        go_on.set()
+        await drained(bus, topic, "g")
+    assert in_order(calls)
+
+
+async def test_a_message_that_a_loop_leaves_unsettled_holds_up_no_other_key(bus, topic):
+    await bus.publish(topic, *numbered(3000, keys=1), Message(key="other"))
+    with anyio.fail_after(20):
+        async with consume(bus, topic, group="g") as messages:
+            assert [(await anext(messages)).key for _ in range(2)] == ["k0", "other"]
+
+
+async def test_a_restart_in_an_outage_keeps_the_due_times(bus, topic, replica, set_aside):
+    calls = Counter()
+
+    async def put_off(number: int):
+        calls[number] += 1
+        raise RetryLater(60)
+
+    await bus.publish(topic, *numbered(300))
+    for _ in range(2):
+        async with replica(put_off, prefetch=50) as router:
+            await until(lambda: router.work.state == "stalled")
+    assert set(calls.values()) == {1}

@@ -49,8 +49,8 @@ async def test_a_silent_members_keys_pass_whole_and_its_call_is_cancelled(
             await near.publish(topic, *numbered(10, 10, keys=1))
             async with service(near, noting(calls)):
                 await drained(near, topic, "g")
+            await until(cancelled.is_set, 2)  # sooner than its renewal times out
             proxy.resume()
-            await until(cancelled.is_set)
     assert calls == list(range(20))
     assert silent.handlers["h"].stats().nacked == 0
     assert not lines(logs, "breaker")
@@ -139,14 +139,17 @@ async def test_what_waits_is_found_again_if_the_state_is_deleted(redis_url, clie
     async def put_off(_: bytes):
         raise RetryLater(3600)
 
+    async def all_wait():
+        return (await bus.backlog(topic, "g")).set_aside == 2500
+
     async with RedisPubSub(redis_url, lease=1) as bus:
-        await bus.publish(topic, *numbered(50, keys=2))
-        async with service(bus, put_off) as router:
-            await until(lambda: router.handlers["h"].stats().nacked == 2)
+        await bus.publish(topic, *numbered(2500, keys=2))
+        async with service(bus, put_off):
+            await until(all_wait)
         await client.delete(*await client.keys(f"headrace:keys:*{topic}*"))
         async with service(bus, noting(calls := [])):
             await drained(bus, topic, "g")
-    assert by_key(calls, 2) == expected(50, 2)
+    assert by_key(calls, 2) == expected(2500, 2)
 
 
 @pytest.mark.parametrize("name", ["plain", "{tag}name", "odd}name", "odd{}name"])
@@ -239,9 +242,12 @@ def user_with(server, *rules):
     return server.url.replace("://", "://app:pw@")
 
 
-async def test_an_acl_that_forbids_the_state_costs_only_a_warning(own_redis, topic, service, logs):
+@pytest.mark.parametrize("rules", ["~TOPIC", "~* -@hash -@sortedset"])
+async def test_an_acl_that_forbids_the_state_costs_only_a_warning(
+    own_redis, topic, service, logs, rules
+):
     calls = []
-    async with RedisPubSub(user_with(own_redis, f"~{topic}")) as bus:
+    async with RedisPubSub(user_with(own_redis, *rules.replace("TOPIC", topic).split())) as bus:
         await bus.publish(topic, *numbered(100, keys=2))
         async with bus.subscribe(topic, group="g") as leaving:
             await leaving.fetch(10)
@@ -301,3 +307,21 @@ async def test_a_restart_of_redis_is_not_taken_for_trimming(own_redis, topic, se
         async with service(bus, noting([])):
             await until(has_no_lag)
     assert not lines(logs, "before this group read")
+
+
+async def test_a_message_that_was_trimmed_in_its_call_is_retried_in_its_place(
+    redis_url, client, topic, service, logs
+):
+    async def work(number: int, message: Message):
+        if number == 0 and message.attempt == 1:
+            await client.xtrim(topic, maxlen=3, approximate=False)
+            await bus.publish(topic, *numbered(2, 4, keys=1))
+            raise ValueError
+        calls.append(number)
+
+    calls = []
+    async with RedisPubSub(redis_url) as bus:
+        await bus.publish(topic, *numbered(4, keys=1))
+        async with service(bus, work, concurrency=4, redelivery=Backoff(1.2, 1.2, jitter=0)):
+            await until(lambda: len(calls) == 6)
+    assert calls == list(range(6))
