@@ -101,4 +101,4 @@ def _fault_in(base: str, query: str) -> str:
     # What looks like an option's name may be a piece of the password.
     unsafe = "@" in query or "password" in query or not names
     detail = "in a password, write ? as %3F and & as %26" if unsafe else ", ".join(names)
-    return f"has an option that is unknown or has a bad value: {detail}"
+    return f"has an option that is unknown or has a bad value ({detail}): {_URL_FORMS}"
