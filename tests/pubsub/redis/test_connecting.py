@@ -94,7 +94,7 @@ def test_a_bad_url_or_client_is_refused_without_being_quoted(wrong):
         ("redis://127.0.0.1?password=word&hunter2=x", "%26"),
         ("rediss://:hunter2@127.0.0.1?ssl_cert_reqs=CERT_NONE", "ssl_cert_reqs: write none, opt"),
         ("redis://:hunter2@127.0.0.1?ssl_cert_reqs=none", "must begin with rediss://"),
-        ("redis://:hunter2@127.0.0.1?db=1&socket_timeout=hunter2", "bad value: socket_timeout$"),
+        ("redis://:hunter2@127.0.0.1?db=1&socket_timeout=hunter2", "bad value .socket_timeout.:"),
         ("redis://:hunter2@127.0.0.1/orders", "no database number"),
     ],
 )
