@@ -18,6 +18,7 @@ from headrace.pubsub.redis._group_scripts import STATE
 from headrace.pubsub.redis._server import RefusedError, Server
 
 _LONGEST_DELAY = 300.0  # TCP gives up on a closed connection's data well within this.
+_LONGEST_CACHED = 100
 
 
 class Group:
@@ -53,8 +54,15 @@ class Group:
 
 def lane_of(key: str) -> bytes:
     """A key's name in a group's state, as the scripts make it too. Keys may be long, or secret."""
+    return _cached_hash(key) if len(key) <= _LONGEST_CACHED else _hash(key)
+
+
+def _hash(key: str) -> bytes:
     digest = hashlib.sha1(key.encode("utf-8", "surrogateescape"), usedforsecurity=False)
     return digest.hexdigest()[:16].encode()
+
+
+_cached_hash = lru_cache(maxsize=4096)(_hash)
 
 
 @lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from time import monotonic
 
 import anyio
@@ -54,12 +54,10 @@ class Lease:
             if self.has_unheld:
                 return []
             self.lanes.update(lanes)
-        if held:
-            messages = [message for message in messages if message.receipt not in held]
-        else:
+        if not held:
             self._trusted_until = self._trusted_from(asked_at)
-        held.update({message.receipt: message for message in messages})
-        return messages
+        held.update(new := {m.receipt: m for m in messages if m.receipt not in held})
+        return list(new.values())
 
     def restore_failure(self, message: Message, stored: bytes) -> None:
         """Give a message the attempt and the error with which it was handed back."""
@@ -202,12 +200,15 @@ class Lease:
             self.held[entry_id].withdraw(cancel=cancel)
         self._drop(ids)
 
-    def _drop(self, ids: Iterable[bytes]) -> None:
+    def _drop(self, ids: Collection[bytes]) -> None:
         held, lanes = self.held, self.lanes
         for entry_id in ids:
             held.pop(entry_id, None)
-            if lanes and lanes.pop(entry_id, b""):
-                self._with_failure.discard(entry_id)
+        if lanes:
+            for entry_id in ids:
+                lanes.pop(entry_id, b"")
+            if self._with_failure:
+                self._with_failure.difference_update(ids)
 
     def _trusted_from(self, renewed_at: float) -> float:
         return renewed_at + self.seconds * _TRUSTED_SHARE

@@ -137,7 +137,7 @@ class GroupMember(Reader):
         async with lease.claiming:
             asked_at, share = monotonic(), self._share()
             recovers = not read and asked_at >= self._recover_at
-            lanes = {message.receipt: self._lane_of(message) for message in read}
+            lanes = self._lanes_of(read)
             arguments = (
                 *(limit, share, lease.attributes_crashes, recovers and int(lease.seconds * 1000)),
                 *(list(lanes), list(lanes.values()), _surplus(lanes, lease.lanes, share)),
@@ -146,15 +146,15 @@ class GroupMember(Reader):
             reply = msgpack.unpackb(await self._group.run(scripts.FETCH, arguments), raw=True)
             for entry_id in reply[b"refused"]:
                 del lanes[entry_id]
-            messages = [message for message in read if message.receipt in lanes]
+            messages = [m for m in read if m.receipt in lanes] if reply[b"refused"] else read[:]
             for entry_id, fields, deliveries, lane, failure in reply[b"entries"]:
                 messages.append(_wire.decode(self._topic, entry_id, fields, deliveries))
                 lanes[entry_id] = lane
                 if failure:
                     lease.restore_failure(messages[-1], failure)
-            messages = lease.take(
-                messages, asked_at, {i: lane for i, lane in lanes.items() if lane}
-            )
+            if b"" in lanes.values():
+                lanes = {entry_id: lane for entry_id, lane in lanes.items() if lane}
+            messages = lease.take(messages, asked_at, lanes)
         self._learn_order(messages)
         if recovers:
             self._checked, self._rebuilt = reply[b"position"], reply.get(b"rebuilt", b"0-0")
@@ -173,10 +173,11 @@ class GroupMember(Reader):
         if skipped := reply.get(b"skipped"):
             self._log.error("entries were trimmed before this group read them", entries=skipped)
 
-    def _lane_of(self, message: Message) -> bytes:
-        if self._key_of is None or not message.key:
-            return b""
-        return scripts.ALONE if self._key_of(message) is None else lane_of(message.key)
+    def _lanes_of(self, read: list[Message]) -> dict[bytes, bytes]:
+        if (key_of := self._key_of) is None:
+            return {m.receipt: b"" for m in read}
+        alone = scripts.ALONE
+        return {m.receipt: (lane_of(m.key) if key_of(m) else alone) if m.key else b"" for m in read}
 
     def _learn_order(self, messages: list[Message]) -> None:
         """Only its verdicts on messages show whether a custom `order_by` goes by their keys."""

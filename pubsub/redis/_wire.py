@@ -51,9 +51,10 @@ def decode(topic: str, entry_id: bytes, fields: list[bytes], deliveries: int | N
             uuid, metadata, payload, key = _any_layout(fields)
     return Message.received(
         payload,
-        uuid=_text(uuid) if uuid else derived_uuid(f"{topic}\0{entry_id.decode()}"),
+        uuid=uuid.decode("utf-8", "surrogateescape")
+        or derived_uuid(f"{topic}\0{entry_id.decode()}"),
         metadata=metadata,
-        key=_text(key) if key else None,
+        key=key.decode("utf-8", "surrogateescape") if key else None,
         receipt=entry_id,
         published_at=time_of(entry_id),
         deliveries=deliveries,
