@@ -29,7 +29,7 @@ from headrace._engine.window import Window
 from headrace._loops import EventLoop, Notifier
 from headrace._message import REQUEUED_FOR, Message
 from headrace._tasks import CatchUnexpectedCancel
-from headrace.backend import HoldsLeases, SharesKeys, SharesWindow, Subscription
+from headrace.backend import HoldsLeases, ReportsStalls, SharesKeys, SharesWindow, Subscription
 from headrace.backend._batching import Batcher
 
 _LEASE_CHECK_INTERVAL = 0.01
@@ -84,6 +84,8 @@ class Flow:
         self._open = True
         if isinstance(subscription, SharesWindow):
             subscription.share_window(self.window.free)
+        if isinstance(subscription, ReportsStalls):
+            subscription.report_stalls(self._source_stalled)
         if shares_keys and context.order_by is not None:
             cast(SharesKeys, subscription).order_by(context.shared_key_of, self._key_share)
 
@@ -268,6 +270,7 @@ class Flow:
         await self.broker.commit([held.fetched for held in batch])
         if leaving:
             await self.broker.hand_back(list(leaving.values()))
+            self.redelivery.refused = not any(each.message._withdrawn for each in leaving.values())
             for held in leaving:
                 self.redelivery.left(held)
         size = 0
@@ -295,6 +298,12 @@ class Flow:
                 unpublished=window.unpublished,
                 hint="a message keeps failing or its call hangs: see PoisonQueue and Timeout",
             )
+            self._set_stalled(True)
+
+    def _source_stalled(self, every_source: bool) -> None:
+        if not self._has_idle_worker() or self.redelivery.make_room():
+            return
+        if every_source and not self.redelivery.hand_back_followers():
             self._set_stalled(True)
 
     def _has_idle_worker(self) -> bool:

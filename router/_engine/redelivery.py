@@ -52,6 +52,7 @@ class Redelivery:
 
     Attributes:
         failing: The uuids that have failed since the last success. Clear it at a success.
+        refused: Whether the backend had no room for the last keys, so that none can make room.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Redelivery:
         on_leaving: Callable[[], None] | None,
     ) -> None:
         self.failing: set[str] = set()
+        self.refused = False
         self._context = context
         self._watcher = subscription if isinstance(subscription, WatchesFailures) else None
         self._window = window
@@ -123,7 +125,7 @@ class Redelivery:
         waits = [(held, wait) for held, wait in self._waits.items() if wait.timer is not None]
         if not self.in_outage:
             staying = [held for held, wait in waits if not self._hand_back(held, wait)]
-            return len(staying) < len(self)
+            return len(staying) < len(self) and not self.refused
         if monotonic() >= self._next_probe and any(self._hand_back(*each) for each in waits):
             self._next_probe = monotonic() + _PROBE_INTERVAL
         return False
@@ -140,7 +142,7 @@ class Redelivery:
                     self._lanes.block(follower)
                     self._leaving[follower] = item
                     self._on_leaving()
-        return bool(self._blocked)
+        return bool(self._blocked) and not self.refused
 
     def hand_back_long_waits(self) -> None:
         """At a close, so that the waits which an outage kept here keep their due times."""

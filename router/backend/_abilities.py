@@ -102,6 +102,17 @@ class SharesWindow(Protocol):
         """Called before the first fetch. `free()` is how many more messages the window can hold."""
 
 
+@runtime_checkable
+class ReportsStalls(Protocol):
+    """A subscription whose sources can be stuck behind held messages while the window has room."""
+
+    def report_stalls(self, stalled: Callable[[bool], None]) -> None:
+        """Called before the first fetch. While a source is stuck, `fetch` keeps calling `stalled`.
+
+        It passes True if every source is, so that nothing can come before an ack.
+        """
+
+
 @dataclass(frozen=True, slots=True)
 class HandBack:
     """A fetched message that is to wait with its backend.
@@ -135,7 +146,8 @@ class SharesKeys(Protocol):
     async def hand_back(self, keys: Sequence[HandBack]) -> None:
         """Take the messages back, and withdraw each. It does not raise their `deliveries`.
 
-        It overlaps `fetch`, but not `commit`. After an error it is called again.
+        It overlaps `fetch`, but not `commit`. After an error it is called again. One that it has no
+        room for, and so does not withdraw, waits in the window.
         """
 
 
