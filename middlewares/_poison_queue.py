@@ -1,6 +1,7 @@
 """Setting aside the messages that keep failing."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from headrace import (
     ArgumentError,
@@ -13,7 +14,7 @@ from headrace import (
     Publisher,
     RetryLater,
 )
-from headrace.backend import DeclaresStorage
+from headrace.backend import ChecksTopics, DeclaresStorage
 from headrace.lowlevel import (
     HandlerContext,
     check_backend,
@@ -84,6 +85,8 @@ class PoisonQueue:
             context.log.info("this handler reads the poison topic, so it poisons nothing")
             return handle
         self._check_order(context)
+        if isinstance(publisher, ChecksTopics):
+            context.start_checks.append(partial(publisher.check_topic, self._topic))
         if self._max_deliveries is not None:
             handle = quarantined(handle, self._max_deliveries)
 

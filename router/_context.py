@@ -79,6 +79,7 @@ class Context:
     log: Log = field(default_factory=Log)
     middlewares: list[Middleware] = field(default_factory=list)
     observers: list[Observer] = field(default_factory=list)
+    start_checks: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
     subscription: Subscription | None = None
     closing: Deadline = field(default_factory=Deadline)
     overdue: Deadline = field(default_factory=Deadline)

@@ -176,6 +176,8 @@ class Handler:
             publisher: object = context.publisher
             if publisher is not context.subscriber and isinstance(publisher, ChecksConnection):
                 await publisher.check_connection()
+            for check in context.start_checks:
+                await check()
             async with (
                 resources.using([*context.middlewares, self._function.func]),
                 context.subscribe() as context.subscription,

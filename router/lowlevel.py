@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
@@ -50,7 +50,7 @@ _EXIT_GRACE = 1.0
 
 
 class HandlerContext(Protocol):
-    """What middleware may know of its handler. Only `observers` is there to be changed.
+    """What middleware may know of its handler. It may add to `observers` and `start_checks`.
 
     Attributes:
         log: Writes to the router's logger, with the handler's name and topic.
@@ -58,6 +58,7 @@ class HandlerContext(Protocol):
         observers: Those that are told of this handler.
         order_by: As given to `add_handler`, with the default filled in.
         router_publisher: The router's own backend, if it can publish.
+        start_checks: Awaited before it subscribes. An error from one fails its start.
         subscriber: The backend that it reads from.
         subscription: Its subscription, once it has one.
     """
@@ -67,6 +68,7 @@ class HandlerContext(Protocol):
     observers: list[Observer]
     order_by: OrderBy | None
     router_publisher: Publisher | None
+    start_checks: list[Callable[[], Awaitable[object]]]
     subscriber: Subscriber | None
     subscription: Subscription | None
 

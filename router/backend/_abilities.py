@@ -83,6 +83,14 @@ class ChecksConnection(Protocol):
 
 
 @runtime_checkable
+class ChecksTopics(Protocol):
+    """A publisher whose topics must exist, so that a wrong name can fail a start."""
+
+    async def check_topic(self, topic: str) -> None:
+        """Raise an error if nothing could be published to the topic."""
+
+
+@runtime_checkable
 class HoldsLeases(Protocol):
     """A subscription whose messages pass to others if this process falls silent for too long."""
 
