@@ -1,7 +1,7 @@
 """Publishing what functions return, and settling each input by what became of its outputs."""
 
 from collections.abc import AsyncIterator, Hashable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from itertools import groupby
 from time import monotonic
 
@@ -108,10 +108,15 @@ class Outputs:
         elif self._partitioned is None:
             self._batcher.add(result.topic, result)
         else:
-            parts = None
-            with suppress(Exception):  # If it matters, the publish will say what is wrong.
-                parts = {self._partitioned.partition_of(result.topic, m) for m in result.messages}
-            self._batcher.add((result.topic, frozenset(parts or ())), result)
+            partition_of, topic = self._partitioned.partition_of, result.topic
+            try:
+                if len(result.messages) == 1:  # by far the most common case, and sets are not free
+                    parts = partition_of(topic, result.messages[0])
+                elif len(parts := frozenset(partition_of(topic, m) for m in result.messages)) == 1:
+                    [parts] = parts
+            except Exception:  # If it matters, the publish will say what is wrong.
+                parts = None
+            self._batcher.add((topic, parts), result)
 
     async def _publish(self, _key: Hashable, results: list[Result]) -> None:
         assert self._context.publisher is not None
