@@ -1,36 +1,34 @@
-"""Appending to one partition: in order, idempotently, and confirmed by all in-sync replicas."""
+"""Appending to one partition through aiokafka's idempotent producer, one batch at a time.
+
+A batch that the producer has taken cannot be called back, and is retried until it is settled. So
+records wait here until their turn, and those whose caller has given up by then are never sent.
+"""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
 from contextvars import Context
-from dataclasses import dataclass
 from itertools import count
-from time import time
+from typing import Any, TypeVar, TypeVarTuple
 
-from aiokafka.protocol.produce import ProduceRequest
-from aiokafka.protocol.transaction import InitProducerIdRequest
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
+import msgspec
+from aiokafka import AIOKafkaProducer, errors
 
 from headrace import BrokerError, Message
 from headrace.lowlevel import describe
-from headrace.pubsub.kafka._cluster import (
-    LAYOUT_MAX_AGE,
-    RETRY,
-    Cluster,
-    is_worth_retrying,
-    leader_of,
-)
-from headrace.pubsub.kafka._protocol import Code, RefusedError, require
-from headrace.pubsub.kafka._topic import answers_in
+from headrace.pubsub.kafka._cluster import NO_LEADER, RETRY, Cluster
+from headrace.pubsub.kafka._errors import ClientError, LoginError, MissingTopicError, translated
 from headrace.pubsub.kafka._wire import Headers
 
-CODECS = (None, "gzip", "snappy", "lz4", "zstd")  # in the order of Kafka's numbers for them
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
-_ALL_REPLICAS = -1
-_BATCH_BYTES = 512 * 1024
-_LAST_EPOCH = 2**15 - 2
-_TOO_LARGE = (Code.MESSAGE_TOO_LARGE, Code.RECORD_LIST_TOO_LARGE)
-_FORGOTTEN = (Code.OUT_OF_ORDER_SEQUENCE_NUMBER, Code.UNKNOWN_PRODUCER_ID)
+LAYOUT_MAX_AGE = 30.0  # how long a publisher may overlook a new partition
+
+_TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
+_INVALID = (errors.UnknownError, errors.CorruptRecordException)  # aiokafka lacks INVALID_RECORD.
+# A refused batch leaves a gap in the sequence numbers, which only a new producer gets past.
+_OUT_OF_STEP = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced)
 
 
 class Call:
@@ -41,16 +39,28 @@ class Call:
         ended: Set when all its records are settled, or the caller has stopped waiting.
     """
 
-    __slots__ = ("unsettled", "problem", "ended")
+    __slots__ = ("unsettled", "problem", "ended", "diagnosis")
 
     def __init__(self, records: int) -> None:
         self.unsettled = records
         self.problem = ""
         self.ended = asyncio.Event()
+        self.diagnosis: asyncio.Task[None] | None = None
+
+    async def keep_trying(self, step: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+        """Repeat `step` while its error may well pass within seconds."""
+        failures = count(1)
+        while True:
+            try:
+                return await step(*args)
+            except BrokerError as error:
+                if not _is_worth_retrying(error):
+                    raise
+                self.problem = str(error)
+            await asyncio.sleep(RETRY.delay(next(failures)))
 
 
-@dataclass(slots=True)
-class Record:
+class Record(msgspec.Struct, gc=False):
     """A message on its way. It is `unfit` if the broker will never take it."""
 
     message: Message
@@ -63,83 +73,113 @@ class Record:
     unfit: bool = False
 
 
-class Producer:
-    """The identity under which Kafka recognises a batch that is sent twice."""
+class Producers:
+    """The producer in use, and those that it has replaced, until their last batches are settled."""
 
-    def __init__(self, cluster: Cluster, compression: str | None) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.codec = CODECS.index(compression)
-        self._id: int | None = None
-        self._asking = asyncio.Lock()
+        self._current: Any = None
+        self._batches: Counter[Any] = Counter()
+        self._starting = asyncio.Lock()
 
-    async def id(self, *, other_than: int | None) -> int:
-        """An id that the cluster has issued."""
-        async with self._asking:
-            if self._id is None or self._id == other_than:
-                response = await self.cluster.ask_any(InitProducerIdRequest(None, 2**31 - 1))
-                require(response.error_code, "issue a producer id")
-                self._id = int(response.producer_id)
-            return self._id
+    async def send(self, topic: str, number: int, records: list[Record]) -> None:
+        """Store the records as one batch. In an outage it waits without a deadline."""
+        producer = await self._started()
+        self._batches[producer] += 1
+        try:
+            async with translated(f"write to partition {number}"):
+                if number not in await producer.partitions_for(topic):
+                    await producer.client.force_metadata_update()
+                    raise errors.StaleMetadata
+                batch = producer.create_batch()
+                for r in records:
+                    batch.append(timestamp=None, key=r.key, value=r.value, headers=[*r.headers])
+                await (await producer.send_batch(batch, topic, partition=number))
+        except ClientError as error:
+            is_broken = type(error.error) in (errors.KafkaError, *_OUT_OF_STEP)
+            if is_broken and producer is self._current:
+                self._current = None
+            raise
+        finally:
+            self._batches[producer] -= 1
+            await self._stop_if_replaced(producer)
+
+    async def stop(self) -> None:
+        """Stop every producer."""
+        await asyncio.gather(*(producer.stop() for producer in self._batches))
+
+    async def _started(self) -> Any:
+        async with self._starting:
+            if self._current is None:
+                options = self.cluster.options
+                producer = self.cluster.client(
+                    AIOKafkaProducer,
+                    enable_idempotence=True,
+                    compression_type=options.compression,
+                    max_batch_size=2**31 - 1,
+                )
+                self._batches[producer] = 0
+                try:
+                    async with translated("start a producer", options.timeout):
+                        await producer.start()
+                    self._current = producer
+                finally:
+                    await self._stop_if_replaced(producer)
+            return self._current
+
+    async def _stop_if_replaced(self, producer: Any) -> None:
+        if producer is not self._current and not self._batches[producer]:
+            del self._batches[producer]
+            await producer.stop()
 
 
 class Appender:
     """Has one batch in flight, made of all that has gathered. No record waits for a timer."""
 
-    def __init__(self, producer: Producer, topic: str, partition: int) -> None:
-        self.task: asyncio.Task[None] | None = None
-        self._producer = producer
-        self._cluster = producer.cluster
+    def __init__(self, producers: Producers, topic: str, number: int, batch_bytes: int) -> None:
+        self._producers = producers
         self._topic = topic
-        self._partition = partition
+        self._number = number
+        self._batch_bytes = batch_bytes
         self._waiting: deque[Record] = deque()
-        self._batch_bytes = _BATCH_BYTES
-        self._id = -1
-        self._epoch = _LAST_EPOCH + 1  # so that the first batch asks for an id
-        self._sequence = 0
-        self._doubts_leader = False
+        self._task: asyncio.Task[None] | None = None
 
     def put(self, records: list[Record]) -> None:
         """Queue records. Each one's call hears how it went."""
+        while self._waiting and self._waiting[0].call.ended.is_set():
+            self._waiting.popleft()  # or they would pile up during an outage
         self._waiting += records
-        if self.task is None:
-            # In a task of its own, so that cancelling one caller does not fail the others.
-            self.task = asyncio.create_task(self._send_waiting(), context=Context())
+        if self._task is None:
+            self._task = asyncio.create_task(self._send_waiting(), context=Context())
 
     async def _send_waiting(self) -> None:
-        try:
-            while self._waiting:
-                await self._store(self._next_batch())
-        finally:
-            self.task = None
-
-    def _next_batch(self) -> list[Record]:
-        records: list[Record] = []
-        waiting, room = self._waiting, self._batch_bytes
-        while waiting and (waiting[0].size <= room or not records):
-            records.append(record := waiting.popleft())
-            room -= record.size
-        return records
+        waiting = self._waiting
+        while waiting:
+            records: list[Record] = []
+            room = self._batch_bytes
+            while waiting and (waiting[0].size <= room or not records):
+                records.append(record := waiting.popleft())
+                room -= record.size
+            await self._store(records)
+        self._task = None
 
     async def _store(self, records: list[Record]) -> None:
         """Settle the records. If the broker objects to one of them, find out which."""
-        # What is left of a call that has failed must not overtake the part that failed.
-        if not (records := [record for record in records if not record.call.ended.is_set()]):
-            return
         try:
-            await self._append(records)
+            records = await self._append(records)
         except Exception as error:
-            # A new epoch keeps a copy that is still on its way from landing after later batches.
-            self._begin_epoch()
-            code = error.code if isinstance(error, RefusedError) else None
-            unfit = code in (*_TOO_LARGE, Code.INVALID_RECORD)
+            cause = error.error if isinstance(error, ClientError) else None
+            problem = str(error) if isinstance(error, BrokerError) else describe(error)
+            if unfit := isinstance(cause, _TOO_LARGE):
+                problem += ": a record is over the topic's max.message.bytes"
+            elif unfit := isinstance(cause, _INVALID) and any(r.key is None for r in records):
+                problem += ": a compacted topic takes no record without a key"
             if unfit and (half := len(records) // 2):
-                if code in _TOO_LARGE:
-                    size = sum(record.size for record in records)
-                    self._batch_bytes = min(self._batch_bytes, size // 2)
+                if isinstance(cause, _TOO_LARGE):
+                    self._batch_bytes = min(self._batch_bytes, sum(r.size for r in records) // 2)
                 await self._store(records[:half])
                 await self._store(records[half:])
                 return
-            problem = str(error) if isinstance(error, BrokerError) else describe(error)
             for record in records:
                 record.unfit, record.call.problem = unfit, problem
                 if not unfit:
@@ -152,55 +192,26 @@ class Appender:
             if not record.call.unsettled:
                 record.call.ended.set()
 
-    async def _append(self, records: list[Record]) -> None:
-        """Send one batch until it is confirmed or refused, or nobody waits for it any more."""
-        batch = None
-        for failures in count():
+    async def _append(self, records: list[Record]) -> list[Record]:
+        """Send, until it is confirmed or refused, what somebody still waits for. Returns that."""
+        cluster, failures = self._producers.cluster, 0
+        while records := [record for record in records if not record.call.ended.is_set()]:
             try:
-                batch = batch or await self._build(records)
-                await self._send(batch)
+                leaders = await cluster.provide(self._topic, 0.1 if failures else LAYOUT_MAX_AGE)
+                if leaders.get(self._number, NO_LEADER) == NO_LEADER:
+                    raise BrokerError(f"partition {self._number} has no leader")
+                await self._producers.send(self._topic, self._number, records)
+                break
             except BrokerError as error:
-                self._doubts_leader = True
-                if isinstance(error, RefusedError) and error.code in _FORGOTTEN:
-                    self._begin_epoch()
-                    batch = None
-                elif not is_worth_retrying(error):
+                if not _is_worth_retrying(error):
                     raise
-                calls = {record.call for record in records}
-                for call in (*calls, *{record.call for record in self._waiting}):
+                for call in {record.call for record in (*records, *self._waiting)}:
                     call.problem = str(error)
-                await asyncio.sleep(RETRY.delay(failures + 1))
-                if all(call.ended.is_set() for call in calls):
-                    raise
-            else:
-                self._doubts_leader = False
-                self._sequence = (self._sequence + len(records)) % 2**31
-                return
+            await asyncio.sleep(RETRY.delay(failures := failures + 1))
+        return records
 
-    async def _build(self, records: list[Record]) -> bytes:
-        if self._epoch > _LAST_EPOCH:
-            self._id, self._epoch = await self._producer.id(other_than=self._id), 0
-        builder = DefaultRecordBatchBuilder(
-            2, self._producer.codec, False, self._id, self._epoch, self._sequence, 2**31 - 1
-        )
-        now = int(time() * 1000)
-        for index, record in enumerate(records):
-            builder.append(index, now, record.key, record.value, record.headers)
-        return bytes(builder.build())
 
-    async def _send(self, batch: bytes) -> None:
-        brokers, topic, partition = self._cluster.brokers, self._topic, self._partition
-        leaders = await self._cluster.provide(
-            topic, max_age=0.0 if self._doubts_leader else LAYOUT_MAX_AGE
-        )
-        request = ProduceRequest(
-            None, _ALL_REPLICAS, int(brokers.timeout * 1000), [(topic, [(partition, batch)])]
-        )
-        response = await brokers.ask(leader_of(topic, leaders, partition), request)
-        [(_, code, *_)] = answers_in(response)
-        if code != Code.DUPLICATE_SEQUENCE_NUMBER:
-            require(code, f"write to partition {partition}")
-
-    def _begin_epoch(self) -> None:
-        self._epoch += 1
-        self._sequence = 0
+def _is_worth_retrying(error: BrokerError) -> bool:
+    if isinstance(error, ClientError):
+        return error.error.retriable or isinstance(error.error, _OUT_OF_STEP)
+    return not isinstance(error, LoginError | MissingTopicError)

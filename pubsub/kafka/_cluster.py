@@ -1,169 +1,197 @@
-"""The cluster: which topics it has, and which broker to ask about what."""
+"""Questions about topics and groups, each answered or failed within the timeout."""
 
+import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection
 from itertools import count
 from time import monotonic
 from typing import Any, TypeVar
 
-import anyio
-from aiokafka.protocol.admin import CreateTopicsRequest
-from aiokafka.protocol.coordination import FindCoordinatorRequest
-from aiokafka.protocol.metadata import MetadataRequest
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.protocol.admin import DeleteGroupsRequest
 
 from headrace import Backoff, BrokerError
-from headrace.pubsub.kafka._arguments import Address
-from headrace.pubsub.kafka._brokers import Brokers, LoginError
-from headrace.pubsub.kafka._protocol import Code, RefusedError, is_transient, require
+from headrace.pubsub.kafka._errors import MissingTopicError, is_transient, require, translated
+from headrace.pubsub.kafka._options import Options
+from headrace.pubsub.kafka._requests import Brokers, OffsetDeleteRequest
 
 T = TypeVar("T")
 
-BROKERS_DEFAULT = -1  # as a number of partitions or replicas
 RETRY = Backoff(initial=0.02, maximum=1.0)
-LAYOUT_MAX_AGE = 30.0  # how long a publisher may overlook a new partition
+NO_LEADER = -1
 
-Leaders = dict[int, Address | None]
-"""A topic's partitions, each with its leader if it has one."""
+Leaders = dict[int, int]
+"""A topic's partitions, each with the id of its leader."""
 
+Marks = dict[int, tuple[int, str]]
+"""For each partition, a committed offset and the note that goes with it."""
 
-class MissingTopicError(BrokerError):
-    """The cluster has no such topic."""
-
-    def __init__(self, topic: str, cluster: object) -> None:
-        super().__init__(
-            f"Kafka at {cluster} has no topic {topic!r}: create it, or pass create_topics=True "
-            "(in a URL, ?create_topics=true)"
-        )
+_HAS_MEMBERS = (68, 86)  # NON_EMPTY_GROUP and GROUP_SUBSCRIBED_TO_TOPIC
 
 
 class Cluster:
-    """Finds leaders and coordinators, and remembers them until they prove wrong.
+    """Its coroutines must all run on one `LoopThread`."""
 
-    A missing topic is created with `new_partitions`, unless that is None.
-    """
-
-    def __init__(
-        self, brokers: Brokers, bootstrap: list[Address], new_partitions: int | None
-    ) -> None:
-        self.brokers = brokers
-        self._bootstrap = bootstrap
-        self._new_partitions = new_partitions
-        self._contacts = list(bootstrap)
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.brokers = Brokers(options)
         self._leaders: dict[str, tuple[float, Leaders]] = {}
-        self._lookups: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+        self._clients: dict[type, Any] = {}
+        self._locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    def __str__(self) -> str:
-        return ",".join(map(str, self._bootstrap))
+    def client(self, kind: type, **defaults: object) -> Any:
+        """A new client of one of aiokafka's classes, for the running loop."""
+        servers = list(map(str, self.brokers.contacts))
+        return kind(bootstrap_servers=servers, **self.options.for_client(kind, **defaults))
 
-    async def ask_any(self, request: Any) -> Any:
-        """The response of the first broker that gives one."""
-        errors = []
-        for address in list(self._contacts):
-            try:
-                return await self.brokers.ask(address, request)
-            except BaseException as error:
-                # Also when cancelled: the caller's deadline may be what a hung broker ran into.
-                self._contacts.sort(key=address.__eq__)
-                if isinstance(error, LoginError) or not isinstance(error, BrokerError):
-                    raise
-                errors.append(str(error))
-        raise BrokerError("; ".join(errors))
+    async def stop(self) -> None:
+        """Stop the clients that were started."""
+        await asyncio.gather(*map(self._stop, list(self._clients)), return_exceptions=True)
 
-    async def metadata(self, topics: list[str] | None) -> Any:
-        """Kafka's description of its brokers and of `topics`; with None, of every topic."""
-        response = await self.ask_any(MetadataRequest(topics, allow_auto_topic_creation=False))
-        current = [*self._bootstrap, *addresses_in(response).values()]
-        still_there = [address for address in self._contacts if address in current]
-        self._contacts = list(dict.fromkeys([*still_there, *current]))
-        return response
-
-    async def leaders(self, topic: str, *, max_age: float = 0.0) -> Leaders:
+    async def leaders(self, topic: str, max_age: float = 0.0) -> Leaders:
         """As known at most `max_age` seconds ago. Raises `MissingTopicError`."""
         oldest = monotonic() - max_age
-        if self._known_since(topic) < oldest:
-            async with self._lookups[topic]:  # Many publishes that miss together ask once.
-                if self._known_since(topic) < oldest:
-                    self._leaders[topic] = (monotonic(), await self._look_up(topic))
-        return self._leaders[topic][1]
+        async with self._locks[topic]:  # Many publishes that miss together ask once.
+            if self._leaders.get(topic, (-math.inf,))[0] < oldest:
+                self._leaders[topic] = (monotonic(), await self._look_up(topic))
+            return self._leaders[topic][1]
 
-    async def provide(self, topic: str, *, max_age: float = 0.0) -> Leaders:
+    async def provide(self, topic: str, max_age: float = 0.0) -> Leaders:
         """Like `leaders`, but a missing topic is created, if that was asked for."""
-        try:
-            return await self.leaders(topic, max_age=max_age)
-        except MissingTopicError:
-            if self._new_partitions is None:
-                raise
-            return await self.patiently(lambda: self._create(topic))
 
-    async def coordinator(self, group: str) -> Address:
-        """The broker that keeps the group's members and offsets."""
-        response = await self.ask_any(FindCoordinatorRequest(group, 0))
-        require(response.error_code, f"find the coordinator of group {group!r}")
-        return Address(response.host, response.port)
-
-    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Repeat `attempt` while a leader or a coordinator is moving, up to the timeout."""
-        give_up_at = monotonic() + self.brokers.timeout
-        failures = count(1)
-        while True:
+        async def create() -> Leaders:
+            new = NewTopic(topic, self.options.new_partitions, -1, replica_assignments={})
+            [(_, code, detail)] = (await (await self._admin()).create_topics([new])).topic_errors
+            if code != errors.TopicAlreadyExistsError.errno:
+                require(code, f"create topic {topic!r}", detail)
             try:
-                return await attempt()
-            except RefusedError as error:
-                if not is_transient(error) or monotonic() >= give_up_at:
-                    raise
-            await anyio.sleep(RETRY.delay(next(failures)))
+                return await self.leaders(topic)
+            except MissingTopicError:  # The news has yet to reach the broker that was asked.
+                raise errors.LeaderNotAvailableError from None
 
-    def _known_since(self, topic: str) -> float:
-        return self._leaders[topic][0] if topic in self._leaders else -math.inf
+        try:
+            return await self.leaders(topic, max_age)
+        except MissingTopicError:
+            if self.options.new_partitions is None:
+                raise
+        return await self._patiently(f"create topic {topic!r}", create)
+
+    async def starts(self, topic: str, numbers: Collection[int]) -> dict[int, int]:
+        """Each partition's oldest offset."""
+        return await self._offsets(AIOKafkaConsumer.beginning_offsets, topic, numbers)
+
+    async def ends(self, topic: str, numbers: Collection[int]) -> dict[int, int]:
+        """The offset after each partition's newest readable record."""
+        return await self._offsets(AIOKafkaConsumer.end_offsets, topic, numbers)
+
+    async def marks(self, group: str, topic: str, numbers: Collection[int]) -> Marks:
+        """What the group has committed on those partitions."""
+
+        async def ask() -> Marks:
+            admin, partitions = await self._admin(), [TopicPartition(topic, n) for n in numbers]
+            # aiokafka overlooks the error of a coordinator that is moving, and returns nothing.
+            # Partitions that are asked for by name are otherwise all in the answer.
+            if not (marks := await admin.list_consumer_group_offsets(group, None, partitions)):
+                raise errors.GroupLoadInProgressError
+            return {p.partition: (at, note or "") for p, (at, note) in marks.items() if at >= 0}
+
+        return await self._patiently(f"read the offsets of group {group!r}", ask) if numbers else {}
+
+    async def groups_by_topic(self) -> dict[str, list[str]]:
+        """Each topic that is not Kafka's own, with the groups that have offsets on it."""
+        described = await self._ask_admin("list its topics", lambda a: a.describe_topics())
+        names = sorted(each["topic"] for each in described if not each["is_internal"])
+        topics: dict[str, list[str]] = {name: [] for name in names}
+        groups = await self._ask_admin("list its groups", lambda a: a.list_consumer_groups())
+        for group in sorted(name for name, kind in groups if kind in ("consumer", "")):
+            for topic in await self._topics_of(group) & topics.keys():
+                topics[topic].append(group)
+        return topics
+
+    async def delete_group(self, group: str, topic: str) -> None:
+        """Delete the offsets on `topic`, and the group itself unless it reads other topics."""
+        action = f"delete group {group!r}"
+
+        async def delete() -> None:
+            node = await (await self._admin()).find_coordinator(group)
+            answer = await self.brokers.ask(node, OffsetDeleteRequest(group, topic, list(marks)))
+            for code in [answer.error_code, *(c for _, ps in answer.topics for _, c in ps)]:
+                require(code, action, "stop its members first" if code in _HAS_MEMBERS else None)
+            if not await self._topics_of(group):
+                await self.brokers.ask(node, DeleteGroupsRequest([group]))
+
+        try:
+            marks = await self.marks(group, topic, await self.leaders(topic))
+        except MissingTopicError:
+            return
+        if marks:
+            await self._patiently(action, delete)
 
     async def _look_up(self, topic: str) -> Leaders:
-        response = await self.metadata([topic])
-        [(code, _, _, partitions)] = response.topics
-        if code == Code.UNKNOWN_TOPIC_OR_PARTITION:
-            raise MissingTopicError(topic, self)
+        [(code, _, _, partitions, *_)] = (await self.brokers.metadata([topic])).topics
+        if code == errors.UnknownTopicOrPartitionError.errno:
+            self._leaders.pop(topic, None)
+            raise MissingTopicError(
+                f"Kafka at {','.join(map(str, self.options.servers))} has no topic {topic!r}: "
+                "create it, or pass create_topics=True (in a URL, ?create_topics=true)"
+            )
         require(code, f"describe topic {topic!r}")
-        addresses = addresses_in(response)
-        return {number: addresses.get(leader) for _, number, leader, *_ in partitions}
+        return {number: leader for _, number, leader, *_ in partitions}
 
-    async def _create(self, topic: str) -> Leaders:
-        shape = (topic, self._new_partitions, BROKERS_DEFAULT)
-        timeout_ms = int(self.brokers.timeout * 1000)
-        request = CreateTopicsRequest([(*shape, [], [])], timeout_ms, False)
-        overview = await self.metadata([])
-        if (controller := addresses_in(overview).get(overview.controller_id)) is None:
-            raise RefusedError(Code.LEADER_NOT_AVAILABLE, f"create topic {topic!r}")
-        [(_, code, detail)] = (await self.brokers.ask(controller, request)).topic_errors
-        if code and code != Code.TOPIC_ALREADY_EXISTS:
-            raise RefusedError(code, f"create topic {topic!r}", detail)
-        try:
-            return await self.leaders(topic)
-        except MissingTopicError:  # The news has yet to reach the broker that was asked.
-            raise RefusedError(Code.LEADER_NOT_AVAILABLE, f"serve topic {topic!r}") from None
+    async def _offsets(self, method: Any, topic: str, numbers: Collection[int]) -> dict[int, int]:
+        async def ask() -> dict[int, int]:
+            consumer = await self._started(AIOKafkaConsumer)
+            try:
+                offsets = await method(consumer, [TopicPartition(topic, n) for n in numbers])
+            except errors.KafkaTimeoutError:
+                raise errors.RequestTimedOutError from None  # It has had only half of the time.
+            return {partition.partition: offset for partition, offset in offsets.items()}
 
+        return await self._patiently(f"list the offsets of {topic!r}", ask) if numbers else {}
 
-def is_worth_retrying(error: BrokerError) -> bool:
-    """Whether the error may well pass within seconds."""
-    if isinstance(error, RefusedError):
-        return error.transient
-    return not isinstance(error, LoginError | MissingTopicError)
+    async def _topics_of(self, group: str) -> set[str]:
+        action = f"read the offsets of group {group!r}"
+        marks = await self._ask_admin(action, lambda a: a.list_consumer_group_offsets(group))
+        return {partition.topic for partition in marks}
 
+    async def _ask_admin(self, action: str, ask: Callable[[Any], Awaitable[Any]]) -> Any:
+        async def attempt() -> Any:
+            return await ask(await self._admin())
 
-def addresses_in(metadata: Any) -> dict[int, Address]:
-    """The live brokers, by id."""
-    return {node: Address(host, port) for node, host, port, _ in metadata.brokers}
+        return await self._patiently(action, attempt)
 
+    async def _admin(self) -> Any:
+        return await self._started(AIOKafkaAdminClient)
 
-def leader_of(topic: str, leaders: Leaders, partition: int) -> Address:
-    """The partition's leader. Raises a transient error while it has none."""
-    if (leader := leaders.get(partition)) is None:
-        raise RefusedError(Code.LEADER_NOT_AVAILABLE, f"serve partition {partition} of {topic!r}")
-    return leader
+    async def _started(self, kind: type) -> Any:
+        async with self._locks[kind]:
+            if kind not in self._clients:
+                await self.brokers.metadata([])  # If it cannot start, this says why.
+                self._clients[kind] = self.client(kind)
+                try:
+                    await self._clients[kind].start()
+                except BaseException:
+                    await self._stop(kind)
+                    raise
+            return self._clients[kind]
 
+    async def _stop(self, kind: type) -> None:
+        if (client := self._clients.pop(kind, None)) is not None:
+            # In a task, since a consumer's `stop` can raise a stray `CancelledError`.
+            stop = client.close if kind is AIOKafkaAdminClient else client.stop
+            await asyncio.wait([asyncio.create_task(stop())], timeout=self.options.timeout)
 
-def by_leader(topic: str, leaders: Leaders, partitions: Iterable[int]) -> dict[Address, list[int]]:
-    """The partitions that each broker leads."""
-    led: dict[Address, list[int]] = {}
-    for partition in partitions:
-        led.setdefault(leader_of(topic, leaders, partition), []).append(partition)
-    return led
+    async def _patiently(self, action: str, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Repeat `attempt` while a leader or a coordinator is moving, up to the timeout."""
+        give_up_at, failures = monotonic() + self.options.timeout, count(1)
+        while True:
+            try:
+                async with translated(action, give_up_at - monotonic()):
+                    return await attempt()
+            except BrokerError as error:
+                delay = RETRY.delay(next(failures))
+                if not is_transient(error) or monotonic() + delay >= give_up_at:
+                    raise
+            await asyncio.sleep(delay)

@@ -1,284 +1,284 @@
 """A subscription that is a member of a consumer group.
 
-join -> read, commit, heartbeat -> a rebalance begins -> hand over -> join ...
+    assigned -> take over -> read and commit -> revoked -> hand over -> assigned ...
+
+If no commit gets through for a whole session, it hands over at once, and takes the same partitions
+over again if they prove to be still its own.
 """
 
-from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from time import monotonic
-from typing import Self
+from itertools import count
+from time import monotonic, time
 
 import anyio
 
 from headrace import BrokerError, Message
-from headrace.backend import Start
-from headrace.lowlevel import Log, background
-from headrace.pubsub.kafka._cluster import Leaders
-from headrace.pubsub.kafka._group import Group, Marks, Membership, ends_generation
-from headrace.pubsub.kafka._partition import MAX_HELD_BACK, Partition
-from headrace.pubsub.kafka._protocol import Code, RefusedError
+from headrace.backend import HandBack, Start
+from headrace.lowlevel import Log, Notifier, background
+from headrace.pubsub.kafka._client import Client
+from headrace.pubsub.kafka._cluster import RETRY
+from headrace.pubsub.kafka._consumer import Consumer, Want
+from headrace.pubsub.kafka._membership import Assignment, Membership
+from headrace.pubsub.kafka._notes import Wait
+from headrace.pubsub.kafka._partition import Partition
 from headrace.pubsub.kafka._reader import Reader
-from headrace.pubsub.kafka._topic import Topic
 
-_LONGEST_BEAT = 1.0  # A rebalance lasts until every member has heard of it, by a heartbeat.
-_LEAVE_TIMEOUT = 1.5
+_LANES_BYTES, _FEWEST_LANES = 8 * 1024 * 1024, 8
+_CATCH_UP_FETCH, _CATCH_UP_BYTES = 256 * 1024, 4 * 1024 * 1024
+_BEAT = 0.25
 _HAND_OVER_POLL = 0.01
 
 
-class GroupMember(Reader):
-    """Reads the partitions that the group gives it, for one generation after another."""
+class Member(Reader):
+    """Reads the partitions that the group gives it, and sets aside the keys that wait."""
 
-    def __init__(
-        self, topic: Topic, log: Log, group: Group, *, session_timeout: float, grace: float
-    ) -> None:
-        super().__init__(topic, log)
+    def __init__(self, client: Client, topic: str, log: Log, group: str) -> None:
+        super().__init__(client, topic, log)
         self._group = group
-        self._membership = Membership(
-            group,
-            topic.name,
-            session_timeout=session_timeout,
-            rebalance_timeout=session_timeout + grace,
-        )
-        self._session_timeout = session_timeout
-        self._beat = min(session_timeout / 10, _LONGEST_BEAT)
-        self._grace = grace
-        self._trouble = self._fetcher.trouble
-        self._partition_count = 0
         self._first_offsets: dict[int, int] = {}
+        self._membership: Membership | None = None
+        self._assignment: Assignment | None = None  # the one that `_partitions` belong to
+        self._rebalanced = Notifier()
         self._has_joined = self._reading = False
-        self._generation_over = anyio.Event()
-        self._session_ends_at = 0.0
-        self._committed: Marks = {}
-        self._committing = anyio.Lock(fast_acquire=True)
-        self._writes_notes = True
+        self._share: Callable[[], int] | None = None
 
     @property
     def pending(self) -> int:
-        """How many messages are handed out and unfinished."""
-        return sum(len(p.watermark.unfinished) for p in self._fetcher.partitions.values())
+        """How many messages are given out and unfinished."""
+        return sum(len(partition.held) for partition in self._partitions.values())
 
-    @asynccontextmanager
-    async def opened(self, start: Start | None) -> AsyncIterator[Self]:
-        await self._prepare(start)
-        try:
-            async with background(self._fetcher.run, self._take_part):
-                await self._wait_until_joined()
-                yield self
-        finally:
-            await self._leave()
+    def order_by(self, key_of: Callable[[Message], str | None], share: Callable[[], int]) -> None:
+        """Give out at most `share()` messages of one key. Partitions keep keys with one member."""
+        self._limits.key_of, self._share = key_of, share
 
     async def commit(self, messages: Sequence[Message]) -> None:
         """Commit each partition up to its lowest unfinished offset. Late acks are ignored."""
-        finished: defaultdict[int, dict[int, Message]] = defaultdict(dict)
-        for message in messages:
-            position = message.receipt
-            finished[position.partition][position.offset] = message
-        for number, items in finished.items():
-            if (partition := self._fetcher.partitions.get(number)) is not None:
-                partition.watermark.finish(items)
-        self._fetcher.changed.notify()
-        await self._group.cluster.patiently(self._store_marks)
+        await self._store(self._finish(messages))
+
+    async def hand_back(self, keys: Sequence[HandBack]) -> None:
+        """Set the keys aside, as far as the notes have room for them. The others stay held."""
+        now, membership = time(), self._membership
+        for each in keys if membership and membership.takes_notes else ():
+            if (partition := self._partitions.get(each.message.receipt.partition)) is not None:
+                self._size_lanes()
+                wait = Wait(each.attempt, now + max(each.due - monotonic(), 0), each.last_error)
+                for message in partition.hand_back(each.message, each.key, wait, now):
+                    message.withdraw()
+        self._changed.notify()
+        await self._store({each.message.receipt.partition for each in keys})
 
     def withdraw_expired(self) -> None:
-        """Start nothing more if the group may have given up on this member."""
-        if self._reading and monotonic() > self._session_ends_at:
-            self._log.warning(
-                "no heartbeat got through for a whole session; joining the group again",
-                hint="Kafka was out of reach, or the event loop was blocked",
-            )
-            self._end_generation()
-
-    def _ready(self) -> list[Partition]:
-        self.withdraw_expired()
-        return super()._ready() if self._reading else []
-
-    def _surveyed(self, leaders: Leaders) -> None:
-        if len(leaders) != self._partition_count:
-            self._partition_count = len(leaders)
-            self._end_generation()
-        if not leaders:
-            self._first_offsets = {}
-            self._withdraw(unless_started=False)
-
-    def _held(self, partition: Partition) -> int:
-        return len(partition.watermark.unfinished)
+        """Start nothing more if the partitions are passing to others, or may have."""
+        if (assignment := self._assignment) is None:
+            return
+        is_lost = assignment.lost or monotonic() > assignment.expires_at
+        if is_lost or (assignment.revoked and self._reading):
+            # In one step with the withdrawal, or a message could start ahead of an earlier one.
+            self._reading = False
+            self._withdraw(unless_started=not is_lost)
 
     async def _prepare(self, start: Start | None) -> None:
-        topic = self._topic
-        numbers = await topic.cluster.provide(topic.name)
-        self._partition_count = len(numbers)
-        if topic.name in await self._group.marks():
+        call, cluster, where = self._client.call, self._cluster, (self._topic, self._numbers)
+        if await call(cluster.marks, self._group, *where):
             return
-        ends = await topic.ends(numbers)
+        ends = await call(cluster.ends, *where)
         if start == "latest":
             self._first_offsets = ends
-        elif history := sum(ends.values()) - sum((await topic.starts(numbers)).values()):
+        elif history := sum(ends.values()) - sum((await call(cluster.starts, *where)).values()):
             self._log.info("a new group reads its topic's history", messages=history)
 
-    async def _wait_until_joined(self) -> None:
-        with anyio.move_on_after(self._group.cluster.brokers.timeout):
-            await self._fetcher.changed.until(lambda: self._has_joined or self._trouble.error)
+    async def _wait_until_ready(self) -> None:
+        with anyio.move_on_after(self._client.options.timeout):
+            await self._changed.until(lambda: self._has_joined or self._errors)
         if self._has_joined:
             return
-        if error := self._trouble.error:
+        if error := self._error():
             raise error
         self._log.info(
             "waiting for the group to rebalance",
             hint="a member that died keeps its partitions until its session_timeout has passed",
         )
 
-    async def _take_part(self) -> None:
-        while True:
-            try:
-                await self._serve_generation()
-            except BrokerError as error:
-                if ends_generation(error):
-                    await anyio.sleep(_HAND_OVER_POLL)
-                else:
-                    await self._trouble.back_off("group", error)
+    async def _serve(self) -> None:
+        membership = Membership(self._client, self._topic, self._group, self._rebalanced.notify)
+        async with membership.opened(), self._as_member(membership):
+            async with background(membership.take_part, self._keep_probing):
+                while True:
+                    assignment = await self._rebalanced.until(lambda: membership.assignment)
+                    await self._serve_assignment(membership, assignment)
 
-    async def _serve_generation(self) -> None:
-        self._generation_over = over = anyio.Event()
-        numbers = await self._membership.join(self._partition_count)
-        self._session_ends_at = monotonic() + self._session_timeout
-        async with background(self._keep_beating) as tasks:
-            await self._take_over(numbers)
-            self._trouble.clear("group")
-            self._has_joined, self._reading = True, not over.is_set()
-            self._fetcher.changed.notify()
-            tasks.start_soon(self._tend_partitions)
-            await over.wait()
-            await self._hand_over()
-        self._trouble.clear("heartbeat")
-        self._trouble.clear("commit")
-
-    async def _take_over(self, numbers: list[int]) -> None:
-        name = self._topic.name
-        self._committed = (await self._group.marks()).get(name, {})
-        marks = {n: (offset, "") for n, offset in self._first_offsets.items()} | self._committed
-        unmarked = [number for number in numbers if number not in marks]
-        marks |= {n: (offset, "") for n, offset in (await self._topic.starts(unmarked)).items()}
-        self._fetcher.assign({n: Partition(name, n, *marks[n]) for n in numbers})
+    @asynccontextmanager
+    async def _as_member(self, membership: Membership) -> AsyncIterator[None]:
+        self._membership = membership
         try:
-            # At once, so that a new group keeps its place even if it never gets a message.
-            await self._group.cluster.patiently(self._store_marks)
-        except BrokerError:
-            self._fetcher.assign({})
-            raise
-        self._log.info("partitions assigned", partitions=numbers)
+            yield
+        finally:
+            membership.is_cut_off = bool(self._errors)
+            self._let_go()
+            self._membership = None
 
-    async def _hand_over(self) -> None:
+    async def _serve_assignment(self, membership: Membership, assignment: Assignment) -> None:
+        self._recovered("consumer")
+        if await self._take_over(assignment):
+            async with background(lambda: self._read_ahead(membership), self._catch_up, self._tend):
+                while self._reading:
+                    with anyio.move_on_after(_BEAT):
+                        await self._rebalanced.until(lambda: assignment.revoked or assignment.lost)
+                    self.withdraw_expired()
+            await self._hand_over(assignment)
+        self._let_go()
+        if assignment.revoked or assignment.lost:
+            await membership.release(assignment)
+        for activity in ("read", "catch up", "commit"):
+            self._recovered(activity)
+
+    async def _take_over(self, assignment: Assignment) -> bool:
+        call, numbers, failures = self._client.call, assignment.numbers, count(1)
+        while not (assignment.revoked or assignment.lost):
+            try:
+                marks = {number: (at, "") for number, at in self._first_offsets.items()}
+                marks |= await call(self._cluster.marks, self._group, self._topic, numbers)
+                unmarked = [number for number in numbers if number not in marks]
+                starts = await call(self._cluster.starts, self._topic, unmarked)
+                marks |= {number: (at, "") for number, at in starts.items()}
+                assert self._membership is not None
+                # At once, so that a new group keeps its place even if it never gets a message.
+                await self._membership.commit(assignment, {n: marks[n] for n in numbers})
+            except BrokerError as error:
+                self._failing("commit", error)
+                await anyio.sleep(RETRY.delay(next(failures)))
+                continue
+            self._partitions = {n: Partition(n, self._limits, *marks[n]) for n in numbers}
+            self._assignment, self._has_joined, self._reading = assignment, True, True
+            self._log.info("partitions assigned", partitions=numbers)
+            self._recovered("commit")
+            self._changed.notify()
+            return True
+        return False
+
+    async def _hand_over(self, assignment: Assignment) -> None:
         """Give running calls a bounded time, and commit what is finished by then."""
-        with anyio.move_on_after(self._grace):
+        if assignment.lost or monotonic() > assignment.expires_at:
+            self._log.warning(
+                "the group may have moved on; some messages will be repeated",
+                hint="Kafka was out of reach, or the process was frozen, for a session_timeout",
+            )
+        with anyio.move_on_after(self._client.options.rebalance_grace):
             # Over and over, because a call that fails now must not be retried here.
             while self._withdraw(unless_started=True):
                 await anyio.sleep(_HAND_OVER_POLL)
+                self.withdraw_expired()
         if overdue := self._withdraw(unless_started=True):
             self._log.warning(
-                "calls outlasted a rebalance; their messages will be handled again",
+                "calls outlasted a rebalance, and are cancelled; their messages will come again",
                 calls=overdue,
                 hint="if calls take this long, raise rebalance_grace",
             )
         self._withdraw(unless_started=False)
-        while not await self._try_to_store_marks():
-            pass
-        self._fetcher.assign({})
+        while not await self._try_to_store():
+            await anyio.sleep(_BEAT)
 
-    def _end_generation(self) -> None:
-        # In one step with the withdrawal, or a message could start ahead of an earlier one.
-        self._reading = False
-        self._withdraw(unless_started=True)
-        self._generation_over.set()
+    def _let_go(self) -> None:
+        self._withdraw(unless_started=False)
+        self._partitions, self._assignment, self._reading = {}, None, False
 
     def _withdraw(self, *, unless_started: bool) -> int:
-        """Withdraw the unfinished messages, and count those that were spared."""
+        """Withdraw the held messages, and count those that were spared."""
         return sum(
-            not message.withdraw(unless_started=unless_started)
-            for partition in self._fetcher.partitions.values()
-            for message in partition.watermark.unfinished.values()
+            not message.withdraw(unless_started=unless_started, cancel=True)
+            for partition in self._partitions.values()
+            for message in partition.held.values()
         )
 
-    async def _keep_beating(self) -> None:
+    async def _tend(self) -> None:
+        """Commit progress that no ack brought, as over a transaction's marker."""
         while True:
-            await anyio.sleep(self._beat)
-            self.withdraw_expired()
-            sent_at = monotonic()
-            try:
-                await self._membership.heartbeat()
-            except BrokerError as error:
-                if not ends_generation(error):
-                    await self._trouble.back_off("heartbeat", error)
-                    continue
-                self._end_generation()
-            self._session_ends_at = sent_at + self._session_timeout
-            self._trouble.clear("heartbeat")
+            await anyio.sleep(4 * _BEAT)
+            await self._try_to_store()
 
-    async def _tend_partitions(self) -> None:
-        """Commit progress that no ack brought, as over a transaction's marker; report pauses."""
-        stuck: set[tuple[int, int]] = set()
-        while True:
-            await anyio.sleep(self._beat)
-            await self._try_to_store_marks()
-            partitions = self._fetcher.partitions.values()
-            stuck, before = {(p.number, p.watermark.offset) for p in partitions if p.paused}, stuck
-            for number, offset in stuck & before:
-                self._log.warning(
-                    f"partition paused: {MAX_HELD_BACK:,} acks wait behind an unfinished record",
-                    partition=number,
-                    offset=offset,
-                    hint="a message keeps failing or its call hangs: see PoisonQueue and Timeout",
-                )
-
-    async def _try_to_store_marks(self) -> bool:
+    async def _try_to_store(self) -> bool:
         try:
-            await self._store_marks()
+            await self._store(self._partitions)
         except BrokerError as error:
-            await self._trouble.back_off("commit", error)
+            self._failing("commit", error)
             return False
-        self._trouble.clear("commit")
+        self._recovered("commit")
         return True
 
-    async def _store_marks(self) -> None:
-        async with self._committing:  # or an older commit could land after a newer one
-            while news := self._uncommitted_marks():
-                try:
-                    await self._membership.commit(news)
-                except RefusedError as error:
-                    if error.code == Code.OFFSET_METADATA_TOO_LARGE and self._writes_notes:
-                        self._writes_notes = False
-                        continue
-                    if not ends_generation(error):
-                        raise
-                    self._lose_partitions(error)
-                else:
-                    self._committed |= news
-                return
+    async def _store(self, numbers: Iterable[int]) -> None:
+        if (assignment := self._assignment) is None or (membership := self._membership) is None:
+            return
+        partitions = [self._partitions[n] for n in numbers if n in self._partitions]
+        was_paused = any(partition.paused for partition in partitions)
+        marks = {p.number: p.mark(with_note=membership.takes_notes) for p in partitions}
+        if was_paused:
+            self._changed.notify()
+        if not (
+            marks.items() <= assignment.stored.items()
+            and marks.items() <= assignment.wanted.items()
+        ):
+            await membership.commit(assignment, marks)
 
-    def _uncommitted_marks(self) -> Marks:
-        marks = {
-            number: (p.watermark.offset, p.watermark.note() if self._writes_notes else "")
-            for number, p in self._fetcher.partitions.items()
-        }
-        return {n: mark for n, mark in marks.items() if mark != self._committed.get(n)}
-
-    def _lose_partitions(self, error: BrokerError) -> None:
-        self._log.warning(
-            "the group has moved on; some messages will be repeated", error=str(error)
-        )
-        self._end_generation()
-        self._withdraw(unless_started=False)
-        self._fetcher.assign({})
-
-    async def _leave(self) -> None:
-        self._reading = False
-        problem = "it took too long"
-        with anyio.move_on_after(_LEAVE_TIMEOUT, shield=True):
+    async def _catch_up(self) -> None:
+        """Read again for the lanes that are behind, with a second consumer while there are any."""
+        while True:
+            await self._taken.until(self._lagging)
             try:
-                await self._store_marks()
-                self._fetcher.assign({})
-                return await self._membership.leave()
+                async with Consumer(self._client, self._topic, _CATCH_UP_FETCH).opened() as second:
+                    await self._serve_lanes(second)
             except BrokerError as error:
-                problem = str(error)
-        self._log.warning("could not leave the group; the session must run out", error=problem)
-        return None
+                self._failing("catch up", error)
+                await anyio.sleep(RETRY.maximum)
+            self._recovered("catch up")
+
+    async def _serve_lanes(self, consumer: Consumer) -> None:
+        for turn in count():
+            with anyio.move_on_after(self._client.options.timeout) as idle:
+                lagging = await self._taken.until(self._lagging)
+            if idle.cancelled_caught:
+                return
+            # Every other page is for the lane that is furthest behind, so that lanes come to be
+            # read together. The pages between keep it from holding up the others.
+            partition, offsets = lagging[turn // 2 % len(lagging)]
+            offset = offsets[turn // 2 // len(lagging) % len(offsets) if turn % 2 else 0]
+            wants = {partition.number: Want(offset, _CATCH_UP_BYTES)}
+            read = await self._read(consumer, wants, _CATCH_UP_BYTES, "catch up")
+            if pages := read.get(partition):
+                partition.catch_up(offset, pages, time())
+                self._changed.notify()
+
+    def _lagging(self) -> list[tuple[Partition, list[int]]]:
+        now, free = time(), self._free()
+        partitions = [p for p in self._giving() if p.lanes and self._allowance(p, free) > 0]
+        if any(partition.has_surplus(now) for partition in partitions):
+            return []
+        return [(p, sorted(offsets)) for p in partitions if (offsets := p.lagging(now))]
+
+    def _take(self, limit: int, now: float) -> list[Message]:
+        self.withdraw_expired()
+        self._size_lanes()
+        if self._share is not None:
+            self._limits.share = self._share()
+        return super()._take(limit, now)
+
+    def _size_lanes(self) -> None:
+        lanes = sum(len(partition.lanes) for partition in self._partitions.values())
+        self._limits.lane_bytes = _LANES_BYTES // max(lanes, _FEWEST_LANES)
+
+    def _giving(self) -> Iterable[Partition]:
+        return self._partitions.values() if self._reading else ()
+
+    async def _on_new_partitions(self) -> None:
+        # The leader watches the topic, but a static member that has restarted no longer knows that
+        # it leads.
+        if self._membership is not None and self._client.options.instance_id:
+            await self._membership.rejoin()
+
+    def _on_deleted(self) -> None:
+        self._first_offsets = {}
+
+    def _replace(self, partition: Partition, offset: int) -> None:
+        for message in partition.held.values():
+            message.withdraw()
+        super()._replace(partition, offset)

@@ -1,165 +1,325 @@
-"""Handing out what was fetched. On its own, this is a private reader."""
+"""A subscription: reading ahead, and sharing the window among partitions.
+
+All of its state belongs to the subscriber's event loop, and only a `Consumer` has a thread. That
+reports no outage, so a probe asks Kafka about the topic every second.
+"""
 
 import math
 import sys
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from time import monotonic
+from itertools import count
+from time import monotonic, time
 from typing import Self
 
 import anyio
-import anyio.lowlevel
 
 from headrace import BrokerError, Message
 from headrace.backend import Start
-from headrace.lowlevel import Log, background
-from headrace.pubsub.kafka._cluster import Leaders
-from headrace.pubsub.kafka._fetcher import Fetcher
-from headrace.pubsub.kafka._partition import Partition
-from headrace.pubsub.kafka._topic import Topic
+from headrace.lowlevel import Log, Notifier, background
+from headrace.pubsub.kafka._client import Client
+from headrace.pubsub.kafka._cluster import NO_LEADER, RETRY
+from headrace.pubsub.kafka._consumer import Consumer, OutOfRangeError, Want
+from headrace.pubsub.kafka._errors import MissingTopicError
+from headrace.pubsub.kafka._partition import MAX_UNNOTED, Limits, Partition
+from headrace.pubsub.kafka._wire import Page
 
-_CROWDED_AFTER = 1.0
+_BUFFER_BYTES, _PARTITION_BYTES = 16 * 1024 * 1024, 2 * 1024 * 1024
+_PROBE_INTERVAL = 1.0
+_STALL_AFTER = 1.0
+_REFILL_WAIT = 0.1
+_HINT = "a message keeps failing or its call hangs: see PoisonQueue and Timeout"
 
 
 class Reader:
-    """The `fetch` that both kinds of subscription share."""
+    """Reads every partition, and leaves no trace in Kafka. A `Member` builds on it."""
 
-    def __init__(self, topic: Topic, log: Log) -> None:
+    def __init__(self, client: Client, topic: str, log: Log) -> None:
+        self._client = client
+        self._cluster = client.cluster
         self._topic = topic
         self._log = log
-        self._fetcher = Fetcher(topic, log, self._surveyed)
+        self._limits = Limits()
+        self._partitions: dict[int, Partition] = {}
+        self._numbers: list[int] = []  # all that the topic has
+        self._errors: dict[Hashable, BrokerError] = {}
+        self._changed = Notifier()  # There may be something to take or to report.
+        self._taken = Notifier()  # There may be room to read.
         self._failed = self._ended = False
-        self._turn = 0
         self._free: Callable[[], int] = lambda: sys.maxsize
-        self._crowded_since: dict[int, float] = {}
+        self._on_stall: Callable[[bool], None] = lambda _: None
+        self._stuck_since: dict[int, float] = {}
+        self._unserved_since: float | None = None
+        self._turn = 0
+
+    @asynccontextmanager
+    async def opened(self, start: Start | None) -> AsyncIterator[Self]:
+        """Subscribe for the length of the block."""
+        self._numbers = list(await self._client.call(self._cluster.provide, self._topic))
+        await self._prepare(start)
+        async with background(self._keep_serving):
+            await self._wait_until_ready()
+            yield self
 
     async def fetch(self, limit: int) -> Sequence[Message]:
         """Wait for messages. After a failure it may return none, to show that Kafka is back."""
         while not self._ended:
-            if messages := self._take(limit):
+            messages = self._take(limit, now := time())
+            self._taken.notify()
+            if messages:
                 self._failed = False
                 return messages
-            if error := self._fetcher.trouble.error:
+            if error := self._error():
                 self._failed = True
                 raise error
             if self._failed:
                 self._failed = False
                 return []
-            if self._ready():  # All that was taken had been finished before.
-                await anyio.lowlevel.checkpoint()
-            else:
-                await self._fetcher.changed.wait()
+            dues = [p.next_due(now) - now for p in self._partitions.values() if p.has_records]
+            with anyio.move_on_after(min([*dues, self._watch_for_stalls()])):
+                await self._changed.wait()
         raise anyio.EndOfStream
+
+    async def commit(self, messages: Sequence[Message]) -> None:
+        """Nothing is recorded, but the partitions get their places in the window back."""
+        self._finish(messages)
 
     def share_window(self, free: Callable[[], int]) -> None:
         """Let no partition fill the window, which has `free()` places left."""
         self._free = free
 
+    def report_stalls(self, stalled: Callable[[bool], None]) -> None:
+        """Call `stalled` while a partition is stuck, with whether they all are."""
+        self._on_stall = stalled
+
     def end(self) -> None:
         """Make `fetch` raise `EndOfStream`."""
         self._ended = True
-        self._fetcher.changed.notify()
+        self._changed.notify()
 
-    def _surveyed(self, leaders: Leaders) -> None:
-        raise NotImplementedError
+    async def _prepare(self, start: Start | None) -> None:
+        where = self._cluster.starts if start == "earliest" else self._cluster.ends
+        offsets = await self._client.call(where, self._topic, self._numbers)
+        self._partitions = {n: Partition(n, self._limits, at) for n, at in offsets.items()}
 
-    def _held(self, partition: Partition) -> int:
-        """How many of the partition's messages are handed out and not committed."""
-        raise NotImplementedError
+    async def _wait_until_ready(self) -> None:
+        pass
+
+    async def _serve(self) -> None:
+        """Read with one consumer, until it fails."""
+        async with Consumer(self._client, self._topic).opened() as consumer:
+            self._recovered("consumer")
+            async with background(lambda: self._read_ahead(consumer)):
+                await self._keep_probing()
+
+    async def _on_new_partitions(self) -> None:
+        for number in self._numbers:
+            self._partitions.setdefault(number, Partition(number, self._limits, 0))
+
+    def _on_deleted(self) -> None:
+        self._partitions, self._numbers = {}, []
+
+    def _replace(self, partition: Partition, offset: int) -> None:
+        self._partitions[partition.number] = Partition(partition.number, self._limits, offset)
+
+    def _giving(self) -> Iterable[Partition]:
+        """The partitions from which messages may start."""
+        return self._partitions.values()
+
+    def _take(self, limit: int, now: float) -> list[Message]:
+        """An even share from each partition, beginning with those that hold the least."""
+        messages: list[Message] = []
+        ready, free = [p for p in self._giving() if p.has_records], self._free()
+        self._turn += 1
+        first = self._turn % (len(ready) or 1)
+        ready = sorted(ready[first:] + ready[:first], key=lambda partition: len(partition.held))
+        for index, partition in enumerate(ready):
+            even_share = math.ceil((limit - len(messages)) / (len(ready) - index))
+            if (count := min(even_share, self._allowance(partition, free - len(messages)))) > 0:
+                messages += partition.take(count, now)
+        return messages
+
+    def _finish(self, messages: Sequence[Message]) -> Iterable[int]:
+        """Returns the partitions that they were in."""
+        finished: defaultdict[int, list[Message]] = defaultdict(list)
+        for message in messages:
+            finished[message.receipt.partition].append(message)
+        for number, share in finished.items():
+            if (partition := self._partitions.get(number)) is not None:
+                partition.finish(share)
+                self._stuck_since.pop(number, None)
+        self._changed.notify()
+        return finished
 
     def _allowance(self, partition: Partition, free: int) -> int:
-        """How many more it may hand out, so that it holds at most twice what then stays free.
+        """How many more it may give out, so that it holds at most twice what then stays free.
 
         Places are kept even while the others are quiet: those that a stuck key has taken would
         not come back when they are needed.
         """
-        if len(self._fetcher.partitions) == 1:
+        if len(self._partitions) == 1:
             return sys.maxsize
-        return (2 * free - self._held(partition) + 2) // 3
+        return (2 * free - len(partition.held) + 2) // 3
 
-    def _ready(self) -> list[Partition]:
-        """The partitions that have records, and may hand them out."""
-        ready, free = [], self._free()
-        for partition in self._fetcher.partitions.values():
-            if partition.ready and self._allowance(partition, free) <= 0:
-                self._report_crowded(partition)
-                continue
-            self._crowded_since.pop(partition.number, None)
-            if partition.ready:
-                ready.append(partition)
-        return ready
+    def _is_stuck(self, partition: Partition) -> bool:
+        """Whether it can give out no new record before one that it holds is finished."""
+        is_blocked = partition.paused or partition.blocked_until == math.inf
+        return is_blocked or self._allowance(partition, self._free()) <= 0
 
-    def _report_crowded(self, partition: Partition) -> None:
-        now = monotonic()
-        if now - self._crowded_since.setdefault(partition.number, now) > _CROWDED_AFTER:
+    def _watch_for_stalls(self) -> float:
+        """Called when there is nothing to give out. Returns how soon to call it again."""
+        partitions, now = self._partitions.values(), monotonic()
+        stuck = [partition for partition in partitions if self._is_stuck(partition)]
+        self._stuck_since = {p.number: self._stuck_since.get(p.number, now) for p in stuck}
+        if 2 * sum(partition.buffered for partition in stuck) > _BUFFER_BYTES:
+            for partition in stuck:
+                partition.shrink()
+        stalled = [p for p in stuck if now - self._stuck_since[p.number] >= _STALL_AFTER]
+        if stalled:
+            self._on_stall(len(stalled) == len(partitions))
+        for partition in (partition for partition in stalled if partition.has_records):
+            event = "partition stalled: its share of the window is full"
+            if partition.paused:
+                event = f"partition paused: {MAX_UNNOTED:,} acks wait behind an unfinished record"
             self._log.warning(
-                "partition stalled: its share of the window is full",
-                partition=partition.number,
-                held=self._held(partition),
-                hint="a message keeps failing or its call hangs: see PoisonQueue and Timeout",
+                event, partition=partition.number, held=len(partition.held), hint=_HINT
             )
+        return _STALL_AFTER / 2 if stuck else math.inf
 
-    def _take(self, limit: int) -> list[Message]:
-        """An even share from each partition, beginning with those that hold the least."""
-        messages: list[Message] = []
-        if not (ready := self._ready()):
-            return messages
-        self._turn += 1
-        first = self._turn % len(ready)
-        ready = sorted(ready[first:] + ready[:first], key=self._held)
-        unreadable, free = None, self._free()
-        for index, partition in enumerate(ready):
-            even_share = math.ceil((limit - len(messages)) / (len(ready) - index))
-            if (count := min(even_share, self._allowance(partition, free - len(messages)))) > 0:
-                try:
-                    messages += self._fetcher.take(partition, count)
-                except BrokerError as error:
-                    unreadable = error
-        if unreadable and not messages:
-            self._failed = True
-            raise unreadable
-        if unreadable:
-            self._log.error("a batch cannot be read", error=str(unreadable))
-        return messages
+    async def _keep_serving(self) -> None:
+        for failures in count(1):
+            try:
+                self._numbers = list(await self._client.call(self._cluster.provide, self._topic))
+                await self._on_new_partitions()
+                await self._serve()
+            except* BrokerError as failure:
+                self._errors = {}
+                self._failing("consumer", failure.exceptions[0])
+            if self._errors["consumer"].permanent:
+                return
+            await anyio.sleep(RETRY.delay(failures))
 
+    async def _read_ahead(self, consumer: Consumer) -> None:
+        while True:
+            wants, room = await self._taken.until(self._wants)
+            read = await self._read(consumer, wants, room, "read")
+            for partition, pages in read.items():
+                if partition.wanted == wants[partition.number].offset:
+                    partition.receive(pages)
+            if read:
+                self._unserved_since = None
+                self._changed.notify()
+                # A poll for quiet partitions alone would keep these from their next fetch.
+                with anyio.move_on_after(_REFILL_WAIT):
+                    await self._taken.until(lambda read=read: any(map(self._room_in, read)))  # type: ignore[misc]
 
-class PrivateReader(Reader):
-    """Reads every partition, and leaves no trace in Kafka."""
+    def _room_in(self, partition: Partition) -> int:
+        if partition.buffered and (
+            2 * partition.buffered > _PARTITION_BYTES or partition.number in self._stuck_since
+        ):
+            return 0
+        return _PARTITION_BYTES - partition.buffered
 
-    def __init__(self, topic: Topic, log: Log) -> None:
-        super().__init__(topic, log)
-        self._unacked: Counter[int] = Counter()  # by partition
+    def _wants(self) -> tuple[dict[int, Want], int] | None:
+        partitions = self._partitions.values()
+        moving = [
+            partition for partition in partitions if partition.number not in self._stuck_since
+        ]
+        room = _BUFFER_BYTES - sum(partition.buffered for partition in moving)
+        if 2 * room < _BUFFER_BYTES or not any(map(self._room_in, partitions)):
+            return None
+        return {p.number: Want(p.wanted, self._room_in(p)) for p in partitions}, room
 
-    @asynccontextmanager
-    async def opened(self, start: Start | None) -> AsyncIterator[Self]:
-        topic = self._topic
-        numbers = await topic.cluster.provide(topic.name)
-        offsets = await (topic.starts if start == "earliest" else topic.ends)(numbers)
-        self._fetcher.assign({n: Partition(topic.name, n, offsets[n]) for n in numbers})
-        async with background(self._fetcher.run):
-            yield self
+    async def _read(
+        self, consumer: Consumer, wants: dict[int, Want], room: int, activity: str
+    ) -> dict[Partition, list[Page]]:
+        """Pages for those partitions that are still ours. After a failure, none."""
+        partitions = {number: self._partitions[number] for number in wants}
+        try:
+            try:
+                read = await consumer.read(wants, room)
+            except OutOfRangeError as error:
+                read = {n: await self._relocate(partitions[n], wants[n][0]) for n in error.numbers}
+        except BrokerError as error:
+            self._failing(activity, error)
+            await anyio.sleep(RETRY.maximum)
+            return {}
+        self._recovered(activity)
+        ours = [p for n, p in partitions.items() if read.get(n) and self._partitions.get(n) is p]
+        return {partition: read[partition.number] for partition in ours}
 
-    async def commit(self, messages: Sequence[Message]) -> None:
-        """Nothing is recorded, but the partitions get their places in the window back."""
-        self._unacked -= _count_by_partition(messages)
-        self._fetcher.changed.notify()
+    async def _relocate(self, partition: Partition, offset: int) -> list[Page]:
+        """Go from an offset that is gone to the oldest record, which cannot skip any."""
+        number, call = partition.number, self._client.call
+        oldest = (await call(self._cluster.starts, self._topic, [number]))[number]
+        fields = {"partition": number, "offset": offset, "oldest": oldest}
+        if oldest > offset:
+            self._log.warning("records were deleted before they were read", **fields)
+            return [Page([], oldest, 0)]
+        end = (await call(self._cluster.ends, self._topic, [number]))[number]
+        if offset > end and self._partitions.get(number) is partition:
+            event = "the partition ends before this reader's offset; reading it from the start"
+            self._log.warning(event, **fields)
+            self._replace(partition, oldest)
+            self._taken.notify()
+        return []
 
-    def _held(self, partition: Partition) -> int:
-        return self._unacked[partition.number]
+    async def _keep_probing(self) -> None:
+        """Show outages, and follow the topic. Raises `BrokerError` if a new consumer is needed."""
+        self._unserved_since = None
+        while True:
+            await anyio.sleep(_PROBE_INTERVAL)
+            try:
+                await self._probe()
+            except MissingTopicError:
+                self._log.warning("the topic was deleted; a new one will be read from its start")
+                self._on_deleted()
+                raise
+            except BrokerError as error:
+                self._unserved_since = None
+                self._failing("probe", error)
+            else:
+                self._recovered("probe")
+            if monotonic() - (self._unserved_since or math.inf) > 3 * self._client.options.timeout:
+                raise BrokerError(f"Kafka has new records in {self._topic!r}, but sends none")
 
-    def _surveyed(self, leaders: Leaders) -> None:
-        for number in leaders.keys() - self._fetcher.partitions:
-            self._fetcher.partitions[number] = Partition(self._topic.name, number, 0)
+    async def _probe(self) -> None:
+        call, topic = self._client.call, self._topic
+        leaders = await call(self._cluster.leaders, topic)
+        if len(leaders) < len(self._numbers):
+            raise MissingTopicError(f"the topic {topic!r} was deleted and made again")
+        if len(leaders) > len(self._numbers):
+            self._numbers = list(leaders)
+            await self._on_new_partitions()
+            self._taken.notify()
+        offsets = {partition: partition.wanted for partition in self._partitions.values()}
+        if leaderless := [p.number for p in offsets if leaders[p.number] == NO_LEADER]:
+            raise BrokerError(f"partition {leaderless[0]} of {topic!r} has no leader")
+        ends = await call(self._cluster.ends, topic, [partition.number for partition in offsets])
+        for partition, offset in offsets.items():
+            # A slow reader would not fetch before a new topic had grown past its offset.
+            if offset > ends[partition.number]:
+                await self._relocate(partition, offset)
+        if self._wants() and any(
+            at < ends[p.number] and self._room_in(p) for p, at in offsets.items()
+        ):
+            self._unserved_since = self._unserved_since or monotonic()
+        else:
+            self._unserved_since = None
 
-    def _take(self, limit: int) -> list[Message]:
-        messages = super()._take(limit)
-        taken = _count_by_partition(messages)
-        self._unacked.update(taken)
-        for number in taken:  # With no offset to commit, nothing need wait for an earlier record.
-            self._fetcher.partitions[number].watermark.finish_all()
-        return messages
+    def _error(self) -> BrokerError | None:
+        if not self._errors:
+            return None
+        worst = max(self._errors.values(), key=lambda error: error.permanent)
+        # A new one each time, since an exception's traceback grows with every raise.
+        return BrokerError(str(worst), permanent=worst.permanent)
 
+    def _failing(self, activity: str, error: Exception) -> None:
+        assert isinstance(error, BrokerError)
+        self._errors[activity] = error
+        self._changed.notify()
 
-def _count_by_partition(messages: Sequence[Message]) -> Counter[int]:
-    return Counter([message.receipt.partition for message in messages])
+    def _recovered(self, activity: str) -> None:
+        if self._errors.pop(activity, None):
+            self._changed.notify()

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from headrace import ArgumentError
+from headrace.pubsub.kafka._options import PASSED_ON
 
 _FORM = (
     "kafka://[user:password@]host[:port][,host[:port]...][?option=value&...], with any of "
@@ -30,7 +31,10 @@ _OPTIONS: dict[str, Callable[[str], object]] = {
     "client_id": str,
     "security_protocol": str,
     "sasl_mechanism": str,
+    "group_instance_id": str,
+    "client_rack": str,
 }
+_OPTIONS |= {name: int for name, default in PASSED_ON.items() if type(default) is int}
 
 
 def arguments_in(url: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Records, as Go's watermill-kafka writes them: the uuid and the metadata are headers."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,7 +13,9 @@ UUID = "_watermill_message_uuid"
 TOMBSTONE = "_headrace_tombstone"
 """A metadata name. It marks a record whose value is null, as opposed to empty."""
 
-Headers = list[tuple[str, bytes]]
+_OVERHEAD = 400  # the bytes of an empty message
+
+Headers = tuple[tuple[str, bytes], ...]  # The garbage collector soon ignores tuples.
 
 
 class Position(msgspec.Struct, frozen=True, gc=False):
@@ -21,6 +23,27 @@ class Position(msgspec.Struct, frozen=True, gc=False):
 
     partition: int
     offset: int
+
+
+class Page(NamedTuple):
+    """Messages that follow each other in a partition.
+
+    Attributes:
+        end: The offset to read next. It may lie further on than the last message.
+        size: About how many bytes of memory they take.
+    """
+
+    messages: list[Message]
+    end: int
+    size: int
+
+
+def size_of(message: Message) -> int:
+    """About how many bytes of memory a decoded message takes."""
+    size = _OVERHEAD + len(message.payload) + len(message.uuid) + len(message.key or "")
+    if metadata := message.metadata:
+        size += sum(map(len, metadata)) + sum(map(len, metadata.values()))
+    return size
 
 
 def encode(message: Message) -> tuple[bytes | None, bytes | None, Headers]:
@@ -39,12 +62,12 @@ def encode(message: Message) -> tuple[bytes | None, bytes | None, Headers]:
         key = message.key.encode("utf-8", "surrogateescape") if message.key else None
     except UnicodeEncodeError:
         raise ValueError("has half a surrogate pair in its text") from None
-    return key, value, headers
+    return key, value, tuple(headers)
 
 
-def decode(topic: str, partition: int, records: Iterable[Any]) -> list[Message]:
+def decode(topic: str, partition: int, records: Iterable[Any], end: int) -> Page:
     """The messages in the records, whoever wrote them. No record's contents make it fail."""
-    messages = []
+    messages, size = [], 0
     received = Message.received
     for record in records:
         offset, key, value, timestamp = record.offset, record.key, record.value, record.timestamp
@@ -55,6 +78,8 @@ def decode(topic: str, partition: int, records: Iterable[Any]) -> list[Message]:
                 uuid = text
             else:
                 metadata[name] = text
+                size += len(name)
+            size += len(text)
         if value is None:
             value, metadata[TOMBSTONE] = b"", "true"
         message = received(
@@ -67,4 +92,5 @@ def decode(topic: str, partition: int, records: Iterable[Any]) -> list[Message]:
             published_at=timestamp / 1000 if timestamp and timestamp > 0 else None,
         )
         messages.append(message)
-    return messages
+        size += len(value) + len(key or b"")
+    return Page(messages, end, size + _OVERHEAD * len(messages))

@@ -1,28 +1,22 @@
-"""Publishing: each message goes to its partition's appender, and the call waits for them all."""
+"""Publishing: each record goes to its partition's appender, and the call waits for them all."""
 
 import asyncio
 import random
+import zlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from aiokafka.partitioner import murmur2
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from headrace import BrokerError, Message, PublishError
 from headrace.pubsub.kafka import _wire
-from headrace.pubsub.kafka._appender import Appender, Call, Producer, Record
-from headrace.pubsub.kafka._cluster import (
-    LAYOUT_MAX_AGE,
-    RETRY,
-    Cluster,
-    Leaders,
-    is_worth_retrying,
-)
+from headrace.pubsub.kafka._appender import LAYOUT_MAX_AGE, Appender, Call, Producers, Record
+from headrace.pubsub.kafka._cluster import NO_LEADER, Cluster, Leaders
 
 _CACHED_KEYS, _LONGEST_CACHED_KEY = 16_384, 128
 _LARGEST_RECORD = 100_000_000  # To a request over 100 MiB a broker gives no reason: it hangs up.
-
-_size_of = DefaultRecordBatchBuilder.estimate_size_in_bytes
+_BATCH_BYTES, _REQUEST_BYTES = 512 * 1024, 32 * 1024 * 1024  # A request has a batch a partition.
+_FRAMING = 70  # about the bytes of a record's lengths and uuid
 
 
 def _java_hash(key: bytes) -> int:
@@ -37,16 +31,41 @@ def _sarama_hash(key: bytes) -> int:
     return min(value, 2**32 - value)
 
 
-KEY_HASHES: dict[str, Callable[[bytes], int]] = {"murmur2": _java_hash, "sarama": _sarama_hash}
+KEY_HASHES: dict[str, Callable[[bytes], int]] = {
+    "murmur2": _java_hash,
+    "sarama": _sarama_hash,
+    "crc32": zlib.crc32,
+}
+
+
+def records_of(topic: str, messages: Sequence[Message]) -> list[Record]:
+    """The messages as they are now. If one cannot be stored, none is, so that none overtakes it."""
+    records, call = [], Call(len(messages))
+    try:
+        for message in messages:
+            key, value, headers = _wire.encode(message)
+            size = _FRAMING + len(key or b"") + len(value or b"")
+            if message.metadata:
+                size += sum(len(name) + len(text) for name, text in headers)
+            if size > _LARGEST_RECORD:
+                raise ValueError(f"has {size:,} bytes, and the most is {_LARGEST_RECORD:,}")
+            records.append(Record(message, call, key, value, headers, size))
+    except ValueError as problem:
+        reason = f"a message for {topic!r} {problem}"
+        raise PublishError(reason, unsent=messages, permanent=True) from None
+    return records
 
 
 class Writer:
-    """Chooses partitions: by the key's hash, or in turn for messages without one."""
+    """Chooses partitions: by the key's hash, or in turn for records without one.
 
-    def __init__(self, cluster: Cluster, *, key_hash: str, compression: str | None) -> None:
-        self.cluster = cluster
-        self._producer = Producer(cluster, compression)
-        self._hash = KEY_HASHES[key_hash]
+    Its coroutines must run on the cluster's thread.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._producers = Producers(cluster)
+        self._hash = KEY_HASHES[cluster.options.key_hash]
         # In Python, hashing a key costs more than all the rest of publishing its message.
         self._cached_hash = lru_cache(_CACHED_KEYS)(self._hash)
         self._turn = random.randrange(2**16)
@@ -54,29 +73,27 @@ class Writer:
         self._partitions: dict[str, int] = {}
         self._calls: set[Call] = set()
 
-    async def publish(self, topic: str, messages: Sequence[Message]) -> None:
-        """Store the messages, or raise `PublishError` by the deadline."""
-        call = Call(len(messages))
-        try:
-            records = [self._encode(message, call) for message in messages]
-        except ValueError as problem:  # None is sent, so that the others cannot overtake it.
-            reason = f"a message for {topic!r} {problem}"
-            raise PublishError(reason, unsent=messages, permanent=True) from None
-        timeout, outcome = self.cluster.brokers.timeout, "failed"
+    async def publish(self, topic: str, records: list[Record]) -> None:
+        """Store the records of one call, or raise `PublishError` by the deadline."""
+        call, timeout, outcome = records[0].call, self._cluster.options.timeout, "failed"
         self._calls.add(call)
+        diagnosis = asyncio.get_running_loop().call_later(timeout / 4, self._diagnose, topic, call)
         try:
             async with asyncio.timeout(timeout):
-                self._dispatch(topic, records, await self._leaders(topic, call))
+                leaders = await call.keep_trying(self._cluster.provide, topic, LAYOUT_MAX_AGE)
+                self._dispatch(topic, records, leaders)
                 await call.ended.wait()
         except TimeoutError:
             outcome = f"gave up after {timeout:g} s"
         except BrokerError as error:
             call.problem = str(error)
         finally:
+            diagnosis.cancel()
             call.ended.set()
             self._calls.remove(call)
         if unsent := [record for record in records if not record.stored]:
-            reason = call.problem or f"Kafka at {self.cluster} did not answer"
+            servers = ",".join(map(str, self._cluster.options.servers))
+            reason = call.problem or f"Kafka at {servers} did not answer"
             raise PublishError(
                 f"publishing to {topic!r} {outcome}: {reason}",
                 unsent=[record.message for record in unsent],
@@ -84,47 +101,25 @@ class Writer:
             )
 
     def partition_of(self, topic: str, key: str) -> int | None:
-        """Where a key goes, as far as the topic's layout is known."""
+        """Where a key goes, as far as the topic's layout is known. Any thread may ask."""
         if (count := self._partitions.get(topic, 1)) == 1:
             return None
         return self._hash_of(key.encode(errors="replace")) % count
 
-    async def aclose(self) -> None:
-        """Wait for the publishes under way, each by its deadline, and drop the connections."""
-        try:
-            for call in list(self._calls):
-                await call.ended.wait()
-        finally:
-            tasks = [appender.task for appender in self._appenders.values() if appender.task]
-            for task in tasks:
-                task.cancel()
-            self.cluster.brokers.close()
-        if tasks:
-            await asyncio.wait(tasks)
+    async def wait_idle(self) -> None:
+        """Wait for the publishes under way, each by its deadline."""
+        for call in list(self._calls):
+            await call.ended.wait()
+
+    async def stop(self) -> None:
+        """Stop the producers."""
+        await self._producers.stop()
 
     def _hash_of(self, key: bytes) -> int:
         return self._cached_hash(key) if len(key) <= _LONGEST_CACHED_KEY else self._hash(key)
 
-    def _encode(self, message: Message, call: Call) -> Record:
-        key, value, headers = _wire.encode(message)
-        if (size := _size_of(key, value, headers)) > _LARGEST_RECORD:
-            raise ValueError(f"has {size:,} bytes, and the most is {_LARGEST_RECORD:,}")
-        return Record(message, call, key, value, headers, size)
-
-    async def _leaders(self, topic: str, call: Call) -> Leaders:
-        failures = 0
-        while True:
-            try:
-                return await self.cluster.provide(topic, max_age=LAYOUT_MAX_AGE)
-            except BrokerError as error:
-                if not is_worth_retrying(error):
-                    raise
-                call.problem = str(error)
-            failures += 1
-            await asyncio.sleep(RETRY.delay(failures))
-
     def _dispatch(self, topic: str, records: list[Record], leaders: Leaders) -> None:
-        available = [number for number, leader in leaders.items() if leader] or list(leaders)
+        available = [n for n, leader in leaders.items() if leader != NO_LEADER] or list(leaders)
         self._partitions[topic] = len(leaders)
         shares: dict[int, list[Record]] = {}
         for record in records:
@@ -138,5 +133,25 @@ class Writer:
             shares.setdefault(number, []).append(record)
         for number, share in shares.items():
             if (topic, number) not in self._appenders:
-                self._appenders[topic, number] = Appender(self._producer, topic, number)
+                size = min(_BATCH_BYTES, _REQUEST_BYTES // len(leaders))
+                size = self._cluster.options.batch_bytes or size
+                self._appenders[topic, number] = Appender(self._producers, topic, number, size)
             self._appenders[topic, number].put(share)
+
+    def _diagnose(self, topic: str, call: Call) -> None:
+        """Find out why a call is slow, since aiokafka's producer retries without a word."""
+
+        async def diagnose() -> None:
+            try:
+                leaders = await self._cluster.leaders(topic, 1.0)
+            except BrokerError as error:
+                call.problem = str(error)
+                return
+            if leaderless := [n for n, leader in leaders.items() if leader == NO_LEADER]:
+                call.problem = f"partition {leaderless[0]} has no leader"
+            call.problem = call.problem or (
+                "Kafka answers, but has not confirmed the records: a quota may be throttling "
+                "this client, a leader may be down, or too few replicas may be in sync"
+            )
+
+        call.diagnosis = asyncio.create_task(diagnose())

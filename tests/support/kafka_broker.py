@@ -4,7 +4,8 @@ import os
 import ssl
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
 import trustme
@@ -102,6 +103,23 @@ class KafkaBroker(Server):
         own = {"listeners": listeners, "advertised.listeners": listeners}
         other._settings = self._settings | own | {"node.id": 2, "process.roles": "broker"}
         return other
+
+    @classmethod
+    @contextmanager
+    def cluster(cls, size: int, settings: Mapping[str, object]) -> Iterator[list[Self]]:
+        """Running brokers with the ids from 1 on, all of them controllers too."""
+        brokers = [cls(settings) for _ in range(size)]
+        voters = ",".join(
+            str(broker._settings["controller.quorum.voters"]).replace("1@", f"{node}@")
+            for node, broker in enumerate(brokers, 1)
+        )
+        with ExitStack() as stack:
+            for node, broker in enumerate(brokers, 1):
+                broker._settings |= {"node.id": node, "controller.quorum.voters": voters}
+                stack.push(broker)
+            with ThreadPoolExecutor(size) as threads:  # None is ready until most of them run.
+                list(threads.map(cls.start, brokers))
+            yield brokers
 
     def ssl_context(self) -> ssl.SSLContext:
         """For a client of `ssl_bootstrap`."""

@@ -34,8 +34,11 @@ class OtherClients:
             **options,
         )
 
-    async def create(self, topic: str, partitions: int = 1, config: dict | None = None) -> None:
-        await self.admin.create_topics([NewTopic(topic, partitions, 1, topic_configs=config)])
+    async def create(
+        self, topic: str, partitions: int = 1, config: dict | None = None, replicas: int = 1
+    ) -> None:
+        new = NewTopic(topic, partitions, replicas, topic_configs=config)
+        await self.admin.create_topics([new])
 
         async def is_listed() -> bool:
             return topic in await self.admin.list_topics()

@@ -27,6 +27,7 @@ class Proxy:
         self._flowing = asyncio.Event()
         self._flowing.set()
         self._sockets: set[asyncio.WriteTransport] = set()
+        self._muted: set[asyncio.WriteTransport] = set()
         self._traps: list[tuple[bytes, threading.Event]] = []
         self._catches: list[tuple[bytes, Future[bytes]]] = []
 
@@ -56,6 +57,10 @@ class Proxy:
 
     def resume(self) -> None:
         self._portal.call(self._flowing.set)
+
+    def mute(self) -> None:
+        """Swallow all that is sent on the present connections, and keep them open."""
+        self._portal.call(lambda: self._muted.update(self._sockets))
 
     def drop_reply_to(self, needle: bytes) -> threading.Event:
         """Let the next request with `needle` through, then cut its connection in place of a reply.
@@ -129,7 +134,8 @@ class Proxy:
                 await self._flowing.wait()
                 if sink.is_closing() or not admit(chunk):
                     break
-                sink.write(chunk)
+                if sink.transport not in self._muted:
+                    sink.write(chunk)
                 await sink.drain()
         # Closing the sink also ends the pump that reads from it.
         sink.close()

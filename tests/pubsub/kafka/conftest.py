@@ -37,6 +37,7 @@ async def others(kafka_url):
 def own_kafka():
     """A broker that tests may break, if they mend it. Its plain listener is behind a proxy."""
     settings = {
+        "auto.create.topics.enable": "true",
         "offset.metadata.max.bytes": 20,
         "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512,OAUTHBEARER",
         "listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config": (

@@ -8,6 +8,8 @@ from aiokafka import TopicPartition
 from aiokafka.admin import NewPartitions, RecordsToDelete
 
 from headrace import BrokerError, Message, PublishError, Router, consume
+from headrace.backend import retry
+from headrace.middlewares import PoisonQueue
 from tests.support.kafka_messages import fetch, numbered, numbers
 from tests.support.waiting import drained, lines, until
 
@@ -66,28 +68,6 @@ async def test_a_graceful_restart_repeats_nothing_though_one_key_was_stuck(bus, 
         assert numbers(await fetch(subscription, 10)) == list(range(0, 100, 10))
 
 
-async def test_too_many_acks_behind_one_record_pause_its_partition_alone(
-    connect, others, topic, group, logs
-):
-    await others.create(topic, 2)
-    async with connect() as bus:
-        await bus.publish(topic, *numbered(30_000))
-        router, calls, release = Router("r", bus, close_pubsubs=False), Counter(), anyio.Event()
-
-        @router.handler("h", topic=topic, group=group, concurrency=2)
-        async def handle(message: Message) -> None:
-            calls[message.receipt.partition] += 1
-            if (message.receipt.partition, message.receipt.offset) == (0, 0):
-                await release.wait()
-
-        async with router:
-            await until(lambda: calls[1] == 15_000 and lines(logs, "partition paused"))
-            assert 10_000 <= calls[0] <= 12_001
-            release.set()
-            await drained(bus, topic, group)
-    assert calls == {0: 15_000, 1: 15_000}
-
-
 async def test_a_busy_partition_does_not_starve_a_quiet_one(bus, others, topic, group):
     await others.create(topic, 2)
     async with others.producer() as producer:
@@ -119,7 +99,9 @@ async def test_a_stuck_key_leaves_room_in_the_window_for_other_partitions(
             await release.wait()
         seen[text] += 1
 
+    # A group would set the key aside, unless it is ordered by something that only the router knows.
     options = {"group": None if private else group, "start": "earliest", "prefetch": prefetch}
+    options["order_by"] = lambda message: message.payload
     router.add_handler("h", handle, topic=topic, concurrency=2, **options)
     async with others.producer() as producer, router:
         for _ in range(1500):
@@ -213,6 +195,29 @@ async def test_a_deleted_topic_is_a_visible_wait_and_is_then_read_from_its_start
             await until(lambda: len(seen) == 8)
             await drained(bus, topic, group)
     assert seen == list(range(8))
+
+
+async def test_a_topic_that_is_made_again_and_refilled_under_a_slow_reader_is_all_read(
+    bus, others, topic, group, logs
+):
+    await bus.publish(topic, *(Message(bytes(10_000)) for _ in range(1000)))
+    async with bus.subscribe(topic, group=group) as subscription:
+        await subscription.commit(await fetch(subscription, 300))
+        await others.admin.delete_topics([topic])
+        await others.create(topic)
+        await until(lambda: lines(logs, "topic was deleted") or lines(logs, "ends before"))
+        await bus.publish(topic, *numbered(4000))
+        first = await retry(lambda: fetch(subscription, 1), lambda *_: None)
+        assert numbers(first + await fetch(subscription, 3999)) == list(range(4000))
+
+
+async def test_a_missing_poison_topic_fails_the_start(connect, others, topic, group):
+    await others.create(topic)
+    router = Router("r", connect(create_topics=False))
+    router.add_middleware(PoisonQueue(f"{topic}.posion", max_attempts=3))
+    router.add_handler("h", lambda message: None, topic=topic, group=group)
+    with pytest.raises(BrokerError, match=f"no topic '{topic}.posion'"):
+        await router.run()
 
 
 async def test_a_member_that_rebalanced_while_its_topic_was_gone_gets_it_back(

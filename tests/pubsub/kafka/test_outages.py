@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import ssl
+import struct
+import threading
 import traceback
 from collections import Counter
 
 import anyio
 import pytest
 
-from headrace import BrokerError, Message, PublishError, Router
+from headrace import BrokerError, CloseTimeoutError, Message, PublishError, Router
 from headrace.pubsub import from_url
 from headrace.pubsub.kafka import KafkaPubSub
 from tests.support import free_port
@@ -78,6 +80,20 @@ async def test_an_unreachable_broker_fails_the_start_unless_another_answers(own_
         await bus.publish(topic, Message())
 
 
+async def test_a_broker_that_creates_topics_unasked_is_not_made_to(connect, others, topic, group):
+    await others.create(topic)
+    router = Router("r", bus := connect(create_topics=False, metadata_max_age_ms=10))
+    handler = router.add_handler("h", lambda message: None, topic=topic, group=group)
+    async with router:
+        await bus.publish(topic, Message())
+        await drained(bus, topic, group)
+        await others.admin.delete_topics([topic])
+        await until(lambda: handler.state == "reconnecting")
+        with pytest.raises(PublishError, match="no topic"):
+            await bus.publish(topic, Message())
+    assert topic not in await others.admin.list_topics()
+
+
 async def test_a_batch_whose_reply_was_lost_is_stored_once(own_kafka, bus, others, topic):
     await bus.publish(topic, Message("first"))
     dropped = own_kafka.proxy.drop_reply_to(b"the second")
@@ -94,6 +110,28 @@ async def test_a_broker_that_takes_only_short_notes_still_gets_the_offset(
     async with bus.subscribe(topic, group=group) as subscription:
         await subscription.commit((await fetch(subscription, 40))[::2])
     assert await others.committed(topic, group) == 1
+
+
+async def test_too_many_acks_that_no_note_records_pause_their_partition_alone(
+    connect, others, topic, group, logs
+):
+    await others.create(topic, 2)
+    async with connect() as bus:
+        await bus.publish(topic, *numbered(30_000))
+        router, calls, release = Router("r", bus, close_pubsubs=False), Counter(), anyio.Event()
+
+        @router.handler("h", topic=topic, group=group, concurrency=2)
+        async def handle(message: Message) -> None:
+            calls[message.receipt.partition] += 1
+            if (message.receipt.partition, message.receipt.offset) == (0, 1000):
+                await release.wait()
+
+        async with router:
+            await until(lambda: calls[1] == 15_000 and lines(logs, "partition paused"))
+            assert 11_000 <= calls[0] <= 13_001
+            release.set()
+            await drained(bus, topic, group)
+    assert calls == {0: 15_000, 1: 15_000}
 
 
 async def test_publishing_and_closing_end_though_the_broker_is_silent(
@@ -185,3 +223,93 @@ async def test_what_follows_a_publish_that_was_given_up_is_not_taken_for_its_cop
     stored = [record.value for record in await others.records(topic)]
     assert (stored[0], stored[-1]) == (b"first", b"last")
     assert len(set(stored)) == len(stored)
+
+
+@pytest.mark.parametrize("outage", ["stall", "freeze"])
+async def test_a_close_during_an_outage_leaves_no_thread_task_or_member(
+    own_kafka, connect, others, topic, group, outage
+):
+    def threads():
+        return {thread for thread in threading.enumerate() if "kafka" in thread.name}
+
+    async def members():
+        [answer] = await others.admin.describe_consumer_groups([group])
+        return answer.to_object()["groups"][0]["members"]
+
+    await others.create(topic)
+    await others.create(f"{topic}.out")
+    threads_before = threads()
+    router, is_called = Router("r", bus := connect(timeout=300), close_timeout=0), anyio.Event()
+    is_down = anyio.Event()
+    begin, end = (own_kafka.proxy.stall, own_kafka.proxy.resume)
+    if outage == "freeze":
+        begin, end = own_kafka.freeze, own_kafka.thaw
+
+    @router.handler("h", topic=topic, group=group, publish_to=f"{topic}.out")
+    async def relay(payload: bytes) -> bytes:
+        is_called.set()
+        await is_down.wait()
+        return payload
+
+    try:
+        # Every wait of Kafka's own is far longer, so only the close's deadline can end this.
+        with anyio.fail_after(30), pytest.raises(CloseTimeoutError) as raised:  # noqa: PT012
+            async with router:
+                assert await members()
+                tasks_before = asyncio.all_tasks()
+                await bus.publish(topic, Message("1"))
+                await is_called.wait()
+                begin()
+                is_down.set()
+                await until(lambda: not router.handlers["h"].stats().running)
+        assert "did not close" not in str(raised.value)
+        assert threads() <= threads_before
+        assert asyncio.all_tasks() <= tasks_before
+    finally:
+        end()
+
+    async def has_no_member():
+        return not await members()
+
+    await until(has_no_member)
+
+
+async def test_a_publish_gets_past_connections_that_were_dropped_in_silence(
+    own_kafka, connect, topic
+):
+    async with connect(timeout=6) as bus:
+        await bus.publish(topic, Message("0"))
+        own_kafka.proxy.mute()
+        await bus.publish(topic, Message("1"))
+        own_kafka.proxy.mute()
+        await bus.check_connection()
+    async with connect() as bus:
+        assert numbers(await read(bus, topic, 2)) == [0, 1]
+
+
+async def test_a_quota_that_throttles_past_the_timeout_is_named_or_waited_out(
+    own_kafka, connect, topic
+):
+    await limit_producer(own_kafka.port, client_id=topic, bytes_per_second=1000)
+    async with connect(client_id=topic, timeout=3) as bus:
+        problems = []
+        for _ in range(4):
+            try:
+                await bus.publish(topic, Message(bytes(200_000)))
+            except PublishError as error:
+                problems.append(str(error))
+    assert all("quota" in problem for problem in problems)
+
+
+async def limit_producer(port, client_id, bytes_per_second):
+    """Sends AlterClientQuotas, which aiokafka lacks."""
+
+    def text(value):
+        return struct.pack(">h", len(value)) + value.encode()
+
+    one, header = struct.pack(">i", 1), struct.pack(">hhih", 49, 0, 1, -1)
+    quota = text("producer_byte_rate") + struct.pack(">d?", bytes_per_second, False)
+    request = header + one + one + text("client-id") + text(client_id) + one + quota + b"\0"
+    async with await anyio.connect_tcp("127.0.0.1", port) as stream:
+        await stream.send(struct.pack(">i", len(request)) + request)
+        assert (await stream.receive())[16:18] == b"\0\0"

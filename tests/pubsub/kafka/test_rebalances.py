@@ -1,10 +1,12 @@
 """Members that come and go, in one process."""
 
+import time
 from collections import Counter
 from contextlib import asynccontextmanager
 
 import anyio
 import pytest
+from aiokafka.admin import NewPartitions
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 
 from headrace import BrokerError, Message, Router
@@ -107,6 +109,90 @@ async def test_the_ack_of_a_call_that_outlasted_a_rebalance_is_ignored(
         releases[1].set()
         await drained(bus, topic, group)
     assert Counter(calls) == {0: 2, 1: 1, 2: 1, 3: 1}
+
+
+async def test_a_call_is_cancelled_before_its_key_goes_on_with_another_member(
+    bus, member, topic, group
+):
+    await bus.publish(topic, *numbered(2, keys=1))
+    events = []
+
+    async def hang(number: int) -> None:
+        events.append(f"began {number}")
+        try:
+            await (anyio.sleep_forever() if len(events) == 1 else anyio.sleep(0))
+        finally:
+            events.append(f"ended {number}")
+
+    async with member(hang, rebalance_grace=0.1) as first:
+        await until(lambda: events)
+        async with member(hang):
+            await drained(bus, topic, group)
+        assert first.stats().nacked == 0
+    assert events == ["began 0", "ended 0", "began 0", "ended 0", "began 1", "ended 1"]
+
+
+async def test_a_blocked_event_loop_keeps_its_partitions(bus, member, topic, group, logs):
+    calls = []
+
+    async def block(number: int) -> None:
+        calls.append(number)
+        time.sleep(0 if number else 6)
+
+    async with member(block, session_timeout=2.0):
+        await bus.publish(topic, *numbered(3, keys=1))
+        await drained(bus, topic, group)
+    assert (calls, len(lines(logs, "partitions assigned"))) == ([0, 1, 2], 1)
+
+
+async def test_a_static_member_restarts_without_a_rebalance_and_sees_new_partitions(
+    bus, others, member, topic, group, logs
+):
+    async def handle(message: Message) -> None:
+        pass
+
+    def assigned():
+        return [line["partitions"] for line in lines(logs, "partitions assigned")]
+
+    await others.create(topic, 2)
+    options = {"session_timeout": 30, "heartbeat_interval_ms": 100}
+    async with member(handle, group_instance_id="a", **options) as leader:
+        async with member(handle, group_instance_id="b", **options):
+            await until(lambda: len(assigned()) == 3)
+            leader.stop()
+            await leader.wait_stopped()
+            async with member(handle, group_instance_id="a", **options):
+                await bus.publish(topic, *numbered(2))
+                await drained(bus, topic, group)
+                assert assigned()[3:] == [[0]]
+                await others.admin.create_partitions({topic: NewPartitions(4)})
+                await until(lambda: sorted(assigned()[-2:]) == [[0, 1], [2, 3]])
+
+
+async def test_a_member_that_stops_in_the_middle_of_a_rebalance_leaves_the_group(
+    bus, connect, others, member, topic, group
+):
+    async def members():
+        [answer] = await others.admin.describe_consumer_groups([group])
+        return len(answer.to_object()["groups"][0]["members"])
+
+    async def has_two_members():
+        return await members() == 2
+
+    async def hang(message: Message) -> None:
+        await release.wait()
+
+    await bus.publish(topic, Message())
+    release = anyio.Event()
+    async with member(hang) as first:
+        await until(lambda: first.stats().running)
+        async with connect(session_timeout=300) as second:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(second.subscribe(topic, group=group).__aenter__)
+                await until(has_two_members)
+                tasks.cancel_scope.cancel()
+            release.set()
+        assert await members() == 1
 
 
 async def test_a_call_that_lasts_three_sessions_with_the_window_full_keeps_its_partition(

@@ -1,5 +1,6 @@
 """What other programs write, and what they read of ours."""
 
+import logging
 import os
 import struct
 from collections import Counter
@@ -136,6 +137,23 @@ async def test_keys_can_land_where_sarama_puts_them(connect, others, topic):
         await bus.publish(topic, *(Message(key=key) for key in fnv1a))
     places = {record.key.decode(): record.partition for record in await others.records(topic)}
     assert places == {key: abs(signed) % 7 for key, signed in fnv1a.items()}
+
+
+async def test_keys_can_land_where_librdkafka_puts_them(connect, others, topic):
+    crc32 = {"a": 0xE8B7BE43, "123456789": 0xCBF43926, "foobar": 0x9EF61F95}
+    await others.create(topic, 7)
+    async with connect(key_hash="crc32") as bus:
+        await bus.publish(topic, *(Message(key=key) for key in crc32))
+    places = {record.key.decode(): record.partition for record in await others.records(topic)}
+    assert places == {key: checksum % 7 for key, checksum in crc32.items()}
+
+
+async def test_aiokafkas_other_options_are_passed_on(connect, topic, caplog):
+    caplog.set_level(logging.DEBUG, "aiokafka.conn")
+    async with connect(linger_ms=1, max_batch_size=100, fetch_max_bytes=54321) as bus:
+        await bus.publish(topic, *numbered(10))
+        assert numbers(await read(bus, topic, 10)) == list(range(10))
+    assert "max_bytes=54321" in caplog.text
 
 
 async def test_messages_without_a_key_are_spread_evenly(connect, topic):

@@ -1,0 +1,80 @@
+"""What a topic holds, and what a group has left of it."""
+
+from collections.abc import AsyncGenerator
+from time import monotonic, time
+
+from headrace import BrokerError, Message
+from headrace.backend import Backlog
+from headrace.pubsub.kafka import _notes
+from headrace.pubsub.kafka._client import Client
+from headrace.pubsub.kafka._consumer import Consumer, Want
+from headrace.pubsub.kafka._errors import MissingTopicError
+
+_PAGE_BYTES = 4 * 1024 * 1024
+
+
+async def spans(client: Client, topic: str) -> dict[int, range]:
+    """Each partition's offsets. A missing topic has no partitions."""
+    try:
+        numbers = sorted(await client.call(client.cluster.leaders, topic))
+    except MissingTopicError:
+        return {}
+    starts = await client.call(client.cluster.starts, topic, numbers)
+    ends = await client.call(client.cluster.ends, topic, numbers)
+    return {number: range(starts[number], ends[number]) for number in numbers}
+
+
+async def backlog(client: Client, topic: str, group: str, pending: int) -> Backlog | None:
+    """The group's backlog. Kafka does not know what is `pending`, so the caller has to."""
+    stored = await spans(client, topic)
+    if not (marks := await client.call(client.cluster.marks, group, topic, stored)):
+        return None
+    left, set_aside, unfinished = {}, 0, {}
+    for number, span in stored.items():
+        offset, text = marks.get(number, (0, ""))
+        note, rest = _notes.read(offset, text), range(max(offset, span.start), span.stop)
+        finished = sum(len(range(max(r.start, rest.start), r.stop)) for r in note.finished)
+        behind = sum(each.records for each in note.behind)
+        if (count := min(len(rest) - finished + behind, len(rest))) > 0:
+            left[number], unfinished[number] = count, rest
+            set_aside += behind
+    oldest = await _oldest(client, topic, unfinished) if unfinished else {}
+    total = sum(left[number] for number in oldest)  # The others have only markers and aborted ones.
+    pending = min(pending, total)
+    times = [published_at for published_at in oldest.values() if published_at]
+    age = max(time() - min(times), 0.0) if times else None
+    return Backlog(total - pending, pending, age, min(set_aside, total - pending))
+
+
+async def history(client: Client, topic: str) -> AsyncGenerator[list[Message], None]:
+    """The records that the topic has now, partition by partition, a page at a time."""
+    stored = await spans(client, topic)
+    async with Consumer(client, topic).opened() as consumer:
+        for number, span in stored.items():
+            while span:
+                messages, span = await _read(client, consumer, number, span)
+                yield messages
+
+
+async def _oldest(client: Client, topic: str, spans: dict[int, range]) -> dict[int, float | None]:
+    """When the first message of each span was published, if it has a message."""
+    times = {}
+    async with Consumer(client, topic, fetch_bytes=1).opened() as consumer:  # a batch at a time
+        for number, span in spans.items():
+            while span and number not in times:
+                messages, span = await _read(client, consumer, number, span)
+                if messages:
+                    times[number] = messages[0].published_at
+    return times
+
+
+async def _read(
+    client: Client, consumer: Consumer, number: int, span: range
+) -> tuple[list[Message], range]:
+    """Some of the span's messages, and what is left of it."""
+    give_up_at = monotonic() + client.options.timeout
+    while not (read := await consumer.read({number: Want(span.start, _PAGE_BYTES)}, _PAGE_BYTES)):
+        if monotonic() > give_up_at:
+            raise BrokerError(f"Kafka sent no records within {client.options.timeout:g} s")
+    messages = [m for page in read[number] for m in page.messages if m.receipt.offset in span]
+    return messages, range(read[number][-1].end, span.stop)
