@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Most tests wait rather than compute, so more workers than cores still pay.
 WORKERS ?= 4
 
-.PHONY: install demo test quick lint docs matrix bench chaos brokers
+.PHONY: install demo test quick lint docs matrix bench chaos chaos-cluster brokers
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -42,6 +42,9 @@ bench: install
 
 chaos: install
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+chaos-cluster: install
+	$(BIN)/python -m tests.chaos.kafka_cluster $(ARGS)
 
 brokers: install
 	@$(BIN)/python -m tests.support.brokers
