@@ -1,4 +1,4 @@
-"""The same at-least-once worker, written three ways. With `slow` each message takes 10 ms.
+"""The same at-least-once worker, written four ways. With `slow` each message takes 10 ms.
 
 Each imports its own library, so that no process carries the weight of another's.
 """
@@ -80,3 +80,23 @@ async def plain_loop(servers: str, topic: str, group: str) -> None:
         while True:
             if await consumer.getmany(timeout_ms=1000):
                 await consumer.commit()
+
+
+async def confluent_loop(servers: str, topic: str, group: str) -> None:
+    """The same on librdkafka, which fetches and parses in C: the limit for a Python program."""
+    from confluent_kafka import Consumer
+
+    consumer = Consumer(
+        {
+            "bootstrap.servers": servers,
+            "group.id": group,
+            "auto.offset.reset": "earliest",
+            "enable.auto.commit": False,
+            # By default it stops fetching for a whole second each time that its queue is full.
+            "fetch.queue.backoff.ms": 10,
+        }
+    )
+    consumer.subscribe([topic])
+    while True:
+        if consumer.consume(5000, timeout=0.02):
+            consumer.commit(asynchronous=False)

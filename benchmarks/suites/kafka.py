@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from benchmarks.kafka_backlog import Bench, kafka_bench
-from benchmarks.kafka_contenders import faststream, headrace, plain_loop
+from benchmarks.kafka_contenders import confluent_loop, faststream, headrace, plain_loop
 from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import throughput
 
-PACKAGES = ["headrace", "faststream", "aiokafka"]
+PACKAGES = ["headrace", "faststream", "aiokafka", "confluent-kafka"]
 
 
 def run(rounds: int) -> Iterator[Comparison]:
@@ -18,9 +18,10 @@ def run(rounds: int) -> Iterator[Comparison]:
         trials = {
             "headrace": partial(_rate, bench, headrace, topic),
             "plain loop": partial(_rate, bench, plain_loop, topic),
+            "confluent-kafka loop": partial(_rate, bench, confluent_loop, topic),
             "FastStream": partial(_rate, bench, faststream, bench.topic(3_000)),
         }
-        targets = {"plain loop": 0.7, "FastStream": 10}
+        targets = {"plain loop": 0.7, "confluent-kafka loop": None, "FastStream": 10}
         yield from _compare("Kafka, consume and commit", paired(rounds, trials), targets)
 
         trials = {
@@ -31,7 +32,7 @@ def run(rounds: int) -> Iterator[Comparison]:
             ]
         }
         title = "Kafka, 10 ms handler, 1,000 keys in order, concurrency=100"
-        yield from _compare(title, paired(rounds, trials), {"FastStream": 50})
+        yield from _compare(title, paired(rounds, trials), {"FastStream": 90})
 
 
 def _rate(bench: Bench, contender: Callable, topic: str) -> float:
@@ -40,7 +41,7 @@ def _rate(bench: Bench, contender: Callable, topic: str) -> float:
 
 
 def _compare(
-    scenario: str, rates: dict[str, list[float]], targets: dict[str, float]
+    scenario: str, rates: dict[str, list[float]], targets: dict[str, float | None]
 ) -> Iterator[Comparison]:
     for peer, target in targets.items():
         yield Comparison(scenario, "msg/s", rates["headrace"], peer, rates[peer], at_least=target)
