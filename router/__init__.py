@@ -7,6 +7,7 @@ from headrace._calling.processes import in_processes
 from headrace._consume import consume
 from headrace._context import HandlerFunc, Middleware, current_handler
 from headrace._errors import (
+    AlreadyHandled,
     ArgumentError,
     ArgumentTypeError,
     BrokerError,
@@ -25,6 +26,7 @@ from headrace._router import Router
 from headrace.backend._contract import Publisher, PublishError, Subscriber, Subscription
 
 __all__ = [
+    "AlreadyHandled",
     "ArgumentError",
     "ArgumentTypeError",
     "Backoff",

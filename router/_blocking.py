@@ -1,12 +1,15 @@
 """Calling async objects from code that has no event loop."""
 
 import inspect
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import wraps
-from typing import Any, Self
+from types import MethodType
+from typing import Any, Self, TypeVar, cast
 
 from headrace._errors import ArgumentTypeError
 from headrace._loops import wait_on_shared_loop
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def blocking(target: object) -> Any:
@@ -23,6 +26,19 @@ def blocking(target: object) -> Any:
     return target if isinstance(target, _Blocking) else _Blocking(target)
 
 
+def when_blocking(plain: Callable[..., object]) -> Callable[[F], F]:
+    """A decorator for an async method: `blocking` calls `plain` instead, on the caller's thread.
+
+    It is for a method whose arguments belong to that thread, as a database connection may.
+    """
+
+    def decorate(method: F) -> F:
+        vars(method)["_plain_form"] = plain
+        return method
+
+    return decorate
+
+
 class _Blocking:
     def __init__(self, target: Any) -> None:
         self._target = target
@@ -32,6 +48,8 @@ class _Blocking:
             raise AttributeError(name)
         if not inspect.isroutine(member := getattr(self._target, name)):
             return member
+        if (plain := getattr(member, "_plain_form", None)) is not None:
+            return MethodType(plain, cast(MethodType, member).__self__)
 
         @wraps(member)
         def call(*args: object, **kwargs: object) -> object:

@@ -64,6 +64,17 @@ class EarlierError(HeadraceError):
         self.hopeless = hopeless
 
 
+class AlreadyHandled(HeadraceError):
+    """An inbox has a record of `message`. Let it leave the function: the message is then acked."""
+
+    def __init__(self, message: object) -> None:
+        super().__init__(message)
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.message!r} has been marked as handled before"
+
+
 class RetryLater(HeadraceError):
     """Raise it from a function to get the message again after `seconds`. It spends no attempt."""
 

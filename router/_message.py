@@ -75,6 +75,7 @@ class Message:
         "_callbacks",
         "_delivery",
         "_withdrawn",
+        "_marks",
     )
 
     def __init__(
@@ -101,6 +102,7 @@ class Message:
         self._callbacks: list[Callable[[bool], Awaitable[object] | None]] | None = None
         self._delivery: _Holder | None = None
         self._withdrawn = False
+        self._marks = 0
 
     @classmethod
     def of(
@@ -140,6 +142,7 @@ class Message:
         message.to = message.last_error = message._acked = message._delay = None
         message._callbacks = message._delivery = None
         message._withdrawn = False
+        message._marks = 0
         return message
 
     @property
@@ -230,6 +233,7 @@ class Message:
         twin._delivery = self._delivery
         twin.to = twin.last_error = twin._acked = twin._delay = twin._callbacks = None
         twin._withdrawn = False
+        twin._marks = 0
         return twin
 
     def _default_to(self, acked: bool) -> bool:

@@ -11,6 +11,7 @@ from typing import Protocol
 from headrace._calling.function import Function
 from headrace._checks import check_backend, check_callable, check_count, check_name, check_seconds
 from headrace._context import Middleware, OrderBy, current_context
+from headrace._engine.held import Held
 from headrace._errors import describe, needs_extra
 from headrace._handler import Handler
 from headrace._log import Log
@@ -41,6 +42,7 @@ __all__ = [
     "fork_safe_lock",
     "handler_context",
     "is_hopeless",
+    "marking",
     "needs_extra",
     "router_context",
     "task_group",
@@ -93,6 +95,17 @@ def handler_context(handler: Handler | None = None) -> HandlerContext:
     Outside any handler it is a stand-in with no backends, so that middleware works in unit tests.
     """
     return current_context() if handler is None else handler._context
+
+
+def marking(message: Message) -> tuple[str, str, str]:
+    """For an inbox that is about to record `message`: the group, topic and uuid to record.
+
+    If it has them already, it raises `AlreadyHandled(message)`. The call may return no outputs.
+    """
+    message._marks += 1
+    held = message._delivery
+    context = held.flow.context if isinstance(held, Held) else current_context()
+    return context.group or context.identity, context.info.subscribe_topic, message.uuid
 
 
 def router_context(router: Router) -> RouterContext:

@@ -15,7 +15,7 @@ import anyio.lowlevel
 from headrace._calling.codec import Reader, json_reader_for, outputs_of, reader_for
 from headrace._calling.threads import in_threads
 from headrace._context import Context, HandlerFunc
-from headrace._errors import ArgumentTypeError
+from headrace._errors import AlreadyHandled, ArgumentTypeError, Reject
 from headrace._message import Message
 from headrace._tasks import is_cancelled
 
@@ -135,6 +135,7 @@ def as_handler(function: Function, context: Context) -> HandlerFunc:
     call, read = function.caller(context.concurrency), function._reader
 
     async def handle(message: Message) -> Sequence[Message]:
+        message._marks = 0
         try:
             result = await call(message if read is None else read(message), message)
         except Exception as error:
@@ -142,8 +143,19 @@ def as_handler(function: Function, context: Context) -> HandlerFunc:
                 # Middleware must see the cancellation: it could hide an error, and so ack.
                 context.log.warning("a cancelled call failed in its clean-up", error)
                 await anyio.lowlevel.checkpoint()
+            # A record of a batch's other input, or one that this call made, says nothing of it.
+            is_ours = isinstance(error, AlreadyHandled) and error.message is message
+            if is_ours and message._marks == 1:
+                return ()
             raise
-        return () if result is None else outputs_of(result, message, context)
+        if result is None:
+            return ()
+        if (outputs := outputs_of(result, message, context)) and message._marks:
+            raise Reject(
+                "the function marked its message as handled and returned a result, which a crash "
+                "would lose: give the result to publish_in, in the same transaction"
+            )
+        return outputs
 
     return handle
 

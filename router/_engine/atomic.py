@@ -32,8 +32,9 @@ class AtomicOutputs(Outputs):
             and subscription.can_commit_with(inspect.unwrap(publisher))
         ):
             raise ArgumentError(
-                f"handler {context.name!r} cannot be atomic: that takes a group on Redis, and a "
-                "publisher on the same Redis. Remove atomic=True, or use one RedisPubSub for both"
+                f"handler {context.name!r} cannot be atomic: that takes a group on Redis or SQL, "
+                "and a publisher on the same Redis or database. Remove atomic=True, or use one "
+                "backend for both"
             )
         self._subscription = subscription
         self._commits: Batcher[None, Result] = Batcher(self._commit_all, self._tasks.start)

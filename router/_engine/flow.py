@@ -90,6 +90,11 @@ class Flow:
             cast(SharesKeys, subscription).order_by(context.shared_key_of, self._key_share)
 
     @property
+    def context(self) -> Context:
+        """The handler's, or the `consume` loop's."""
+        return self._context
+
+    @property
     def runnable(self) -> int:
         """How many messages may start now."""
         return self._lanes.runnable if self.window.outputs_fit and not self.paused else 0

@@ -4,11 +4,15 @@ from typing import Protocol
 
 import anyio
 
+from headrace._context import Context
 from headrace._engine.lanes import Ticket
 from headrace._message import Message, size_of
 
 
 class _Flow(Protocol):
+    @property
+    def context(self) -> Context: ...
+
     def decided(self, message: Message) -> None: ...
 
     def withdraw(self, held: "Held", cancel: bool) -> None: ...

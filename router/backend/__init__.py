@@ -1,5 +1,6 @@
 """For writing backends: the contract, the optional abilities, and what backends share."""
 
+from headrace._blocking import when_blocking
 from headrace._checks import check_subscription
 from headrace._loops import on_shared_loop
 from headrace._message import check_outgoing
@@ -59,4 +60,5 @@ __all__ = [
     "on_shared_loop",
     "release",
     "retry",
+    "when_blocking",
 ]
