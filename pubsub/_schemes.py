@@ -12,6 +12,8 @@ _BUILT_IN = {
     "memory": "headrace.pubsub.memory:_from_url",
     **dict.fromkeys(["redis", "rediss", "unix"], "headrace.pubsub.redis:RedisPubSub"),
     "kafka": "headrace.pubsub.kafka._pubsub:from_url",
+    "sqlite": "headrace.pubsub.sql._pubsub:sqlite_from_url",
+    **dict.fromkeys(["postgresql", "postgres"], "headrace.pubsub.sql:PostgresPubSub"),
 }
 
 
@@ -31,9 +33,12 @@ def from_url(url: str, **options: Any) -> PubSub:
 
     `memory://` is a new in-memory backend. `redis://`, `rediss://` and `unix://` are Redis.
     `kafka://[user:password@]host:port[,host:port][?option=value]` is Kafka; `options` override
-    those in its query. Any other scheme is looked up in the entry-point group `headrace.backends`.
+    those in its query. `sqlite:///file.db` and `postgresql://` are SQL, also with SQLAlchemy's
+    `+driver`. Any other scheme is looked up in the entry-point group `headrace.backends`.
     """
     scheme, found, _ = check_name("url", url).partition("://")
+    if scheme.startswith(("sqlite+", "postgresql+")):
+        scheme = scheme.partition("+")[0]
     factories = {name: EntryPoint(name, value, _GROUP) for name, value in _BUILT_IN.items()}
     if not (found and scheme in factories):
         factories = {point.name: point for point in entry_points(group=_GROUP)} | factories

@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from tests.support.availability import or_skip
 from tests.support.kafka_broker import shared_kafka
+from tests.support.postgres_server import PostgresServer, new_database, shared_postgres
 from tests.support.redis_server import RedisServer, shared_redis
 from tests.support.server import Server
 
@@ -19,9 +20,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-_BROKER_FIXTURES = {"redis_url", "kafka_url", "own_redis", "own_kafka"}
+_BROKER_FIXTURES = {"redis_url", "kafka_url", "own_redis", "own_kafka", "postgres", "own_postgres"}
 # A parameter with one of these values has its fixture looked up only when the test runs.
-_BROKER_PARAMETERS = ("redis", "kafka")
+_BROKER_PARAMETERS = ("redis", "kafka", "postgres")
 # How the ids of tests begin, below this folder.
 _MARKED = {
     "broker": (
@@ -128,4 +129,29 @@ def kafka_url():
 def own_redis():
     """A Redis that the test may break. What it has stored survives a kill."""
     with or_skip(), RedisServer("--appendonly", "yes", "--appendfsync", "always") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with or_skip(), shared_postgres() as url:
+        yield url
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """An empty database."""
+    with new_database(postgres) as url:
+        yield url
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/bus.db"
+
+
+@pytest.fixture
+def own_postgres():
+    """A Postgres that the test may break."""
+    with or_skip(), PostgresServer() as server:
         yield server

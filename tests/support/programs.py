@@ -21,18 +21,27 @@ def locked_cache() -> Iterator[Path]:
         yield cache
 
 
-def provide(program: str, *, debian: str, conda: str) -> str:
-    """The path of `program`. If it is missing, one of the named packages is installed first."""
-    if path := shutil.which(program):
+def provide(program: str, *, debian: str, conda: str | None, also_in: str = "") -> str:
+    """The path of `program`. If it is missing, one of the named packages is installed first.
+
+    `also_in` is a pattern for folders off the PATH in which Debian's package may put it.
+    """
+
+    def find(*folders: Path) -> str | None:
+        others = sorted(Path("/").glob(also_in), reverse=True) if also_in else []
+        search = [*os.get_exec_path(), *map(str, [*others, *folders])]
+        return shutil.which(program, path=os.pathsep.join(search))
+
+    if path := find():
         return path
     with locked_cache() as cache:
         prefix = cache / program
-        search = os.pathsep.join([*os.get_exec_path(), str(prefix / "bin")])
         installers = _installers(debian, conda, prefix)
         failures = []
-        while not (path := shutil.which(program, path=search)):
+        while not (path := find(prefix / "bin")):
             if not (installer := next(installers, None)):
-                advice = f"{program} is missing: install {debian} (Debian) or {conda} (conda-forge)"
+                advice = f"{program} is missing: install {debian} (Debian)"
+                advice += f" or {conda} (conda-forge)" if conda else ""
                 raise BrokerUnavailable("\n".join([advice, *failures]))
             try:
                 fetch(*installer)
@@ -66,12 +75,13 @@ def fetch(*command: str | Path, **environment: str) -> None:
         raise BrokerUnavailable(f"{command[0]} failed:\n{result.stdout[-2000:]}")
 
 
-def _installers(debian: str, conda: str, prefix: Path) -> Iterator[list[str]]:
+def _installers(debian: str, conda: str | None, prefix: Path) -> Iterator[list[str]]:
     """The commands to try, in order, until the program appears."""
     if os.geteuid() == 0 and shutil.which("apt-get"):
         yield ["apt-get", "update"]
         yield ["apt-get", "install", "--yes", "--no-install-recommends", debian]
-    yield from _conda_installers(conda, prefix)
+    if conda is not None:
+        yield from _conda_installers(conda, prefix)
 
 
 def _conda_installers(conda: str, prefix: Path) -> Iterator[list[str]]:

@@ -1,0 +1,119 @@
+"""The outbox and the inbox: the two tables that are written in the user's own transaction."""
+
+import json
+import os
+from collections.abc import Coroutine, Sequence
+from hashlib import sha256
+from typing import Any
+
+from headrace import AlreadyHandled, ArgumentError, ArgumentTypeError, Message
+from headrace.lowlevel import marking
+from headrace.pubsub.sql import _tables
+from headrace.pubsub.sql._database import Database
+from headrace.pubsub.sql._driver import Row, Sql
+from headrace.pubsub.sql._rows import COLUMNS, rows_of, stored_name
+from headrace.pubsub.sql._sweeper import Sweeper
+from headrace.pubsub.sql._transactions import Transaction, is_async, transaction_of
+
+_ROWS_AT_ONCE = 100
+_SWEEP_ROWS = 5000
+
+
+class Boxes:
+    """Its methods wait for nothing but the user's connection, if they are told to block."""
+
+    def __init__(self, database: Database, inbox_ttl: float) -> None:
+        self._database = database
+        self._driver = database.driver
+        self._inbox_ttl = inbox_ttl
+        self._sweeper = Sweeper(database, inbox_ttl)
+        self._has_tables = False
+
+    async def publish(
+        self, given: object, topic: str, messages: Sequence[Message], *, block: bool = False
+    ) -> None:
+        """Put the messages in the outbox."""
+        name, rows = stored_name("topic", topic), rows_of(messages)
+        transaction = await self._join(given, block)
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            marks = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(some))
+            await transaction.run(
+                f"INSERT INTO {self._driver.prefix}outbox (topic, {COLUMNS}) VALUES {marks} "
+                "RETURNING 1",
+                *[value for row in some for value in (name, *row)],
+            )
+
+    async def mark(self, given: object, message: Message, *, block: bool = False) -> None:
+        """Put a record of the message in the inbox, or raise `AlreadyHandled`."""
+        if not isinstance(message, Message):
+            raise ArgumentTypeError(
+                f"mark_handled takes the Message, not {type(message).__name__}: give the function "
+                "a second parameter, annotated as Message"
+            )
+        transaction = await self._join(given, block)
+        # A second transaction with the same record waits here for the first one's outcome.
+        is_new = await transaction.run(
+            f"INSERT INTO {self._driver.prefix}inbox (digest, expires) "
+            f"VALUES (?, {_tables.NOW[self._driver.vendor]} + ?) ON CONFLICT DO NOTHING RETURNING 1",
+            sha256(json.dumps(marking(message)).encode()).digest()[:16],
+            self._inbox_ttl,
+        )
+        self._sweeper.sweep("inbox", _forget_expired)
+        if not is_new:
+            raise AlreadyHandled(message)
+
+    async def _join(self, given: object, block: bool) -> Transaction:
+        self._database.check_usable()
+        if block and is_async(given):
+            raise ArgumentTypeError("blocking() takes a plain connection: await this one's call")
+        transaction, driver = await transaction_of(given), self._driver
+        if transaction.vendor != driver.vendor:
+            raise ArgumentError(f"the transaction is on {transaction.vendor}, not on {driver.name}")
+        if driver.vendor == "sqlite":
+            await self._check_file(transaction)
+        elif not self._has_tables:  # Opening a connection of our own checks them, or makes them.
+            if block:
+                self._database.write_blocking(lambda _: None)
+            else:
+                await self._database.write(lambda _: None)
+            self._has_tables = True
+        return transaction
+
+    async def _check_file(self, transaction: Transaction) -> None:
+        """Check the tables, or make them, in the transaction: it may have the file's only lock."""
+        try:
+            [(version, path)] = await self._version_and_path(transaction)
+        except Exception as error:
+            if "no such table" not in str(error):
+                raise
+            for statement in _tables.definitions("sqlite", self._driver.prefix):
+                await transaction.run(statement)
+            [(version, path)] = await self._version_and_path(transaction)
+        if os.path.realpath(path) != str(self._driver.identity):
+            raise ArgumentError(f"the transaction is on {path!r}, not on {self._driver.name}")
+        _tables.check_version([(version,)], self._driver.name)
+
+    async def _version_and_path(self, transaction: Transaction) -> list[Row]:
+        # As a write, since SQLite may refuse one to a transaction that has begun with a read.
+        return await transaction.run(
+            f"UPDATE {self._driver.prefix}version SET version = version "
+            "RETURNING version, (SELECT file FROM pragma_database_list WHERE name = 'main')"
+        )
+
+
+def run_here(call: Coroutine[Any, Any, None]) -> None:
+    """Run a method of `Boxes` that was told to block, which so ends at its first step."""
+    try:
+        call.send(None)
+    except StopIteration:
+        return
+    raise AssertionError("a blocking call waited for an event loop")
+
+
+def _forget_expired(sql: Sql) -> bool:
+    expired = "SELECT digest FROM {inbox} WHERE expires < :now ORDER BY expires LIMIT :most"
+    deleted = sql(
+        f"DELETE FROM {{inbox}} WHERE digest IN ({expired}) RETURNING 1", most=_SWEEP_ROWS
+    )
+    return len(deleted) == _SWEEP_ROWS

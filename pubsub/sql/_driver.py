@@ -1,0 +1,72 @@
+"""What differs between the two databases, as seen by the code that they share.
+
+Statements are written once, in Postgres's SQL, with `{table}` for a table and `:name` for a
+parameter. `:now` is the database's clock, in epoch seconds. A list can be given to `= ANY(:name)`,
+and a list of lanes to `unnest(:name) AS given (value)`. SQLite's driver rewrites those two.
+"""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+Row = tuple[Any, ...]
+Vendor = Literal["sqlite", "postgresql"]
+
+
+class Sql(Protocol):
+    """An open transaction."""
+
+    def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
+        """Run a statement, and return its rows."""
+
+    def insert(self, table: str, columns: str, rows: Sequence[Row], /, **shared: object) -> None:
+        """Insert the rows in order. `shared` are further columns, with one value for all."""
+
+    def announce(self, topic: bytes) -> None:
+        """At the commit, tell those who listen that the topic has a new message."""
+
+
+class Connection(Protocol):
+    """Serves one thread. It opens when it is first used, and again after an error."""
+
+    def transaction(
+        self, writes: bool, lock: bytes | None, check: Callable[[], None]
+    ) -> AbstractContextManager[Sql]:
+        """Commits at the end of the block, and raises the database's errors as `BrokerError`.
+
+        Transactions that write and have the same `lock` take turns. `check` raises if the caller
+        no longer waits.
+        """
+
+    def interrupt(self) -> None:
+        """From another thread, make the transaction fail if it is waiting for an answer."""
+
+    def close(self) -> None:
+        """Let go of the database."""
+
+
+class Driver(Protocol):
+    """One database.
+
+    Attributes:
+        name: For messages. It holds no secret.
+        identity: Equal for drivers that lead to the same tables.
+        prefix: What goes before the name of a table.
+        writers: How many connections may write at a time.
+        poll_interval: Seconds between looks for what nobody has announced.
+        too_slow: What is likely to be wrong when a transaction times out.
+    """
+
+    vendor: Vendor
+    name: str
+    identity: object
+    prefix: str
+    writers: int
+    poll_interval: float
+    too_slow: str
+
+    def connection(self) -> Connection:
+        """A connection that is not open yet."""
+
+    def announcements(self) -> AsyncIterator[bytes | None]:
+        """None once it listens, then each topic that is announced. It ends if it cannot listen."""

@@ -1,0 +1,266 @@
+"""The driver for Postgres.
+
+A pooler such as PgBouncer may give each transaction to another session. It shows itself by
+reporting a process id that is not the server's. Behind one, nothing is left in a session: settings
+are made in each transaction, no statement is prepared, and nobody listens.
+"""
+
+import re
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any
+
+from headrace import ArgumentError, BrokerError
+from headrace.lowlevel import check_name, needs_extra
+from headrace.pubsub._connections import splits_login
+from headrace.pubsub.sql import _tables
+from headrace.pubsub.sql._driver import Connection, Row, Sql, Vendor
+
+with needs_extra("postgres"):
+    import psycopg
+    from psycopg import errors
+    from psycopg.conninfo import conninfo_to_dict
+
+_OLDEST = 14_00_00
+_BYTES = frozenset({"uuid", "key", "metadata", "payload", "error", "state", "id"})
+_TYPES = {"lane": "text", "turn": "float8", "not_before": "float8", "check_at": "float8"}
+
+# A queue's tables swing between empty and huge faster than their statistics do, and a plan that
+# was made for an empty one would read all of a full one. Every statement here has an index.
+_PLANS = ["enable_seqscan = off", "enable_bitmapscan = off", "enable_sort = off", "jit = off"]
+
+_ADVICE = {
+    errors.InsufficientPrivilege: (
+        "grant this role the use of the schema and its tables, or have their owner run "
+        "create_tables()"
+    ),
+    errors.DiskFull: "free some space on the server",
+    errors.ReadOnlySqlTransaction: "connect to a primary that accepts writes",
+}
+
+
+class Postgres:
+    """A `Driver` for one schema. `patience` is how long a silent client may hold a lock."""
+
+    vendor: Vendor = "postgresql"
+    writers = 4
+    poll_interval = 0.05
+    too_slow = "the server is overloaded or out of reach, or another session holds a lock"
+
+    def __init__(self, url: str, schema: str, timeout: float, patience: float) -> None:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,62}", check_name("schema", schema)):
+            raise ArgumentError(f"schema must be up to 63 letters, digits and _, not {schema!r}")
+        given = _options_of(url)
+        self.options: dict[str, Any] = {
+            "fallback_application_name": "headrace",
+            "connect_timeout": max(int(timeout) - 1, 2),
+            "keepalives_idle": 30,
+            "keepalives_interval": 5,
+            "tcp_user_timeout": _milliseconds(timeout),
+            **given,
+        }
+        host, port = given.get("host", "localhost"), given.get("port", 5432)
+        database = given.get("dbname") or given.get("user", "")
+        self.name = f"Postgres at {host}:{port}/{database}"
+        self.identity: object = (self.name, schema)
+        self.schema = schema
+        self.prefix = f'"{schema}".'
+        self.settings = [
+            *_PLANS,
+            f"statement_timeout = {_milliseconds(timeout)}",
+            f"idle_in_transaction_session_timeout = {_milliseconds(patience)}",
+            f"tcp_user_timeout = {_milliseconds(patience)}",
+        ]
+
+    def connection(self) -> Connection:
+        return _Connection(self)
+
+    async def announcements(self) -> AsyncIterator[bytes | None]:
+        try:
+            connecting = psycopg.AsyncConnection.connect(autocommit=True, **self.options)
+            async with await connecting as session:
+                cursor = await session.execute("SELECT pg_backend_pid()")
+                if await cursor.fetchone() == (session.info.backend_pid,):
+                    await session.execute(f'LISTEN "{self.schema}"')
+                    yield None
+                    async for notice in session.notifies():
+                        with suppress(ValueError):  # Anybody may notify.
+                            yield bytes.fromhex(notice.payload)
+        except psycopg.Error as error:
+            raise self.explained(error) from None
+
+    def explained(self, error: psycopg.Error) -> BrokerError:
+        """The error without its details, which may quote a row."""
+        reason = " ".join((error.diag.message_primary or str(error)).split())
+        advice = _ADVICE.get(type(error))
+        return BrokerError(f"{self.name}: {reason}" + (f": {advice}" if advice else ""))
+
+
+class _Connection:
+    def __init__(self, driver: Postgres) -> None:
+        self._driver = driver
+        self._session: psycopg.Connection[Row] | None = None
+        self._is_pooled = False
+
+    @contextmanager
+    def transaction(
+        self, writes: bool, lock: bytes | None, check: Callable[[], None]
+    ) -> Iterator[Sql]:
+        try:
+            cursor = self._begin(lock)
+            try:
+                yield (sql := _Sql(cursor, self._driver, prepare=not self._is_pooled))
+            except BaseException:
+                with suppress(psycopg.Error):
+                    cursor.execute("ROLLBACK")
+                raise
+            cursor.execute("; ".join([*sql.at_commit, "COMMIT"]), prepare=False)
+        except psycopg.Error as error:
+            self.close()
+            raise self._driver.explained(error) from None
+
+    def interrupt(self) -> None:
+        # A cancel request would need a server that answers.
+        with suppress(OSError, psycopg.Error):
+            if (session := self._session) is not None:
+                with socket.socket(fileno=socket.dup(session.fileno())) as same:
+                    same.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
+
+    def _begin(self, lock: bytes | None) -> psycopg.Cursor[Row]:
+        if self._session is not None:
+            try:
+                return self._session.execute(self._opening(lock), prepare=False)
+            except psycopg.OperationalError:
+                if not self._session.broken:
+                    raise
+                self.close()  # The server had dropped it, perhaps long ago.
+        try:
+            return self._connect().execute(self._opening(lock), prepare=False)
+        except BaseException:
+            self.close()
+            raise
+
+    def _opening(self, lock: bytes | None) -> str:
+        # In a stricter mode, what the lock's last holder wrote would be hidden.
+        statements = ["BEGIN ISOLATION LEVEL READ COMMITTED"]
+        if self._is_pooled:
+            statements += [f"SET LOCAL {setting}" for setting in self._driver.settings]
+        if lock is not None:
+            digest = blake2b(self._driver.prefix.encode() + lock, digest_size=8).digest()
+            statements.append(f"SELECT pg_advisory_xact_lock({int.from_bytes(digest) >> 1})")
+        return "; ".join(statements)
+
+    def _connect(self) -> psycopg.Connection[Row]:
+        driver = self._driver
+        self._session = session = psycopg.connect(autocommit=True, **driver.options)
+        if session.info.server_version < _OLDEST:
+            raise BrokerError(f"{driver.name} is too old: use version 14 or later", permanent=True)
+        pids = session.execute("SELECT pg_backend_pid()").fetchone()
+        self._is_pooled = pids != (session.info.backend_pid,)
+        if self._is_pooled:
+            session.prepare_threshold = None
+        else:
+            settings = [*driver.settings, "plan_cache_mode = force_generic_plan"]
+            session.execute("; ".join(f"SET {setting}" for setting in settings))
+        if not self._has_tables(session):
+            session.execute(self._opening(b"tables"))
+            if not self._has_tables(session):
+                self._create_tables(session)
+            session.execute("COMMIT")
+        return session
+
+    def _has_tables(self, session: psycopg.Connection[Row]) -> bool:
+        driver = self._driver
+        query = "SELECT tablename FROM pg_tables WHERE schemaname = %s"
+        names = {name for (name,) in session.execute(query, [driver.schema])}
+        if names.isdisjoint(_tables.NAMES):
+            return False
+        if "version" not in names:
+            raise _tables.not_ours(driver.name)
+        _tables.check_version(session.execute(f"SELECT * FROM {driver.prefix}version"), driver.name)
+        return True
+
+    def _create_tables(self, session: psycopg.Connection[Row]) -> None:
+        schema = self._driver.schema
+        # IF NOT EXISTS would need the right to make a schema, even when there is one.
+        if not session.execute("SELECT FROM pg_namespace WHERE nspname = %s", [schema]).rowcount:
+            session.execute(f'CREATE SCHEMA "{schema}"')
+        session.execute(";".join(_tables.definitions("postgresql", self._driver.prefix)))
+
+
+class _Sql:
+    def __init__(self, cursor: psycopg.Cursor[Row], driver: Postgres, *, prepare: bool) -> None:
+        self.at_commit: list[str] = []
+        self._cursor = cursor
+        self._driver = driver
+        self._prepare = prepare
+
+    def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
+        values = {n: _array(v) if isinstance(v, list) else v for n, v in parameters.items()}
+        statement = _translated(statement, self._driver.prefix)
+        cursor = self._cursor.execute(statement, values, prepare=self._prepare, binary=True)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def insert(self, table: str, columns: str, rows: Sequence[Row], /, **shared: object) -> None:
+        if rows:
+            names = columns.split(", ")
+            arrays = [
+                list(values) if name in _BYTES else _array(values)
+                for name, values in zip(names, zip(*rows, strict=True), strict=True)
+            ]
+            statement = _insertion(self._driver.prefix + table, columns, *shared)
+            self._cursor.execute(statement, [*shared.values(), *arrays], prepare=self._prepare)
+
+    def announce(self, topic: bytes) -> None:
+        self.at_commit.append(f"NOTIFY \"{self._driver.schema}\", '{topic.hex()}'")
+
+
+@lru_cache(1024)
+def _translated(statement: str, prefix: str) -> str:
+    statement = re.sub(r":now\b", _tables.NOW["postgresql"], statement)
+    statement = re.sub(r"unnest\((:\w+)\)", r"unnest(CAST(\1 AS text[]))", statement)
+    return _tables.with_tables(re.sub(r":(\w+)", r"%(\1)s", statement), prefix)
+
+
+@lru_cache(256)
+def _insertion(table: str, columns: str, *shared: str) -> str:
+    arrays = [
+        "%b::bytea[]" if name in _BYTES else f"%s::{_TYPES.get(name, 'bigint')}[]"
+        for name in columns.split(", ")
+    ]
+    return (
+        f"INSERT INTO {table} ({', '.join([*shared, columns])}) "
+        f"SELECT {'%s, ' * len(shared)}* FROM unnest({', '.join(arrays)})"
+    )
+
+
+def _array(values: Sequence[object]) -> str:
+    """Numbers or hex digits as an array, in a fifth of the time that psycopg takes for a list."""
+    return "{" + ",".join(map(str, values)).replace("None", "NULL") + "}"
+
+
+def _milliseconds(seconds: float) -> int:
+    return min(max(round(seconds * 1000), 1), 2**31 - 1)
+
+
+def _options_of(url: str) -> dict[str, Any]:
+    scheme, found, rest = check_name("url", url).partition("://")
+    # Neither the URL nor libpq's complaint is quoted: they may hold the password.
+    if found and scheme.partition("+")[0] in ("postgresql", "postgres") and not splits_login(url):
+        with suppress(psycopg.Error, UnicodeError):
+            options = conninfo_to_dict(f"postgresql://{rest}")
+            if "@" not in f"{options.get('host')}{options.get('port')}":
+                return options
+    raise ArgumentError(
+        "the Postgres URL is malformed or has an option that libpq does not know: write "
+        "postgresql://[user[:password]@]host[:port]/database[?sslmode=...], and percent-encode "
+        "any of / ? # @ % in the password"
+    )

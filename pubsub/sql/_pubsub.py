@@ -1,0 +1,227 @@
+"""The SQL backends' public face."""
+
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
+from functools import partial
+from typing import Any, Self, TypeVar
+from urllib.parse import unquote
+
+from headrace import ArgumentError, Message, Subscription
+from headrace.backend import Backlog, Start, check_subscription, when_blocking
+from headrace.lowlevel import check_seconds
+from headrace.pubsub.sql import _inventory
+from headrace.pubsub.sql._boxes import Boxes, run_here
+from headrace.pubsub.sql._database import Database
+from headrace.pubsub.sql._driver import Driver
+from headrace.pubsub.sql._group import lock_of
+from headrace.pubsub.sql._member import Member
+from headrace.pubsub.sql._reader import PrivateReader, history
+from headrace.pubsub.sql._rows import raw, stored_name
+from headrace.pubsub.sql._sqlite import Sqlite
+from headrace.pubsub.sql._topics import Topics
+
+T = TypeVar("T")
+Duration = float | timedelta
+
+_WEEK = 7 * 86400.0
+
+
+class _SqlPubSub:
+    merges_publishes = True
+
+    def __init__(
+        self,
+        driver: Driver,
+        lease: Duration,
+        retention: Duration | None,
+        inbox_ttl: Duration,
+        timeout: Duration,
+    ) -> None:
+        self._lease = _seconds("lease", lease)
+        self._database = Database(driver, _seconds("timeout", timeout))
+        kept_for = None if retention is None else _seconds("retention", retention)
+        self._topics = Topics(self._database, kept_for)
+        self._boxes = Boxes(self._database, _seconds("inbox_ttl", inbox_ttl))
+
+    async def publish(self, topic: str, *messages: Message) -> None:
+        """Store the messages, in a transaction that concurrent calls share."""
+        await self._topics.publish(topic, messages)
+
+    def _publish_in_here(self, transaction: Any, topic: str, *messages: Message) -> None:
+        run_here(self._boxes.publish(transaction, topic, messages, block=True))
+
+    @when_blocking(_publish_in_here)
+    async def publish_in(self, transaction: Any, topic: str, *messages: Message) -> None:
+        """Publish the messages if and only if `transaction` commits.
+
+        It is a SQLAlchemy session or connection, or a connection of psycopg, asyncpg, sqlite3,
+        aiosqlite or Django, and must be in a transaction on this database.
+        """
+        await self._boxes.publish(transaction, topic, messages)
+
+    def _mark_handled_here(self, transaction: Any, message: Message) -> None:
+        run_here(self._boxes.mark(transaction, message, block=True))
+
+    @when_blocking(_mark_handled_here)
+    async def mark_handled(self, transaction: Any, message: Message) -> None:
+        """Record in `transaction` that this group has handled the message, from any backend.
+
+        If it has before, this raises `AlreadyHandled`. Let that roll the transaction back and leave
+        the function, and the message is acked.
+        """
+        await self._boxes.mark(transaction, message)
+
+    def subscribe(
+        self, topic: str, *, group: str | None = None, start: Start | None = None
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """Join a group, making it if need be; with None, read privately."""
+        check_subscription(topic, group, start)
+        if group is None:
+            reader = PrivateReader(self._topics, stored_name("topic", topic))
+            return reader.opened(start or "latest")
+        names, start = (topic, group), start or "earliest"
+        return Member(self._topics, names, start, self._lease, self._is_same_database).opened()
+
+    async def create_tables(self) -> None:
+        """Make the tables unless they are there, as the first use would."""
+        await self._usable().write(lambda _: None)
+
+    async def check_connection(self) -> None:
+        """Raise `BrokerError` if the database cannot be used."""
+        await self._usable().read(lambda _: None)
+
+    async def backlog(self, topic: str, group: str) -> Backlog | None:
+        """The group's backlog, or None if there is no such group."""
+        names = stored_name("topic", topic), stored_name("group", group)
+        return await self._usable().read(lambda sql: _inventory.backlog(sql, *names))
+
+    async def delete_group(self, topic: str, group: str) -> None:
+        """Forget a group and its place in the topic. A member that is running makes it again."""
+        names = stored_name("topic", topic), stored_name("group", group)
+        await self._usable().write(
+            lambda sql: _inventory.delete_group(sql, *names), lock_of(*names)
+        )
+
+    async def topics(self) -> dict[str, list[str]]:
+        """Every topic, with its groups."""
+        return await self._usable().read(_inventory.all_groups)
+
+    async def written(self, topic: str) -> int:
+        """How many messages the topic has ever been given."""
+        name = stored_name("topic", topic)
+        return await self._usable().read(partial(_inventory.written, topic=name))
+
+    def history(self, topic: str) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches. Unlike a subscription, it ends."""
+        self._usable()
+        return history(self._topics, stored_name("topic", topic))
+
+    def position_of(self, message: Message) -> str:
+        """The message's position in its topic."""
+        return str(message.receipt)
+
+    async def run_transaction(self, step: Callable[[Any], T], *, lock: str | None = None) -> T:
+        """Call `step(sql)` in a thread and a transaction, for code that keeps state here.
+
+        `sql(statement, **values)` returns rows. In a statement, `:name` is a value, `:now` the
+        database's time in epoch seconds, and `{jobs}` the table of that name. Steps with the same
+        `lock` take turns, in all processes; one with none may only read. Raises `BrokerError`.
+        """
+        if lock is None:
+            return await self._usable().read(step)
+        return await self._usable().write(step, b"user " + raw(lock))
+
+    async def aclose(self) -> None:
+        """Finish the publishes under way, and drop every connection."""
+        await self._topics.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self._database.driver.name}>"
+
+    def _usable(self) -> Database:
+        self._database.check_usable()
+        return self._database
+
+    def _is_same_database(self, other: object) -> bool:
+        return isinstance(other, _SqlPubSub) and self._identity() == _SqlPubSub._identity(other)
+
+    def _identity(self) -> object:
+        return self._database.driver.identity
+
+
+class SqlitePubSub(_SqlPubSub):
+    """Topics in a SQLite file, which the processes of one machine may share.
+
+    Args:
+        path: The file. It is made if need be, and may hold your own tables too.
+        lease: Seconds after which a silent consumer's messages pass to another.
+        retention: Delete messages older than this many seconds, unless a group still needs them.
+            None keeps everything.
+        inbox_ttl: Seconds for which `mark_handled` remembers a message.
+        timeout: Seconds that a transaction may take, with its wait for the file's lock.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        lease: Duration = 30.0,
+        retention: Duration | None = None,
+        inbox_ttl: Duration = _WEEK,
+        timeout: Duration = 10.0,
+    ) -> None:
+        super().__init__(Sqlite(path), lease, retention, inbox_ttl, timeout)
+
+
+class PostgresPubSub(_SqlPubSub):
+    """Topics in Postgres 14 or later, over at most seven connections.
+
+    Args:
+        url: A `postgresql://` URL, with libpq's options. SQLAlchemy's `+driver` is ignored.
+        schema: Where the tables are. It is made if need be.
+        lease: Seconds after which a silent consumer's messages pass to another.
+        retention: Delete messages older than this many seconds, unless a group still needs them.
+            None keeps everything.
+        inbox_ttl: Seconds for which `mark_handled` remembers a message.
+        timeout: Seconds that a transaction may take, with its wait for a connection.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        schema: str = "headrace",
+        lease: Duration = 30.0,
+        retention: Duration | None = None,
+        inbox_ttl: Duration = _WEEK,
+        timeout: Duration = 10.0,
+    ) -> None:
+        from headrace.pubsub.sql._postgres import Postgres  # only now, since it needs its extra
+
+        # A frozen process must lose a group's lock before the others lose their leases, or give up.
+        seconds = _seconds("timeout", timeout)
+        patience = min(_seconds("lease", lease) / 3, seconds / 2)
+        driver = Postgres(url, schema, seconds, max(patience, 0.5))
+        super().__init__(driver, lease, retention, inbox_ttl, timeout)
+
+
+def sqlite_from_url(url: str, **options: Any) -> SqlitePubSub:
+    """As in SQLAlchemy, the path is what follows the third slash."""
+    host, _, path = url.partition("://")[2].partition("/")
+    if host or not path or "?" in path:
+        raise ArgumentError(
+            "write sqlite:///relative/file.db or sqlite:////absolute/file.db, with no options"
+        )
+    return SqlitePubSub(unquote(path), **options)
+
+
+def _seconds(argument: str, value: Duration) -> float:
+    return check_seconds(argument, value.total_seconds() if isinstance(value, timedelta) else value)

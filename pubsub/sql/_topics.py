@@ -1,0 +1,107 @@
+"""What publishers and subscriptions share: adding to topics, waiting on them, trimming them."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+
+import anyio
+import anyio.lowlevel
+
+from headrace import BrokerError, Message, PublishError
+from headrace.backend import Merger
+from headrace.pubsub._connections import PerLoop
+from headrace.pubsub.sql import _log
+from headrace.pubsub.sql._database import Database, running_loop
+from headrace.pubsub.sql._driver import Row, Sql
+from headrace.pubsub.sql._rows import raw, rows_of, stored_name
+from headrace.pubsub.sql._sweeper import Sweeper
+from headrace.pubsub.sql._watcher import Watch, Watcher
+
+
+class Topics:
+    """The topics of one database, for any thread or event loop."""
+
+    def __init__(self, database: Database, retention: float | None) -> None:
+        self.database = database
+        self._retention = retention
+        self._sweeper = None if retention is None else Sweeper(database, retention)
+        self._watchers = PerLoop("an SQL backend", lambda: Watcher(database), Watcher.aclose)
+        self._merger = Merger(self._append, share=_share_of)
+
+    async def publish(self, topic: str, messages: Sequence[Message]) -> None:
+        """Store the messages, or raise `PublishError`."""
+        stored_name("topic", topic)
+        rows, stored = rows_of(messages), 0
+        running_loop()
+        try:
+            self.database.check_usable()
+            for part in _split(rows):
+                await self._merger.call(topic, part)
+                stored += len(part)
+        except BrokerError as error:
+            reason = f"publishing to {topic!r} failed: {error}"
+            raise PublishError(reason, unsent=messages[stored:]) from None
+
+    def published(self, topic: bytes) -> None:
+        """Act on a commit that has added to the topic."""
+        self._watchers.get().published(topic)
+        self._trim(topic)
+
+    async def catch_up(self, topic: bytes, *, create: bool = True) -> int:
+        """Move the topic's outbox to its log, and return the last position there."""
+        if not create and not await self.database.read(partial(_exists, topic=topic)):
+            return 0
+        has_more = True
+        while has_more:
+            written, has_more = await self.database.write(partial(_log.empty_outbox, name=topic))
+        return written
+
+    def watching(self, watch: Watch) -> AbstractContextManager[None]:
+        """Have `wait_for(watch)` work during the block."""
+        return self._watchers.get().watching(watch)
+
+    async def wait_for(self, watch: Watch) -> None:
+        """Wait until there may be something to fetch. Raises `EndOfStream` after a close."""
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        self._trim(watch.topic)
+        while not watch.ready.is_set() and not self.database.closed:
+            with anyio.move_on_after(self._sweeper.interval if self._sweeper else None):
+                await watch.ready.wait()
+            self._trim(watch.topic)
+        if self.database.closed:
+            raise anyio.EndOfStream
+        watch.ready.clear()
+
+    async def aclose(self) -> None:
+        """Finish the publishes under way, end the subscriptions, and close the database."""
+        try:
+            await self._merger.wait_idle()
+        finally:
+            await self.database.aclose()
+            await self._watchers.aclose()
+
+    async def _append(self, topic: str, parts: list[list[Row]]) -> list[None]:
+        name, rows = raw(topic), [row for part in parts for row in part]
+        await self.database.write(partial(_log.append, name=name, rows=rows))
+        self.published(name)
+        return [None] * len(parts)
+
+    def _trim(self, topic: bytes) -> None:
+        if self._sweeper is not None and self._retention is not None:
+            self._sweeper.sweep(topic, partial(_log.trim, name=topic, retention=self._retention))
+
+
+def _exists(sql: Sql, topic: bytes) -> bool:
+    in_outbox = "SELECT id FROM {outbox} WHERE topic = :topic LIMIT 1"
+    return bool(_log.find(sql, topic) or sql(in_outbox, topic=topic))
+
+
+def _share_of(rows: list[Row]) -> float:
+    return float(max(len(rows) / _log.BATCH_ROWS, sum([row[0] for row in rows]) / _log.BATCH_BYTES))
+
+
+def _split(rows: list[Row]) -> list[list[Row]]:
+    """Halve the rows until each part fits one transaction."""
+    if len(rows) <= 1 or _share_of(rows) <= 1:
+        return [rows] if rows else []
+    return _split(rows[: len(rows) // 2]) + _split(rows[len(rows) // 2 :])
