@@ -59,7 +59,7 @@ _handler = click.option("--handler", metavar="NAME", help="Only what this handle
 def headrace() -> None:
     """Run message routers, and look into their brokers.
 
-    A URL is redis://host:6379 or kafka://host:9092.
+    A URL is redis://host:6379, kafka://host:9092, postgresql://user@host/db or sqlite:///file.db.
 
     \b
     Exit status:

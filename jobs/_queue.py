@@ -22,6 +22,7 @@ from headrace import (
 from headrace.backend import retry
 from headrace.jobs._errors import JobError, UnknownJob
 from headrace.jobs._memory_store import MemoryStore
+from headrace.jobs._sql_store import SqlStore
 from headrace.jobs._status import FINAL_STATES, JobStats, JobStatus
 from headrace.jobs._store import Record, Store, Tally
 from headrace.jobs._watching import Watchers
@@ -34,6 +35,7 @@ from headrace.lowlevel import (
     handler_context,
 )
 from headrace.pubsub.memory import MemoryPubSub
+from headrace.pubsub.sql import PostgresPubSub, SqlitePubSub
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -52,8 +54,8 @@ class JobQueue:
     Args:
         name: The topic. Endings go to `"<name>.finished"`, and failures to `"<name>.failed"` too.
         bus: The backend that carries the jobs.
-        redis: A URL or client for the state. By default it is kept in the bus's own Redis, or in
-            this process on the memory bus; any other bus needs it.
+        redis: A URL or client for the state. By default it is kept in the bus's own Redis or
+            database, or in this process on the memory bus; any other bus needs it.
         keep_for: Seconds for which an ended job is remembered.
     """
 
@@ -260,6 +262,8 @@ def _checked_id(job_id: object) -> str:
 def _store_for(name: str, bus: object, redis: "str | Redis | None", keep_for: float) -> Store:
     if redis is None and isinstance(bus, MemoryPubSub):
         return _memory_stores.setdefault(bus, {}).setdefault(name, MemoryStore(keep_for))
+    if redis is None and isinstance(bus, SqlitePubSub | PostgresPubSub):
+        return SqlStore(bus, name, keep_for)
     from headrace.jobs._redis_store import RedisStore  # only now, since it needs its extra
     from headrace.pubsub.redis import RedisPubSub
 

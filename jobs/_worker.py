@@ -55,7 +55,7 @@ class Job:
         self._report = report
 
     async def progress(self, stage: str) -> None:
-        """Tell those who wait what is being done now. If Redis is down, the job just goes on."""
+        """Tell those who wait what is being done now. In an outage, the job just goes on."""
         check_name("stage", stage)
         with suppress(BrokerError):
             await self._report(stage)

@@ -28,7 +28,7 @@ class Request:
     number: int
 
 
-@pytest.fixture(params=["memory", "redis", "kafka"])
+@pytest.fixture(params=["memory", "redis", "kafka", "sqlite", "postgres"])
 def bus(request):
     if (kind := request.param) == "memory":
         bus = from_url("memory://")

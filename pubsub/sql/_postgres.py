@@ -25,8 +25,8 @@ with needs_extra("postgres"):
     from psycopg.conninfo import conninfo_to_dict
 
 _OLDEST = 14_00_00
-_BYTES = frozenset({"uuid", "key", "metadata", "payload", "error", "state", "id"})
-_TYPES = {"lane": "text", "turn": "float8", "not_before": "float8", "check_at": "float8"}
+_BYTES = frozenset({"uuid", "key", "metadata", "payload", "error"})
+_TYPES = {"lane": "text", "turn": "float8", "not_before": "float8"}
 
 # A queue's tables swing between empty and huge faster than their statistics do, and a plan that
 # was made for an empty one would read all of a full one. Every statement here has an index.

@@ -89,13 +89,15 @@ CREATE TABLE {p}job_queues (
 );
 
 CREATE TABLE {p}jobs (
+    digest {bytes} PRIMARY KEY,
     queue {bytes} NOT NULL,
     id {bytes} NOT NULL,
     change bigint NOT NULL,
+    interrupted bigint NOT NULL,
     place bigint,
     check_at double precision,
     state {bytes} NOT NULL,
-    PRIMARY KEY (id)
+    result {bytes}
 );
 CREATE INDEX {i}jobs_changes ON {p}jobs (queue, change);
 CREATE INDEX {i}jobs_places ON {p}jobs (queue, place) WHERE place IS NOT NULL;

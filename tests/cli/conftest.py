@@ -22,11 +22,11 @@ def headrace(tmp_path):
         command.process.wait()
 
 
-@pytest.fixture(params=["redis", "kafka"])
+@pytest.fixture(params=["redis", "kafka", "sqlite", "postgres"])
 def url(request):
     """Each broker in turn. Kafka's topics have three partitions."""
     url = request.getfixturevalue(f"{request.param}_url")
-    if request.param == "redis":
+    if request.param != "kafka":
         return url
     return f"{url.partition('?')[0]}?create_topics=true&partitions=3"
 

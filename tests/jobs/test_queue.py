@@ -24,7 +24,7 @@ class Report:
     words: int
 
 
-@pytest.fixture(params=["memory", "redis", "kafka"])
+@pytest.fixture(params=["memory", "redis", "kafka", "sqlite", "postgres"])
 async def bus(request):
     url = (
         "memory://"
@@ -37,7 +37,7 @@ async def bus(request):
         yield bus
 
 
-without_kafka = pytest.mark.parametrize("bus", ["memory", "redis"], indirect=True)
+without_kafka = pytest.mark.parametrize("bus", ["memory", "redis", "sqlite", "postgres"], indirect=True)
 
 
 @pytest.fixture

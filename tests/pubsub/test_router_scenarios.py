@@ -11,9 +11,10 @@ from tests.support.waiting import drained, lines, until
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture(params=["memory", "redis", "sqlite", "postgres"])
 async def bus(request):
-    url = "memory://" if request.param == "memory" else request.getfixturevalue("redis_url")
+    kind = request.param
+    url = "memory://" if kind == "memory" else request.getfixturevalue(f"{kind}_url")
     async with from_url(url) as bus:
         yield bus
 
