@@ -3,6 +3,8 @@
 import os
 import platform
 import re
+import sqlite3
+import subprocess
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +15,7 @@ from redis import Redis
 from benchmarks.results import Result
 from benchmarks.rounds import Comparison, rounded
 from tests.support import RedisServer
+from tests.support.postgres_server import program
 
 _HEADINGS = ["Scenario", "headrace", "Against", "Its figure", "Ratio (range)", "Target"]
 
@@ -32,6 +35,10 @@ def versions(packages: Iterable[str]) -> str:
 
 
 def _version(package: str) -> str:
+    if package == "sqlite":
+        return sqlite3.sqlite_version
+    if package == "postgres":
+        return subprocess.check_output([program("postgres"), "--version"], text=True).split()[2]
     if package != "redis-server":
         return version(package)
     with RedisServer() as server, Redis.from_url(server.url) as client:

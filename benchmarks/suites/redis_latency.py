@@ -1,60 +1,27 @@
 """Redis Streams: one message at a time, from the call that publishes it to the handler"""
 
 import asyncio
-import statistics
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from time import perf_counter
 from uuid import uuid4
 
 from benchmarks.redis_contenders import GROUP, INPUT, PAYLOAD, entry
 from benchmarks.rounds import Comparison, paired
+from benchmarks.stopwatch import WARM_UP, Latency, Stopwatch
 from benchmarks.trial import reported
 from tests.support import RedisServer
 
 PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
 
-_WARM_UP, _PROBES = 100, 1200
+_PROBES = 1200
 _PAUSE = 0.001  # in which the consumer acks and goes back to waiting
-
-
-@dataclass(frozen=True)
-class Latency:
-    """In microseconds."""
-
-    median: float
-    p99: float
-
-    def __str__(self) -> str:
-        return f"median {self.median:,.0f} µs, p99 {self.p99:,.0f} µs"
-
-
-class Stopwatch:
-    """The publisher and the handler share a process, and so a clock."""
-
-    def __init__(self) -> None:
-        self._arrivals: asyncio.Queue[float] = asyncio.Queue()
-
-    async def handle(self, payload: bytes) -> None:
-        self._arrivals.put_nowait(perf_counter())
-
-    async def time(self, publish: Callable[[], Awaitable[object]]) -> Latency:
-        waits = []
-        for _ in range(_WARM_UP + _PROBES):
-            await asyncio.sleep(_PAUSE)
-            start = perf_counter()
-            await publish()
-            waits.append(1e6 * (await self._arrivals.get() - start))
-        percentiles = statistics.quantiles(waits[_WARM_UP:], n=100)
-        return Latency(median=percentiles[49], p99=percentiles[98])
 
 
 async def headrace(url: str) -> Latency:
     from headrace import Message, Router
     from headrace.pubsub import from_url
 
-    router, stopwatch = Router("bench", bus := from_url(url)), Stopwatch()
+    router, stopwatch = Router("bench", bus := from_url(url)), Stopwatch(_PROBES, lambda: _PAUSE)
     router.add_handler("work", stopwatch.handle, topic=INPUT, group=GROUP)
     async with router:
         return await stopwatch.time(lambda: bus.publish(INPUT, Message(PAYLOAD)))
@@ -63,10 +30,10 @@ async def headrace(url: str) -> Latency:
 async def plain_loop(url: str) -> Latency:
     from redis.asyncio import Redis
 
-    client, stopwatch = Redis.from_url(url), Stopwatch()
+    client, stopwatch = Redis.from_url(url), Stopwatch(_PROBES, lambda: _PAUSE)
 
     async def consume() -> None:
-        for _ in range(_WARM_UP + _PROBES):
+        for _ in range(WARM_UP + _PROBES):
             [(_, [(entry_id, fields)])] = await client.xreadgroup(
                 GROUP, "plain", {INPUT: ">"}, block=0
             )

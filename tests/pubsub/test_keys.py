@@ -30,17 +30,17 @@ HOUR = Backoff(3600, 3600)
 SECOND = Backoff(1, 1, jitter=0)
 
 # Kafka shares whole partitions, and sets aside 100 keys in each: see kafka/test_waiting_keys.py.
-not_on_kafka = pytest.mark.parametrize("bus", ["memory", "redis"], indirect=True)
+not_on_kafka = pytest.mark.parametrize("bus", ["memory", "redis", "sqlite", "postgres"], indirect=True)
 
 
-@pytest.fixture(params=["memory", "redis", "kafka"])
+@pytest.fixture(params=["memory", "redis", "sqlite", "postgres", "kafka"])
 async def bus(request, logs):
     if request.param == "memory":
         bus = from_url("memory://", capacity=200_000)
     elif request.param == "kafka":
         bus = from_url(request.getfixturevalue("kafka_url"), create_topics=True, session_timeout=3)
     else:
-        bus = from_url(request.getfixturevalue("redis_url"))
+        bus = from_url(request.getfixturevalue(f"{request.param}_url"))
     async with bus:
         yield bus
 

@@ -1,0 +1,115 @@
+"""Other queues on SQL, each with its way to be filled and watched. All sync each commit to disk."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+
+from benchmarks.redis_contenders import GROUP, INPUT, PAYLOAD, ignore
+
+
+@dataclass(frozen=True)
+class Queue:
+    """`fill(url, count)` makes an empty database a backlog, and two queries say how far it is."""
+
+    fill: Callable
+    begun: str
+    drained: str
+
+
+def headrace_queue(prefix: str, *, keys: int = 0) -> Queue:
+    async def fill(url: str, count: int) -> None:
+        from headrace import Message
+        from headrace.pubsub import from_url
+
+        dice = Random(0)
+        names = [f"customer-{dice.randrange(keys)}" if keys else None for _ in range(count)]
+        async with from_url(url) as bus:
+            await bus.publish(INPUT, *(Message(PAYLOAD, key=key) for key in names))
+
+    return Queue(
+        fill,
+        f"SELECT max(seen) > 0 FROM {prefix}groups",
+        f"SELECT done = written FROM {prefix}groups, {prefix}topics",
+    )
+
+
+async def _fill_pgqueuer(url: str, count: int) -> None:
+    import asyncpg
+    from pgqueuer import Queries
+
+    queries = Queries.from_asyncpg_connection(connection := await asyncpg.connect(url))
+    await queries.install()
+    await queries.enqueue([GROUP] * count, [PAYLOAD] * count, [0] * count)
+    await connection.close()
+
+
+async def pgqueuer(url: str, *, batch_size: int) -> None:
+    import asyncpg
+    from pgqueuer import Queries, QueueManager
+
+    manager = QueueManager(Queries.from_asyncpg_connection(await asyncpg.connect(url)))
+    manager.entrypoint(GROUP)(ignore)
+    await manager.run(batch_size=batch_size)
+
+
+PGQUEUER = Queue(
+    _fill_pgqueuer,
+    "SELECT NOT EXISTS (SELECT FROM pgqueuer WHERE id = 1 AND status = 'queued')",
+    "SELECT max(id) IS NULL FROM pgqueuer",
+)
+
+
+def _procrastinate(url: str):
+    from procrastinate import App, PsycopgConnector
+
+    app = App(connector=PsycopgConnector(conninfo=url))
+    return app, app.task(name=GROUP)(ignore)
+
+
+async def _fill_procrastinate(url: str, count: int) -> None:
+    app, task = _procrastinate(url)
+    async with app.open_async():
+        await app.schema_manager.apply_schema_async()
+        await task.batch_defer_async(*[{"payload": PAYLOAD.decode()}] * count)
+
+
+async def procrastinate(url: str, *, concurrency: int) -> None:
+    app, _ = _procrastinate(url)
+    async with app.open_async():
+        await app.run_worker_async(concurrency=concurrency, delete_jobs="always")
+
+
+PROCRASTINATE = Queue(
+    _fill_procrastinate,
+    "SELECT NOT EXISTS (SELECT FROM procrastinate_jobs WHERE id = 1 AND status = 'todo')",
+    "SELECT max(id) IS NULL FROM procrastinate_jobs",
+)
+
+
+def _do_nothing(payload: bytes) -> None:
+    pass
+
+
+def _huey(url: str, *, fsync: bool):
+    from huey import SqliteHuey
+
+    queue = SqliteHuey(filename=url.removeprefix("sqlite:///"), fsync=fsync, results=False)
+    return queue, queue.task()(_do_nothing)
+
+
+async def _fill_huey(url: str, count: int) -> None:
+    queue, task = _huey(url, fsync=False)
+    for _ in range(count):
+        task(PAYLOAD)
+    queue.storage.close()
+
+
+async def huey(url: str) -> None:
+    logging.disable()
+    _huey(url, fsync=True)[0].create_consumer(workers=1, periodic=False).start()
+    await asyncio.Event().wait()
+
+
+HUEY = Queue(_fill_huey, "SELECT min(id) > 1 FROM task", "SELECT max(id) IS NULL FROM task")
