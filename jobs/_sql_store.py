@@ -170,7 +170,10 @@ class _Shelf:
         return self._count(1, self.queue.submitted), self._count(_RUNNING, _RUNNING)
 
     def _count(self, first: int, last: int) -> int:
-        query = "SELECT count(*) FROM {jobs} WHERE queue = :queue AND place BETWEEN :a AND :b"
+        # The order makes Postgres choose the right index, whatever its statistics say.
+        query = """SELECT count(*) FROM (
+            SELECT 1 FROM {jobs} WHERE queue = :queue AND place BETWEEN :a AND :b ORDER BY place
+        ) AS places"""
         return int(self._sql(query, a=first, b=last)[0][0])
 
     def _select(self, condition: str, **values: object) -> list[JobEntry]:

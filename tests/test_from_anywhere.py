@@ -93,7 +93,7 @@ async def test_a_router_gets_all_that_other_threads_publish(bus, topic, way):
 
 
 @ways
-@on("redis", "kafka")
+@on("redis", "kafka", "sqlite", "postgres")
 def test_a_parent_and_its_forked_children_all_publish(bus, topic, way):
     publish = way(bus, "publish")
     publish(topic, Message("4"))
@@ -117,7 +117,7 @@ bus.publish(sys.argv[2], Message("2"))
 """
 
 
-@on("redis", "kafka")
+@on("redis", "kafka", "sqlite", "postgres")
 def test_a_child_that_exits_normally_leaves_its_parents_connections_alone(bus, topic, request):
     kind = request.node.callspec.params["bus"]
     options = {"create_topics": True} if kind == "kafka" else {}
@@ -144,7 +144,7 @@ def test_a_child_finds_no_lock_held_by_its_parents_threads():
     assert [publisher.exception() for publisher in publishers] == [None, None]
 
 
-@on("redis")
+@on("redis", "sqlite", "postgres")
 @pytest.mark.anyio
 async def test_a_fork_under_a_running_router_leaves_its_connections_alone(bus, topic, logs):
     router, seen = Router("test", bus, close_pubsubs=False), []
@@ -173,7 +173,14 @@ def test_connections_do_not_pile_up(own_redis, way):
 @ways
 @pytest.mark.parametrize(
     ("bus", "spread"),
-    [("memory", in_threads), ("redis", in_threads), ("redis", in_forks)],
+    [
+        ("memory", in_threads),
+        ("redis", in_threads),
+        ("redis", in_forks),
+        ("sqlite", in_threads),
+        ("sqlite", in_forks),
+        ("postgres", in_forks),
+    ],
     indirect=["bus"],
 )
 def test_jobs_are_submitted_from_anywhere(bus, topic, way, spread):

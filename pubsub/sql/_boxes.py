@@ -82,24 +82,31 @@ class Boxes:
 
     async def _check_file(self, transaction: Transaction) -> None:
         """Check the tables, or make them, in the transaction: it may have the file's only lock."""
-        try:
-            [(version, path)] = await self._version_and_path(transaction)
-        except Exception as error:
-            if "no such table" not in str(error):
-                raise
-            for statement in _tables.definitions("sqlite", self._driver.prefix):
-                await transaction.run(statement)
-            [(version, path)] = await self._version_and_path(transaction)
-        if os.path.realpath(path) != str(self._driver.identity):
-            raise ArgumentError(f"the transaction is on {path!r}, not on {self._driver.name}")
-        _tables.check_version([(version,)], self._driver.name)
-
-    async def _version_and_path(self, transaction: Transaction) -> list[Row]:
+        driver = self._driver
         # As a write, since SQLite may refuse one to a transaction that has begun with a read.
-        return await transaction.run(
-            f"UPDATE {self._driver.prefix}version SET version = version "
+        look = (
+            f"UPDATE {driver.prefix}version SET version = version "
             "RETURNING version, (SELECT file FROM pragma_database_list WHERE name = 'main')"
         )
+        if (rows := await _run_unless("no such table", transaction, look)) is None:
+            first, *rest = _tables.definitions("sqlite", driver.prefix)
+            await transaction.run("SAVEPOINT headrace")  # sqlite3 may have put off its BEGIN.
+            if await _run_unless("already exists", transaction, first) is not None:
+                for statement in rest:
+                    await transaction.run(statement)
+            rows = await transaction.run(look)
+        _tables.check_version(rows, driver.name)
+        if os.path.realpath(path := rows[0][1]) != str(driver.identity):
+            raise ArgumentError(f"the transaction is on {path!r}, not on {driver.name}")
+
+
+async def _run_unless(complaint: str, transaction: Transaction, statement: str) -> list[Row] | None:
+    try:
+        return await transaction.run(statement)
+    except Exception as error:  # Each library has its own class for it.
+        if complaint not in str(error):
+            raise
+        return None
 
 
 def run_here(call: Coroutine[Any, Any, None]) -> None:
@@ -112,8 +119,10 @@ def run_here(call: Coroutine[Any, Any, None]) -> None:
 
 
 def _forget_expired(sql: Sql) -> bool:
-    expired = "SELECT digest FROM {inbox} WHERE expires < :now ORDER BY expires LIMIT :most"
     deleted = sql(
-        f"DELETE FROM {{inbox}} WHERE digest IN ({expired}) RETURNING 1", most=_SWEEP_ROWS
+        """DELETE FROM {inbox} WHERE expires <= (SELECT max(expires) FROM (
+               SELECT expires FROM {inbox} WHERE expires < :now ORDER BY expires LIMIT :most
+           ) AS oldest) RETURNING 1""",
+        most=_SWEEP_ROWS,
     )
-    return len(deleted) == _SWEEP_ROWS
+    return len(deleted) >= _SWEEP_ROWS

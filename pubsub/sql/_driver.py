@@ -1,8 +1,18 @@
 """What differs between the two databases, as seen by the code that they share.
 
-Statements are written once, in Postgres's SQL, with `{table}` for a table and `:name` for a
-parameter. `:now` is the database's clock, in epoch seconds. A list can be given to `= ANY(:name)`,
-and a list of lanes to `unnest(:name) AS given (value)`. SQLite's driver rewrites those two.
+Statements are written once, in Postgres's SQL, and each driver rewrites these:
+
+    {table}                           one of our tables
+    :name                             a parameter
+    :now                              the database's clock, in epoch seconds
+    = ANY(:name)                      is in a list of numbers
+    unnest(:lanes) AS given (value)   a row for each lane in a list
+    AMONG({table}, column = :name)    has that value, and a `position` in the list `:positions`
+
+A queue's tables swing between empty and huge faster than their statistics do, and a plan that was
+made for an empty one may read all of a full one. So statements leave the planner no choice. They
+join no large table, and ask for an order that only one index has, which is why they say
+`ORDER BY ... LIMIT 1` for `min`.
 """
 
 from collections.abc import AsyncIterator, Callable, Sequence

@@ -26,9 +26,11 @@ from headrace.pubsub.sql._rows import raw, text_of
 _MOST_SCANNED = 2 * _log.BATCH_ROWS  # in one step, unless more are asked for
 
 _LANE = "FROM {pending} p WHERE p.lane = given.value AND p.position > :done ORDER BY p.position"
-_THESE = "group_id = :group AND position = ANY(:positions)"
+_THESE = "AMONG({pending}, group_id = :group)"
 
-NEXT_TURN = "(SELECT min(turn) FROM {pending} WHERE group_id = g.id AND turn IS NOT NULL)"
+NEXT_TURN = """(
+    SELECT turn FROM {pending} WHERE group_id = g.id AND turn IS NOT NULL ORDER BY turn LIMIT 1
+)"""
 NEXT_EXPIRY = "(SELECT min(expires) FROM {members} WHERE group_id = g.id)"
 """Both are for a statement in which `g` is a group."""
 
@@ -140,10 +142,10 @@ class Group:
         rows = self._remove(positions, "position, lane")
         freed = self._give_turns((lane for _, lane in rows), self._now)
         self._sql(
-            """UPDATE {groups} SET done = coalesce(
-                   (SELECT min(position) FROM {pending} WHERE group_id = :group AND position > :done)
-                   - 1, seen
-               ) WHERE id = :group""",
+            """UPDATE {groups} SET done = coalesce((
+                   SELECT position - 1 FROM {pending} WHERE group_id = :group AND position > :done
+                   ORDER BY position LIMIT 1
+               ), seen) WHERE id = :group""",
             group=self.id,
             done=self._done,
         )

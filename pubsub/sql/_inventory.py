@@ -2,10 +2,11 @@
 
 from headrace.backend import Backlog
 from headrace.pubsub.sql._driver import Sql
+from headrace.pubsub.sql._log import IN_OUTBOX
 from headrace.pubsub.sql._rows import text_of
 
-_IN_OUTBOX = "FROM {outbox} WHERE topic = :topic AND due = 0"
-_GROUP = "{groups} g WHERE name = :group AND topic = (SELECT id FROM {topics} WHERE name = :topic)"
+_OUTBOX_COUNT = f"(SELECT count(*) FROM (SELECT 1 {IN_OUTBOX}) AS waiting)"
+_GROUP = "{groups} g WHERE name = :group AND topic = (SELECT id FROM {topics} WHERE name = :name)"
 _PENDING = "FROM {pending} WHERE group_id = g.id AND position > g.done"
 
 
@@ -13,13 +14,13 @@ def backlog(sql: Sql, topic: bytes, group: bytes) -> Backlog | None:
     """The group's backlog. It is one statement, so that no message is missed as it moves on."""
     found = sql(
         f"""SELECT (SELECT written FROM {{topics}} WHERE id = g.topic) - seen
-                + (SELECT count(*) {_IN_OUTBOX}),
+                + {_OUTBOX_COUNT},
             (SELECT count(*) {_PENDING}), (SELECT count(member) {_PENDING}),
             :now - coalesce(
                 (SELECT published_at FROM {{messages}} WHERE topic = g.topic AND position = done + 1),
-                (SELECT published_at {_IN_OUTBOX} ORDER BY id LIMIT 1)
+                (SELECT published_at {IN_OUTBOX} LIMIT 1)
             ) FROM {_GROUP}""",
-        topic=topic,
+        name=topic,
         group=group,
     )
     if not found:
@@ -31,9 +32,9 @@ def backlog(sql: Sql, topic: bytes, group: bytes) -> Backlog | None:
 def written(sql: Sql, topic: bytes) -> int:
     """How many messages the topic has ever been given."""
     [(count,)] = sql(
-        f"""SELECT coalesce((SELECT written FROM {{topics}} WHERE name = :topic), 0)
-            + (SELECT count(*) {_IN_OUTBOX})""",
-        topic=topic,
+        f"""SELECT coalesce((SELECT written FROM {{topics}} WHERE name = :name), 0)
+            + {_OUTBOX_COUNT}""",
+        name=topic,
     )
     return int(count)
 
@@ -51,7 +52,7 @@ def all_groups(sql: Sql) -> dict[str, list[str]]:
 
 def delete_group(sql: Sql, topic: bytes, group: bytes) -> None:
     """Forget a group, with its members and what it had not acked."""
-    for (found,) in sql(f"SELECT id FROM {_GROUP}", topic=topic, group=group):
+    for (found,) in sql(f"SELECT id FROM {_GROUP}", name=topic, group=group):
         sql("DELETE FROM {pending} WHERE group_id = :id", id=found)
         sql("DELETE FROM {members} WHERE group_id = :id", id=found)
         sql("DELETE FROM {groups} WHERE id = :id", id=found)

@@ -18,22 +18,24 @@ from headrace.pubsub.sql._rows import COLUMNS, messages_of
 BATCH_ROWS = 1000
 BATCH_BYTES = 4 * 1024 * 1024
 
-FIRST_IN_OUTBOX = "(SELECT min(o.id) FROM {outbox} o WHERE o.topic = t.name AND o.due = 0)"
+IN_OUTBOX = "FROM {outbox} o WHERE o.topic = :name AND o.due <= 0 ORDER BY o.due, o.id"
+FIRST_IN_OUTBOX = f"(SELECT o.id {IN_OUTBOX.replace(':name', 't.name')} LIMIT 1)"
 """For a statement in which `t` is a topic."""
 
 _TRIM_ROWS = 5000
 
+# Sizes are added up first, so that no payload is loaded in vain.
 _READ = """
     SELECT position, published_at, uuid, key, metadata, payload FROM {messages}
-    WHERE topic = :topic AND WANTED AND position <= (
+    WHERE WANTED AND position + 0 <= (
         SELECT max(position) FROM (
             SELECT position, sum(size) OVER (ORDER BY position ROWS UNBOUNDED PRECEDING) - size AS b
-            FROM {messages} WHERE topic = :topic AND WANTED
+            FROM {messages} WHERE WANTED
         ) AS sizes WHERE b < :room
     ) ORDER BY position
 """
-_READ_RANGE = _READ.replace("WANTED", "position > :after AND position <= :last")
-_READ_THESE = _READ.replace("WANTED", "position = ANY(:positions)")
+_READ_RANGE = _READ.replace("WANTED", "topic = :topic AND position > :after AND position <= :last")
+_READ_THESE = _READ.replace("WANTED", "AMONG({messages}, topic = :topic)")
 
 
 def find(sql: Sql, name: bytes) -> Row | None:
@@ -53,9 +55,8 @@ def lock_topic(sql: Sql, name: bytes) -> Row:
 def append(sql: Sql, name: bytes, rows: Sequence[Row]) -> None:
     """Add messages to the topic, behind any that wait in the outbox."""
     found = sql(
-        """UPDATE {topics} SET written = written + :count WHERE name = :name
-           AND (SELECT min(id) FROM {outbox} WHERE topic = :name AND due = 0) IS NULL
-           RETURNING id, written""",
+        f"""UPDATE {{topics}} AS t SET written = written + :count
+            WHERE name = :name AND {FIRST_IN_OUTBOX} IS NULL RETURNING id, written""",
         name=name,
         count=len(rows),
     )
@@ -73,7 +74,7 @@ def empty_outbox(sql: Sql, name: bytes) -> tuple[int, bool]:
     """Move a batch from the outbox to the log. Returns `written`, and whether more may be left."""
     topic, _, written = lock_topic(sql, name)
     waiting = sql(
-        "SELECT id, size FROM {outbox} WHERE topic = :name AND due = 0 ORDER BY id LIMIT :most",
+        f"SELECT id, size {IN_OUTBOX} LIMIT :most",
         name=name,
         most=2 * BATCH_ROWS,  # more than a publish adds, so that publishers alone empty it too
     )

@@ -28,9 +28,14 @@ _OLDEST = 14_00_00
 _BYTES = frozenset({"uuid", "key", "metadata", "payload", "error"})
 _TYPES = {"lane": "text", "turn": "float8", "not_before": "float8"}
 
-# A queue's tables swing between empty and huge faster than their statistics do, and a plan that
-# was made for an empty one would read all of a full one. Every statement here has an index.
+# These leave the planner only the index that a statement was written for.
 _PLANS = ["enable_seqscan = off", "enable_bitmapscan = off", "enable_sort = off", "jit = off"]
+
+# Before version 17, `= ANY` on an index's second column may be planned as a filter.
+_AMONG = r"""ctid = ANY(ARRAY(
+    SELECT (SELECT ctid FROM \1 WHERE \2 AND position = wanted)
+    FROM unnest(CAST(:positions AS bigint[])) AS wanted
+))"""
 
 _ADVICE = {
     errors.InsufficientPrivilege: (
@@ -226,6 +231,7 @@ class _Sql:
 @lru_cache(1024)
 def _translated(statement: str, prefix: str) -> str:
     statement = re.sub(r":now\b", _tables.NOW["postgresql"], statement)
+    statement = re.sub(r"AMONG\((\S+), (.+?)\)", _AMONG, statement)
     statement = re.sub(r"unnest\((:\w+)\)", r"unnest(CAST(\1 AS text[]))", statement)
     return _tables.with_tables(re.sub(r":(\w+)", r"%(\1)s", statement), prefix)
 

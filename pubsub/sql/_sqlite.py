@@ -178,6 +178,7 @@ class _Sql:
 
 @lru_cache(256)
 def _translated(statement: str) -> str:
+    statement = re.sub(r"AMONG\(\S+, (.+?)\)", r"\1 AND position = ANY(:positions)", statement)
     statement = re.sub(r"= ANY\((:\w+)\)", r"IN (SELECT value FROM json_each(\1))", statement)
     statement = re.sub(r"unnest\((:\w+)\) AS given \(value\)", r"json_each(\1) AS given", statement)
     return _tables.with_tables(statement.replace("string_agg(", "group_concat("), _PREFIX)

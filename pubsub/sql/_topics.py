@@ -92,8 +92,7 @@ class Topics:
 
 
 def _exists(sql: Sql, topic: bytes) -> bool:
-    in_outbox = "SELECT id FROM {outbox} WHERE topic = :topic LIMIT 1"
-    return bool(_log.find(sql, topic) or sql(in_outbox, topic=topic))
+    return bool(_log.find(sql, topic) or sql(f"SELECT id {_log.IN_OUTBOX} LIMIT 1", name=topic))
 
 
 def _share_of(rows: list[Row]) -> float:

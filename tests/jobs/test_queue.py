@@ -37,7 +37,9 @@ async def bus(request):
         yield bus
 
 
-without_kafka = pytest.mark.parametrize("bus", ["memory", "redis", "sqlite", "postgres"], indirect=True)
+without_kafka = pytest.mark.parametrize(
+    "bus", ["memory", "redis", "sqlite", "postgres"], indirect=True
+)
 
 
 @pytest.fixture

@@ -260,7 +260,7 @@ async def test_a_poison_queue_decides_by_a_fresh_call_and_frees_the_key(bus, top
         elif number == 0:
             await anyio.sleep_forever()
 
-    chain = [PoisonQueue(f"{topic}.poison", max_attempts=2), Timeout(0.05)]
+    chain = [PoisonQueue(f"{topic}.poison", max_attempts=2), Timeout(0.5)]
     await bus.publish(topic, *numbered(2, keys=1))
     middlewares = chain[::-1] if where == "outside" else chain
     async with replica(work, redelivery=SECOND, middlewares=middlewares):

@@ -1,0 +1,104 @@
+-- headrace's tables for SQLite, version 1.
+
+CREATE TABLE headrace_version (version integer NOT NULL);
+
+INSERT INTO headrace_version VALUES (1);
+
+CREATE TABLE headrace_topics (
+    id integer PRIMARY KEY,
+    name blob NOT NULL UNIQUE,
+    trimmed bigint NOT NULL DEFAULT 0,
+    written bigint NOT NULL DEFAULT 0
+);
+
+CREATE TABLE headrace_messages (
+    topic bigint NOT NULL,
+    position bigint NOT NULL,
+    published_at double precision NOT NULL DEFAULT ((julianday('now') - 2440587.5) * 86400),
+    size bigint NOT NULL,
+    uuid blob NOT NULL,
+    key blob NOT NULL,
+    metadata blob NOT NULL,
+    payload blob NOT NULL,
+    PRIMARY KEY (topic, position)
+);
+
+CREATE TABLE headrace_outbox (
+    id integer PRIMARY KEY,
+    topic blob NOT NULL,
+    due double precision NOT NULL DEFAULT 0,
+    published_at double precision NOT NULL DEFAULT ((julianday('now') - 2440587.5) * 86400),
+    size bigint NOT NULL,
+    uuid blob NOT NULL,
+    key blob NOT NULL,
+    metadata blob NOT NULL,
+    payload blob NOT NULL
+);
+
+CREATE INDEX headrace_outbox_order ON headrace_outbox (topic, due, id);
+
+CREATE TABLE headrace_inbox (
+    digest blob PRIMARY KEY,
+    expires double precision NOT NULL
+) WITHOUT ROWID;
+
+CREATE INDEX headrace_inbox_expires ON headrace_inbox (expires);
+
+CREATE TABLE headrace_groups (
+    id integer PRIMARY KEY,
+    topic bigint NOT NULL,
+    name blob NOT NULL,
+    done bigint NOT NULL,
+    seen bigint NOT NULL,
+    UNIQUE (topic, name)
+);
+
+CREATE TABLE headrace_members (
+    group_id bigint NOT NULL,
+    id bigint NOT NULL,
+    expires double precision NOT NULL,
+    suspect bigint,
+    PRIMARY KEY (group_id, id)
+) WITHOUT ROWID;
+
+CREATE TABLE headrace_pending (
+    group_id bigint NOT NULL,
+    position bigint NOT NULL,
+    member bigint,
+    turn double precision,
+    not_before double precision NOT NULL DEFAULT 0,
+    crashes bigint NOT NULL DEFAULT 0,
+    attempt bigint NOT NULL DEFAULT 1,
+    hopeless bigint,
+    error blob,
+    lane text,
+    PRIMARY KEY (group_id, position)
+) WITHOUT ROWID;
+
+CREATE INDEX headrace_pending_lanes ON headrace_pending (lane, position) WHERE lane IS NOT NULL;
+
+CREATE INDEX headrace_pending_turns ON headrace_pending (group_id, turn, position) WHERE turn IS NOT NULL;
+
+CREATE TABLE headrace_job_queues (
+    name blob PRIMARY KEY,
+    changes bigint NOT NULL,
+    state blob NOT NULL
+);
+
+CREATE TABLE headrace_jobs (
+    digest blob PRIMARY KEY,
+    queue blob NOT NULL,
+    id blob NOT NULL,
+    change bigint NOT NULL,
+    interrupted bigint NOT NULL,
+    place bigint,
+    check_at double precision,
+    state blob NOT NULL,
+    result blob
+);
+
+CREATE INDEX headrace_jobs_changes ON headrace_jobs (queue, change);
+
+CREATE INDEX headrace_jobs_places ON headrace_jobs (queue, place) WHERE place IS NOT NULL;
+
+CREATE INDEX headrace_jobs_checks ON headrace_jobs (queue, check_at) WHERE check_at IS NOT NULL;

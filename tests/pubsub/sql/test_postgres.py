@@ -1,0 +1,244 @@
+"""What goes wrong around a Postgres, and must not stop or skip a message."""
+
+import asyncio
+import subprocess
+import time
+from contextlib import AsyncExitStack, closing
+from urllib.parse import urlsplit
+
+import anyio
+import pytest
+
+from headrace import Backoff, BrokerError, Message, PublishError, RetryLater
+from headrace.pubsub import from_url
+from tests.support import Proxy, or_skip
+from tests.support.databases import connect, stored
+from tests.support.messages import numbered, numbers
+from tests.support.postgres_server import PgBouncer, new_database, program
+from tests.support.waiting import drained, until, wait_until
+
+pytestmark = pytest.mark.anyio
+
+OURS = "pg_stat_activity WHERE datname = current_catalog AND application_name = 'headrace'"
+LISTENERS = f"{OURS} AND query LIKE 'LISTEN%'"
+
+
+@pytest.fixture
+def url(postgres_url):
+    return postgres_url
+
+
+@pytest.fixture
+def seen():
+    return []
+
+
+@pytest.fixture
+def note(seen):
+    async def note(number: int):
+        seen.append(number)
+
+    return note
+
+
+@pytest.fixture
+def proxied(url):
+    parts = urlsplit(url)
+    with Proxy(parts.port) as proxy:
+        proxy.url = url.replace(f":{parts.port}", f":{proxy.port}")
+        yield proxy
+
+
+async def test_a_row_that_commits_late_is_delivered_and_the_others_flow_meanwhile(
+    bus, url, service, seen, note
+):
+    with closing(connect(url)) as late, closing(connect(url)) as prompt:
+        late.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
+        await bus.publish_in(late, "t", Message("-1"))
+        async with service(bus, note):
+            with prompt.transaction():
+                await bus.publish_in(prompt, "t", *numbered(100, keys=1))
+            await bus.publish("t", *numbered(100, 100, keys=1))
+            await until(lambda: len(seen) == 200)
+            late.execute("COMMIT")
+            await until(lambda: len(seen) == 201)
+    assert seen == [*range(200), -1]
+
+
+async def test_writers_that_take_turns_on_a_row_are_delivered_in_that_order(
+    bus, url, query, service, seen, note
+):
+    import psycopg
+
+    query("CREATE TABLE account AS SELECT 0 AS version")
+
+    async def write():
+        async with await psycopg.AsyncConnection.connect(url) as connection:
+            for round_number in range(25):
+                await connection.execute("SELECT pg_current_xact_id()")  # ids out of commit order
+                cursor = await connection.execute(
+                    "UPDATE account SET version = version + 1 RETURNING version"
+                )
+                [version] = await cursor.fetchone()
+                await bus.publish_in(connection, "t", Message(str(version), key="account"))
+                await (connection.commit() if round_number % 5 else connection.rollback())
+
+    async with service(bus, note), service(bus, note):
+        async with anyio.create_task_group() as writers:
+            for _ in range(6):
+                writers.start_soon(write)
+        await drained(bus, "t", "g")
+    assert seen == list(range(1, 121))
+
+
+async def test_delivery_goes_on_after_a_dump_and_a_restore(bus, url, postgres, service, seen, note):
+    await bus.publish("t", *numbered(10, keys=1))
+    async with bus.subscribe("t", group="g") as member:
+        await member.commit((await member.fetch(6))[:3])
+    with closing(connect(url)) as connection, connection.transaction():
+        await bus.publish_in(connection, "t", *numbered(5, 10, keys=1))
+    dump = subprocess.check_output([program("pg_dump"), "--format=custom", url])
+    with new_database(postgres) as copy:
+        subprocess.run([program("pg_restore"), "--dbname", copy], input=dump, check=True)
+        async with from_url(copy) as restored:
+            await restored.publish("t", *numbered(5, 15, keys=1))
+            async with service(restored, note):
+                await drained(restored, "t", "g")
+    assert seen == list(range(3, 20))
+
+
+async def test_dropped_connections_are_restored_the_listening_one_too(
+    bus, query, service, seen, note
+):
+    async with service(bus, note):
+        first = await until(lambda: query(f"SELECT pid FROM {LISTENERS}"))
+        query(f"SELECT pg_terminate_backend(pid, 5000) FROM {OURS}")
+        await bus.publish("t", Message("1"))
+        await until(lambda: seen and query(f"SELECT pid FROM {LISTENERS}") not in ([], first))
+
+
+async def test_behind_pgbouncer_polling_works_alone_and_no_session_is_changed(
+    url, service, seen, note
+):
+    with or_skip(), PgBouncer(url) as pooler:
+        async with from_url(pooler.url) as bus, from_url(pooler.url) as other, service(bus, note):
+            for number in range(10):
+                await other.publish("t", Message(str(number)))
+                await until(lambda: number in seen)  # noqa: B023
+        with closing(connect(pooler.url)) as connection:
+            traces = """SELECT current_setting('enable_sort'), (SELECT count(*) FROM
+                pg_prepared_statements), (SELECT count(*) FROM pg_listening_channels())"""
+            for _ in range(3):
+                assert connection.execute(traces).fetchone() == ("on", 0, 0)
+
+
+@pytest.mark.parametrize("skew", [-86400, 86400])
+async def test_a_message_comes_when_due_in_any_time_zone_and_by_any_clock(
+    url, query, service, monkeypatch, skew
+):
+    database, times, true_time = urlsplit(url).path[1:], [], time.time
+    query(f"ALTER DATABASE {database} SET timezone = 'Pacific/Chatham'")
+    query(f"ALTER DATABASE {database} SET default_transaction_isolation = 'serializable'")
+    monkeypatch.setattr(time, "time", lambda: true_time() + skew)
+
+    async def fail_once(message: Message):
+        times.append(time.monotonic())
+        assert abs(message.published_at - true_time()) < 60
+        assert message.attempt == 2
+
+    async with from_url(url) as bus, service(bus, fail_once, redelivery=Backoff(1, 1, jitter=0)):
+        await bus.publish("t", Message())
+        await drained(bus, "t", "g")
+    assert times[1] - times[0] > 0.99
+
+
+async def test_a_hundred_handlers_share_seven_connections(bus, query, service, seen, note):
+    async with AsyncExitStack() as routers:
+        for number in range(100):
+            await routers.enter_async_context(service(bus, note, group=f"g{number}"))
+        await bus.publish("t", *numbered(10))
+        await until(lambda: len(seen) == 1000)
+        assert query(f"SELECT count(*) FROM {OURS}")[0][0] <= 7
+    await bus.aclose()
+    await until(lambda: not query(f"SELECT pid FROM {OURS}"))
+
+
+async def test_a_server_that_does_not_answer_is_given_up_on_and_returned_to(
+    proxied, service, seen, note
+):
+    async with from_url(proxied.url, timeout=1) as bus, service(bus, note) as router:
+        proxied.stall()
+        with pytest.raises(PublishError, match="no answer"):
+            await bus.publish("t", Message("0"))
+        await until(lambda: router.work.state == "reconnecting")
+        proxied.resume()
+        await until(lambda: router.work.state == "running")
+        await bus.publish("t", Message("1"))
+        await until(lambda: seen == [1])
+
+
+@pytest.mark.parametrize("lost", ["claim", "ack"])
+async def test_a_commit_whose_reply_is_lost_repeats_no_output_and_keeps_order(
+    bus, proxied, service, lost
+):
+    dropped = []
+
+    async def relay(number: int):
+        if number == 5 and lost == "ack" and not dropped:
+            dropped.append(proxied.drop_reply_to(b"NOTIFY"))
+        return number
+
+    await bus.publish("t", *numbered(20, keys=1))
+    async with from_url(proxied.url) as shaky:
+        async with service(shaky, relay, publish_to="out", atomic=True) as router:
+            if lost == "claim":  # The member has joined, and has yet to fetch.
+                router.work.pause()
+                dropped.append(proxied.drop_reply_to(b"COMMIT\0"))
+                router.work.resume()
+            await drained(bus, "t", "g")
+    assert dropped[0].is_set()
+    assert numbers(await stored(bus, "out")) == list(range(20))
+
+
+async def test_a_client_that_freezes_with_a_lock_loses_it(url):
+    async with from_url(url, lease=1.5) as frozen, from_url(url) as other:
+        has_lock, thawed = anyio.Event(), []
+
+        def freeze(_sql):
+            loop.call_soon_threadsafe(has_lock.set)
+            wait_until(lambda: thawed)
+
+        async def fail():
+            with pytest.raises(BrokerError):
+                await frozen.run_transaction(freeze, lock="x")
+
+        loop = asyncio.get_running_loop()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(fail)
+            await has_lock.wait()
+            await other.run_transaction(thawed.append, lock="x")
+
+
+@pytest.mark.parametrize("beside", ["a long transaction", "a key that waits"])
+async def test_the_work_for_a_message_does_not_grow(url, query, service, seen, beside):
+    async def work(number: int, message: Message):
+        if message.key == "stuck":
+            raise RetryLater(3600)
+        seen.append(number)
+
+    async with from_url(url) as bus:
+        await bus.create_tables()
+    query("VACUUM ANALYZE")  # Plans are now made for empty tables, and kept.
+    for table in ("messages", "pending"):
+        query(f"ALTER TABLE headrace.{table} SET (autovacuum_enabled = off)")
+    with closing(connect(url)) as other:
+        async with from_url(url) as bus, service(bus, work, prefetch=100, concurrency=4):
+            if beside == "a long transaction":
+                other.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+            else:
+                await bus.publish("t", *[Message("0", key="stuck") for _ in range(5000)])
+            await bus.publish("t", *numbered(5000, keys=50))
+            await until(lambda: len(seen) == 5000, 60)
+    await until(lambda: not query(f"SELECT pid FROM {OURS}"))
+    read = "SELECT indexrelname, idx_tup_read / 5000 FROM pg_stat_user_indexes"
+    assert [(index, each) for index, each in query(read) if each > 30] == []
