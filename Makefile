@@ -14,7 +14,7 @@ install: $(BIN)/uv
 	@$(BIN)/uv sync --quiet --all-extras --inexact --python $(BIN)/python
 
 demo: install
-	$(BIN)/python examples/orders.py $(URL)
+	$(BIN)/python $(if $(URL),examples/orders.py $(URL),examples/crash.py)
 
 test: install
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)

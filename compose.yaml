@@ -1,9 +1,10 @@
 # What `make brokers` does, for those who prefer Docker. After `docker compose up --wait`:
 #
 #   export HEADRACE_REDIS_URL=redis://127.0.0.1:6379
+#   export HEADRACE_POSTGRES_URL=postgresql://postgres:postgres@127.0.0.1:5432/postgres
 #   export HEADRACE_KAFKA_URL='kafka://127.0.0.1:9092?create_topics=true'
 #
-# Neither asks for a password, so both are published on loopback only.
+# None has a secret password, so all are published on loopback only.
 services:
   redis:
     image: redis:7
@@ -11,6 +12,15 @@ services:
     ports: ["127.0.0.1:6379:6379"]
     healthcheck:
       test: ["CMD", "redis-cli", "ping"]
+      interval: 2s
+
+  postgres:
+    image: postgres:17
+    ports: ["127.0.0.1:5432:5432"]
+    environment:
+      POSTGRES_PASSWORD: postgres
+    healthcheck:
+      test: ["CMD", "pg_isready", "--host", "127.0.0.1"]
       interval: 2s
 
   kafka:

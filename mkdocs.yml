@@ -10,7 +10,8 @@ nav:
   - concepts.md
   - guarantees.md
   - publishing.md
-  - Backends: [redis.md, kafka.md, telegram.md]
+  - outbox.md
+  - Backends: [sqlite.md, postgres.md, sql.md, redis.md, kafka.md, telegram.md]
   - Building: [middlewares.md, plugins.md, wrappers.md, jobs.md, testing.md, migrating.md]
   - Operating: [cli.md, slow-service.md]
   - Inside: [architecture.md, backends.md, benchmarks.md, chaos.md]

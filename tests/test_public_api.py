@@ -24,6 +24,7 @@ MODULES = [
     "headrace.pubsub.kafka",
     "headrace.pubsub.memory",
     "headrace.pubsub.redis",
+    "headrace.pubsub.sql",
     "headrace.pubsub.telegram",
 ]
 

@@ -23,7 +23,7 @@ from headrace.pubsub.sql import _log
 from headrace.pubsub.sql._driver import Row, Sql
 from headrace.pubsub.sql._rows import raw, text_of
 
-_MOST_SCANNED = 2 * _log.BATCH_ROWS  # in one step, unless more are asked for
+_MOST_READS = 8  # in one step, however much is set aside
 
 _LANE = "FROM {pending} p WHERE p.lane = given.value AND p.position > :done ORDER BY p.position"
 _THESE = "AMONG({pending}, group_id = :group)"
@@ -154,7 +154,7 @@ class Group:
     def hand_back(self, leaving: Sequence[Leaving]) -> None:
         """Make the messages wait, with their attempts and errors."""
         by_position = {each.position: each for each in leaving}
-        rows = []
+        rows: list[Row] = []
         # Out and in again, which takes two statements for any number of rows.
         for position, lane, crashes in self._remove(list(by_position), "position, lane, crashes"):
             each = by_position[position]
@@ -217,9 +217,12 @@ class Group:
         me, began_at = self._seat.member, self._seen
         rows: list[Row] = []
         counts: dict[str, int] = {}  # what the member has of each lane; its share if it is closed
-        while claim.wanted and self._seen < self._written and len(rows) < _MOST_SCANNED:
+        for _ in range(_MOST_READS):
+            if not claim.wanted or self._seen == self._written:
+                break
             # The more has been set aside, the further it looks ahead.
-            last = min(self._seen + max(claim.wanted, len(rows)), self._written)
+            ahead = max(claim.wanted, min(4 * len(rows), _log.BATCH_ROWS))
+            last = min(self._seen + ahead, self._written)
             messages = _log.read_range(self._sql, self._topic, self._seen, last, claim.room)
             lanes = self._lanes_of(messages, claim.key_of)
             for lane, holder in self._last_holders({*lanes} - {None, *counts}):

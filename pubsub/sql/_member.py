@@ -194,7 +194,7 @@ class Member:
         if renew:
             self._trusted_until = asked_at + seat.lease * _TRUSTED_SHARE
         if kept is not None and (lost := self._held.keys() - kept):
-            self._log.warning("messages have passed from this member", messages=len(lost))
+            self._log.warning("withdrew messages that are no longer ours", messages=len(lost))
             self._withdraw(lost, cancel=True)
         return result
 

@@ -37,7 +37,7 @@ _AMONG = r"""ctid = ANY(ARRAY(
     FROM unnest(CAST(:positions AS bigint[])) AS wanted
 ))"""
 
-_ADVICE = {
+_ADVICE: dict[type, str] = {
     errors.InsufficientPrivilege: (
         "grant this role the use of the schema and its tables, or have their owner run "
         "create_tables()"

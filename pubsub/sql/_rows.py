@@ -15,6 +15,8 @@ COLUMNS = "size, uuid, key, metadata, payload"
 _LONGEST_NAME = 1000  # bytes; Postgres cannot index much more
 _LARGEST_MESSAGE = 64 * 1024 * 1024
 
+_metadata_decoder = msgspec.json.Decoder(dict[str, str])
+
 
 def raw(text: str) -> bytes:
     """Text as it is stored."""
@@ -72,9 +74,7 @@ def _encoded(metadata: dict[str, str]) -> bytes:
 
 
 def _decoded(stored: bytes) -> dict[str, str]:
-    metadata: dict[str, str]
     try:
-        metadata = msgspec.json.decode(stored)
+        return _metadata_decoder.decode(stored)
     except ValueError:
-        metadata = json.loads(text_of(stored))
-    return metadata
+        return dict(json.loads(text_of(stored)))

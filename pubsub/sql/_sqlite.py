@@ -106,7 +106,7 @@ class _Connection:
     def _connect(self) -> sqlite3.Connection:
         if sqlite3.sqlite_version_info < _OLDEST:
             raise BrokerError(
-                f"this Python has SQLite {sqlite3.sqlite_version}, and headrace needs 3.35 or later",
+                f"this Python has SQLite {sqlite3.sqlite_version}: use one with 3.35 or later",
                 permanent=True,
             )
         # Another thread closes it before a fork.
@@ -196,7 +196,7 @@ def _checked_path(path: object) -> Path:
         raise ArgumentError("SqlitePubSub takes a path: give a URL to headrace.pubsub.from_url")
     if text in ("", ":memory:") or "\0" in text:
         raise ArgumentError(f"SQLite needs the path of a file, not {text!r}; or use memory://")
-    return Path(os.path.realpath(Path(text).expanduser()))
+    return Path(os.path.realpath(text))
 
 
 # A child that inherits an open connection believes that it has its parent's file locks, even on

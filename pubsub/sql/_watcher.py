@@ -89,7 +89,7 @@ class Watcher:
             try:
                 self._database.check_usable()
                 due = await self._database.read(partial(_due, watches=idle)) if idle else []
-            except BrokerError:
+            except Exception:
                 due = idle  # Each must meet the error for itself, to report it.
             for watch in due:
                 watch.wake()

@@ -57,7 +57,8 @@ def call(bus, url, opener, is_plain):
 
         with suppress(RollBack):
             if is_plain:
-                return await anyio.to_thread.run_sync(plainly)
+                await anyio.to_thread.run_sync(plainly)
+                return
             async with opener(url, **options) as transaction:
                 await getattr(bus, method)(transaction, *args)
                 if not commit:

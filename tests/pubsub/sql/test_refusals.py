@@ -165,7 +165,8 @@ async def test_missing_privileges_are_named_and_the_documented_ones_are_enough(
 async def test_a_server_that_reports_a_full_disk_stores_no_part_of_a_batch(bus, query):
     await bus.publish("t", Message("0"))
     query(
-        """CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+        """CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN RAISE disk_full; END';
         CREATE TRIGGER is_full BEFORE INSERT ON {}messages FOR EACH ROW WHEN (new.position = 3)
         EXECUTE FUNCTION refuse()"""
     )

@@ -98,8 +98,11 @@ def django(url, begin=True):
     parts, alias = urlsplit(url), secrets.token_hex(4)
     database = {
         "ENGINE": f"django.db.backends.{parts.scheme.replace('sqlite', 'sqlite3')}",
-        **{"NAME": parts.path[1:], "HOST": parts.hostname, "PORT": parts.port},
-        **{"USER": parts.username, "PASSWORD": parts.password},
+        "NAME": parts.path[1:],
+        "HOST": parts.hostname,
+        "PORT": parts.port,
+        "USER": parts.username,
+        "PASSWORD": parts.password,
     }
     connections.settings[alias] = connections.configure_settings({"default": database})["default"]
     with closing(connections[alias]), transaction.atomic(alias) if begin else nullcontext():
