@@ -102,7 +102,8 @@ class SqlStore(LedgerStore):
         if seen is None or last < seen:
             return last, [None]
         rows = sql(
-            "SELECT id FROM {jobs} WHERE queue = :queue AND change > :seen AND interrupted > :since",
+            """SELECT id FROM {jobs}
+               WHERE queue = :queue AND change > :seen AND interrupted > :since""",
             queue=self._name,
             seen=seen,
             since=seen if interrupts else -1,
@@ -145,7 +146,8 @@ class _Shelf:
                VALUES (:digest, :queue, :id, :change, :interrupted, :place, :at, :state, :result)
                ON CONFLICT (digest) DO UPDATE SET change = excluded.change, place = excluded.place,
                    interrupted = old.interrupted + excluded.interrupted,
-                   check_at = excluded.check_at, state = excluded.state, result = excluded.result""",
+                   check_at = excluded.check_at, state = excluded.state,
+                   result = excluded.result""",
             digest=self._digest(job.id),
             id=_raw(job.id),
             change=self._change,

@@ -55,7 +55,8 @@ class Boxes:
         # A second transaction with the same record waits here for the first one's outcome.
         is_new = await transaction.run(
             f"INSERT INTO {self._driver.prefix}inbox (digest, expires) "
-            f"VALUES (?, {_tables.NOW[self._driver.vendor]} + ?) ON CONFLICT DO NOTHING RETURNING 1",
+            f"VALUES (?, {_tables.NOW[self._driver.vendor]} + ?) "
+            "ON CONFLICT DO NOTHING RETURNING 1",
             sha256(json.dumps(marking(message)).encode()).digest()[:16],
             self._inbox_ttl,
         )

@@ -99,12 +99,14 @@ class Group:
 
     Attributes:
         is_newcomer: Whether the member has only now joined, or joined again after it was evicted.
+        history: If that made the group, how many older messages it begins with.
     """
 
     def __init__(self, sql: Sql, seat: Seat) -> None:
         self._sql = sql
         self._seat = seat
         self.is_newcomer = False
+        self.history = 0
         while not (found := self._look()):
             self.is_newcomer = True
             self._join()
@@ -193,13 +195,14 @@ class Group:
     def _join(self) -> None:
         seat = self._seat
         topic, trimmed, written = _log.lock_topic(self._sql, seat.topic)
-        self._sql(
+        if made := self._sql(
             """INSERT INTO {groups} (topic, name, done, seen) VALUES (:topic, :name, :start, :start)
-               ON CONFLICT DO NOTHING""",
+               ON CONFLICT DO NOTHING RETURNING seen""",
             topic=topic,
             name=seat.group,
             start=trimmed if seat.start == "earliest" else written,
-        )
+        ):
+            self.history = written - made[0][0]
         self._sql(
             """INSERT INTO {members} (group_id, id, expires, suspect) VALUES (
                    (SELECT id FROM {groups} WHERE topic = :topic AND name = :name),

@@ -17,7 +17,8 @@ def backlog(sql: Sql, topic: bytes, group: bytes) -> Backlog | None:
                 + {_OUTBOX_COUNT},
             (SELECT count(*) {_PENDING}), (SELECT count(member) {_PENDING}),
             :now - coalesce(
-                (SELECT published_at FROM {{messages}} WHERE topic = g.topic AND position = done + 1),
+                (SELECT published_at FROM {{messages}}
+                 WHERE topic = g.topic AND position = done + 1),
                 (SELECT published_at {IN_OUTBOX} LIMIT 1)
             ) FROM {_GROUP}""",
         name=topic,

@@ -61,7 +61,8 @@ class Member:
         self._topics.database.check_usable()
         if self._seat.start == "latest":
             await self._topics.catch_up(self._seat.topic)
-        await self._step(lambda _group, _sql: None)
+        if await self._step(lambda group, _: group.history):
+            self._log.info("a new group reads its topic's history")
         try:
             with self._topics.watching(self._watch):
                 async with keep_lease(self._renew, self._seat.lease):

@@ -19,7 +19,7 @@ async def test_it_shows_what_a_group_has_left(headrace, url, bus, topic):
 
     read, unread = command.objects
     assert (read["topic"], read["group"]) == (topic, topic)
-    assert (read["waiting"], read["pending"]) == ((5, 2) if "redis" in url else (7, None))
+    assert (read["waiting"], read["pending"]) == ((7, None) if "kafka" in url else (5, 2))
     assert read["oldest_age"] > 0
     assert read["publish_rate"] == read["ack_rate"] == 0
     assert (unread["topic"], unread["group"], unread["waiting"]) == (f"{topic}-unread", None, None)
