@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -12,6 +12,7 @@ from tests.chaos.load import has_healthy_key
 from tests.chaos.record import (
     STAGES,
     TOPICS,
+    Applied,
     Began,
     Dropped,
     Ended,
@@ -48,6 +49,7 @@ class Verdict:
         gone: The messages that never got through because of that. They do not count as lost.
         duplicated: For each topic, the copies beyond the first.
         repeated: For each stage, the successful calls beyond a message's first.
+        applied_twice: The messages with more than one effect; None if the run had no inbox.
         out_of_order: Each breach of a promised order, in words.
     """
 
@@ -58,6 +60,7 @@ class Verdict:
     gone: int
     duplicated: dict[str, int]
     repeated: dict[str, int]
+    applied_twice: list[int] | None
     out_of_order: list[str]
     recoveries: list[Recovery]
     mishaps: list[str]
@@ -65,7 +68,9 @@ class Verdict:
     @property
     def passed(self) -> bool:
         complete = self.sent == self.setup.messages
-        return complete and not (self.lost or self.out_of_order or self.mishaps)
+        return complete and not (
+            self.lost or self.applied_twice or self.out_of_order or self.mishaps
+        )
 
 
 def check(events: Iterable[Event]) -> Verdict:
@@ -82,6 +87,8 @@ def check(events: Iterable[Event]) -> Verdict:
     ]
     first, last = topics[TOPICS[0]], topics[TOPICS[-1]]
     lost = first.missing(sent).union(*(stage.lost() for stage in stages))
+    if effects := Counter(effect.number for effect in kinds[Applied]):
+        lost |= sent.keys() - effects.keys()
     gone = sent.keys() - last.first.keys() - lost
     return Verdict(
         setup=setup,
@@ -91,6 +98,7 @@ def check(events: Iterable[Event]) -> Verdict:
         gone=len(gone),
         duplicated={name: topic.copies - len(topic.first) for name, topic in topics.items()},
         repeated={stage.name: stage.successes - len(stage.done) for stage in stages},
+        applied_twice=[n for n, count in effects.items() if count > 1] if effects else None,
         out_of_order=[
             *first.descents(),
             *(overlap for stage in stages for overlap in stage.overlaps()),

@@ -64,6 +64,12 @@ class Dropped(Event):
     number: int
 
 
+class Applied(Event):
+    """A row that the last stage wrote beside its `mark_handled`, as a plain client found it."""
+
+    number: int
+
+
 class Fault(Event):
     """`stage` is the victim's, or None if the fault struck the broker or the network."""
 
@@ -79,7 +85,9 @@ class Mishap(Event):
     text: str
 
 
-_decoder = msgspec.json.Decoder(Setup | Sent | Began | Ended | Stored | Dropped | Fault | Mishap)
+_decoder = msgspec.json.Decoder(
+    Setup | Sent | Began | Ended | Stored | Dropped | Applied | Fault | Mishap
+)
 _encoder = msgspec.json.Encoder()
 
 

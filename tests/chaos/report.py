@@ -12,6 +12,7 @@ def report(verdict: Verdict) -> str:
     setup, recoveries = verdict.setup, verdict.recoveries
     under_load = sum(recovery.in_progress > 0 for recovery in recoveries)
     dropped = f"  broker dropped  {_counts(verdict.dropped)}; {verdict.gone:,} never got through"
+    twice = verdict.applied_twice
     lines = [
         f"{setup.backend}, seed {setup.seed}: {'passed' if verdict.passed else 'FAILED'}",
         f"  sent            {verdict.sent:,} of {setup.messages:,}",
@@ -21,6 +22,7 @@ def report(verdict: Verdict) -> str:
         *([dropped] if any(verdict.dropped.values()) else []),
         f"  out of order    {len(verdict.out_of_order):,}",
         *(f"    {breach}" for breach in verdict.out_of_order[:_EXAMPLES]),
+        *([] if twice is None else [f"  applied twice   {len(twice):,}"]),
         f"  duplicated      {_counts(verdict.duplicated)}",
         f"  calls repeated  {_counts(verdict.repeated)}",
         *(f"  mishap          {mishap}" for mishap in verdict.mishaps),

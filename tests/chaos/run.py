@@ -68,6 +68,7 @@ def run(plan: Plan, directory: Path, on_fault: Callable[[Fault], None] = lambda 
                 journal.write(Mishap(str(error)))
         for topic in TOPICS:
             journal.write(*target.read(topic))
+        journal.write(*target.effects())
 
 
 class Storm:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tests.chaos.crew import Crew, Worker
-from tests.chaos.record import Journal, Stored
+from tests.chaos.record import Applied, Journal, Stored
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Target:
         replicas: How many workers each stage has.
         faults: By name, all that can be done to it and to its workers.
         read: Gives all that a topic holds, using none of headrace's code.
+        effects: Likewise the rows that the last stage wrote, if the backend has an inbox.
     """
 
     url: str
@@ -37,3 +38,4 @@ class Target:
     replicas: int
     faults: Faults
     read: Callable[[str], list[Stored]]
+    effects: Callable[[], list[Applied]] = list

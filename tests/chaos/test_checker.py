@@ -8,7 +8,18 @@ import pytest
 
 from tests.chaos import record
 from tests.chaos.checker import check
-from tests.chaos.record import Began, Dropped, Ended, Fault, Journal, Mishap, Sent, Setup, Stored
+from tests.chaos.record import (
+    Applied,
+    Began,
+    Dropped,
+    Ended,
+    Fault,
+    Journal,
+    Mishap,
+    Sent,
+    Setup,
+    Stored,
+)
 
 
 def history(*, orders=(0, 1, 2), calls=(0, 1, 2), invoices=None):
@@ -33,6 +44,15 @@ def handled(stage, numbers, *, start, process="p", succeeded=True):
 
 def test_a_faultless_record_passes():
     assert check(history()).passed
+
+
+@pytest.mark.parametrize(
+    ("effects", "lost", "twice"), [([0, 1, 2], [], []), ([0, 2], [1], []), ([0, 1, 1, 2], [], [1])]
+)
+def test_each_message_must_have_exactly_one_effect(effects, lost, twice):
+    verdict = check([*history(), *map(Applied, effects)])
+    assert (verdict.lost, verdict.applied_twice) == (lost, twice)
+    assert verdict.passed == (not lost and not twice)
 
 
 def test_repeats_are_counted_and_pass():

@@ -13,6 +13,8 @@ from tests.support import or_skip
 PLANS = {
     "redis": (16, []),
     "redis-cluster": (2, ["failover", "lossy failover"]),
+    "sqlite": (6, []),
+    "postgres": (12, []),
     "kafka": (6, ["kill -9", "SIGTERM", "SIGSTOP", "broker crash", "cut", "lost publish reply"]),
 }
 

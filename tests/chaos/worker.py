@@ -8,12 +8,13 @@ from pathlib import Path
 import anyio
 import msgspec
 
-from headrace import Backoff, Message, Router
+from headrace import AlreadyHandled, Backoff, Message, Router
 from headrace.middlewares import InstantAck
 from headrace.plugins import SignalsHandler
 from headrace.pubsub import from_url
+from tests.chaos.effects import Effects
 from tests.chaos.load import LEASE, trouble_with
-from tests.chaos.record import STAGES, Began, Ended, Journal, number_in, payload
+from tests.chaos.record import STAGES, TOPICS, Began, Ended, Journal, number_in, payload
 
 CONCURRENCY = 32
 LONGEST_CALL = 0.02
@@ -40,7 +41,9 @@ async def work(orders: Orders) -> None:
     source, target = STAGES[stage]
     journal = Journal(Path(orders.directory), name)
     chance = random.Random(f"{orders.seed} {name}")
-    router = Router("chaos", from_url(orders.url, **orders.options))
+    router = Router("chaos", bus := from_url(orders.url, **orders.options))
+    has_effects = target == TOPICS[-1] and hasattr(bus, "mark_handled")
+    effects = Effects(orders.url, bus, target) if has_effects else None
     router.add_plugin(SignalsHandler())
     if orders.ack_early:
         router.add_middleware(InstantAck())
@@ -53,7 +56,7 @@ async def work(orders: Orders) -> None:
         concurrency=CONCURRENCY,
         redelivery=BACKOFF,
     )
-    async def relay(message: Message) -> bytes:
+    async def relay(message: Message) -> bytes | None:
         call = (name, stage, message.key, number := number_in(message.payload))
         succeeded, trouble = False, trouble_with(number, stage)
         journal.write(Began(time.time(), *call))
@@ -63,10 +66,15 @@ async def work(orders: Orders) -> None:
             # With early acks no call fails, so that whatever is lost is lost to a fault.
             if (keeps_failing or chance.random() < FAILURE_RATE) and not orders.ack_early:
                 raise RuntimeError("failed on purpose")
+            if effects:
+                await effects.apply(message)
             succeeded = True
+        except AlreadyHandled:
+            succeeded = True
+            raise
         finally:
             journal.write(Ended(time.time(), *call, succeeded))
-        return payload(target, number)
+        return None if effects else payload(target, number)
 
     await router.run()
 

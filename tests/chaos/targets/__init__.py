@@ -2,5 +2,12 @@
 
 from tests.chaos.targets.kafka import kafka
 from tests.chaos.targets.redis import cluster, single
+from tests.chaos.targets.sql import postgres, sqlite
 
-TARGETS = {"redis": single, "redis-cluster": cluster, "kafka": kafka}
+TARGETS = {
+    "redis": single,
+    "redis-cluster": cluster,
+    "kafka": kafka,
+    "sqlite": sqlite,
+    "postgres": postgres,
+}
