@@ -28,6 +28,8 @@ from headrace.pubsub.sql._watcher import Watch
 T = TypeVar("T")
 
 _TRUSTED_SHARE = 0.9  # of a lease; the rest allows for clocks that tick at different rates
+# A transaction costs as much as fifty messages. With other work at hand, let acks gather.
+_SMALL_COMMIT, _COMMIT_PAUSE = 16, 0.02
 
 
 class Member:
@@ -89,6 +91,8 @@ class Member:
 
     async def commit(self, messages: Sequence[Message]) -> None:
         await self.commit_with([(message, ()) for message in messages])
+        if len(messages) < min(len(self._held), _SMALL_COMMIT):
+            await anyio.sleep(_COMMIT_PAUSE)
 
     def can_commit_with(self, publisher: Publisher) -> bool:
         return self._same_database(publisher)

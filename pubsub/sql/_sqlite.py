@@ -19,7 +19,7 @@ from headrace.pubsub.sql._driver import Connection, Row, Sql, Vendor
 _OLDEST = (3, 35)  # the first with RETURNING
 _PREFIX = "headrace_"
 # SQLite's own wait for a lock sleeps ever longer, and so would keep losing to busy writers.
-_BUSY_WAIT = 0.008
+_BUSY_WAIT = 0.05
 _LONGEST_LOG = 2 * 1024 * 1024
 _ROWS_AT_ONCE = 100
 
