@@ -12,7 +12,8 @@ Everything up to the position `done` is acked. Lookups begin there, since Postgr
 rows in its indexes for as long as any older transaction is open.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import takewhile
@@ -56,7 +57,7 @@ class Claim:
     """What a member asks for, and what it gets.
 
     Attributes:
-        held: How many messages it has of each lane already.
+        held: How many messages it has of each lane, with those that it gets.
         new_first: Whether new messages go ahead of lanes whose turn has come.
         taken: Each message that it gets, with its lane.
         has_more: Whether another claim might get something at once.
@@ -65,7 +66,7 @@ class Claim:
     limit: int
     key_of: Callable[[Message], str | None]
     share: int
-    held: Mapping[str, int]
+    held: Counter[str]
     new_first: bool
     taken: list[tuple[Message, str | None]] = field(default_factory=list)
     room: int = _log.BATCH_BYTES
@@ -78,6 +79,8 @@ class Claim:
 
     def add(self, message: Message, lane: str | None) -> None:
         self.taken.append((message, lane))
+        if lane is not None:
+            self.held[lane] += 1
         self.room -= len(message.payload) + len(message.key or "")
         if message.metadata:
             self.room -= sum(map(len, message.metadata.values()))
@@ -219,7 +222,7 @@ class Group:
         """Go on in the log, and set aside what cannot be given out."""
         me, began_at = self._seat.member, self._seen
         rows: list[Row] = []
-        counts: dict[str, int] = {}  # what the member has of each lane; its share if it is closed
+        is_open: dict[str, bool] = {}
         for _ in range(_MOST_READS):
             if not claim.wanted or self._seen == self._written:
                 break
@@ -228,15 +231,14 @@ class Group:
             last = min(self._seen + ahead, self._written)
             messages = _log.read_range(self._sql, self._topic, self._seen, last, claim.room)
             lanes = self._lanes_of(messages, claim.key_of)
-            for lane, holder in self._last_holders({*lanes} - {None, *counts}):
-                is_ours = holder == me
-                counts[lane] = claim.held.get(lane, 0) if is_ours else claim.share if holder else 0
+            for lane, holder in self._last_holders({*lanes} - {None, *is_open}):
+                is_open[lane] = holder in (None, me)
+                if holder is None:  # The member may count some that it is about to find lost.
+                    claim.held[lane] = 0
             for message, lane in zip(messages, lanes, strict=True):
-                if lane is not None and counts[lane] >= claim.share:
+                if lane is not None and not (is_open[lane] and claim.held[lane] < claim.share):
                     rows.append((message.receipt, lane, None))
                 elif len(claim.taken) < claim.limit:
-                    if lane is not None:
-                        counts[lane] += 1
                     rows.append((message.receipt, lane, me))
                     claim.add(message, lane)
                 else:

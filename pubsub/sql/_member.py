@@ -152,7 +152,7 @@ class Member:
     async def _claim(self, limit: int) -> list[Message]:
         self._new_first = not self._new_first
         async with self._turn:
-            claim = Claim(limit, self._key_of, self._share(), self._lanes, self._new_first)
+            claim = Claim(limit, self._key_of, self._share(), self._lanes.copy(), self._new_first)
             await self._run(lambda group, _: group.claim(claim))
             if claim.has_more:
                 self._watch.wake()
