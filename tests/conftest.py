@@ -38,6 +38,7 @@ _MARKED = {
         "examples/test_chat_server.py",
         "examples/test_telegram_",
         "plugins/test_loop_monitor.py",
+        "pubsub/sql/",
         "pubsub/telegram/test_crashes.py",
         "pubsub/telegram/test_faults.py",
         "pubsub/telegram/test_handlers.py",
@@ -81,6 +82,8 @@ def _marks_of(item):
         isinstance(value, str) and value in _BROKER_PARAMETERS for value in parameters
     ):
         marks.add("broker")
+    if any(isinstance(value, str) and value == "sqlite" for value in parameters):
+        marks.add("slow")
     return marks
 
 

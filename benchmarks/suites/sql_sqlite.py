@@ -12,7 +12,7 @@ PACKAGES = ["headrace", "huey", "sqlite"]
 _ENTRANTS = {
     "headrace": (headrace, peers.headrace_queue("headrace_"), 60_000),
     "keys": (headrace, peers.headrace_queue("headrace_", keys=1000), 40_000),
-    "huey": (peers.huey, peers.HUEY, 1500),
+    "huey": (peers.huey, peers.HUEY, 3000),
 }
 
 

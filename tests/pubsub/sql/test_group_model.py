@@ -9,7 +9,7 @@ import pytest
 from headrace.backend import HandBack
 from tests.support.messages import numbered, numbers
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = pytest.mark.anyio
 
 SHARE = 4
 

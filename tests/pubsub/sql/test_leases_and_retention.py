@@ -16,7 +16,7 @@ from tests.support.databases import stored
 from tests.support.messages import numbered, numbers
 from tests.support.waiting import drained, until
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = pytest.mark.anyio
 
 HOLDER = """
 import sys, anyio

@@ -105,7 +105,6 @@ async def test_tables_of_a_later_version_fail_the_start(bus, url, query, service
     assert query("SELECT count(*) FROM {}groups") == [(0,)]
 
 
-@pytest.mark.slow
 async def test_a_lock_that_is_held_too_long_is_named_and_ridden_out(url, service):
     seen = []
     async with from_url(url, timeout=1) as bus:

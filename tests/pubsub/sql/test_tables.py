@@ -41,7 +41,6 @@ def by_hand(url):
     return (DOCS / ("sqlite.sql" if url.startswith("sqlite") else "postgres.sql")).read_text()
 
 
-@pytest.mark.slow
 async def test_ten_processes_that_start_at_once_make_the_tables_once(bus, url, query):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     commands = [[sys.executable, "-c", STARTER, url, str(number)] for number in range(10)]
