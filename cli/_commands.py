@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from headrace.cli._poison import Choice
 from headrace.cli._replica import Settings
 from headrace.cli._supervisor import Supervisor
 from headrace.cli._target import check_reference
+from headrace.cli._times import aware_time, duration
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -117,6 +119,15 @@ def run(reference: str, workers: int | None, reload: bool, log_level: str, as_js
 @click.option(
     "--metadata", metavar="NAME=VALUE", multiple=True, callback=_pairs, help="May be repeated."
 )
+@click.option(
+    "--delay",
+    metavar="DURATION",
+    type=duration,
+    help="Deliver after this long: 90, 90s, 30m, 2h or 7d.",
+)
+@click.option(
+    "--at", metavar="TIME", type=aware_time, help="Deliver then: ISO 8601 with an offset or a Z."
+)
 @_json
 def publish(
     url: str,
@@ -126,6 +137,8 @@ def publish(
     key: str | None,
     key_field: str | None,
     metadata: dict[str, str],
+    delay: float | None,
+    at: datetime | None,
     as_json: bool,
 ) -> None:
     """Publish one message, or JSON Lines.
@@ -137,9 +150,11 @@ def publish(
         raise click.UsageError("Give PAYLOAD or --file, not both")
     if key is not None and key_field is not None:
         raise click.UsageError("Give --key or --key-field, not both")
+    if delay is not None and at is not None:
+        raise click.UsageError("Give --delay or --at, not both")
     if payload is None and file is None and sys.stdin.isatty():
         raise click.UsageError("Give PAYLOAD or --file, or pipe JSON Lines in")
-    envelope = Envelope(key=key, key_field=key_field, metadata=metadata)
+    envelope = Envelope(key=key, key_field=key_field, metadata=metadata, delay=delay, deliver_at=at)
     if payload is not None and payload != "-":
         anyio.run(_publish.publish_one, url, topic, envelope.wrap(os.fsencode(payload)), as_json)
     else:

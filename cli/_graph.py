@@ -24,6 +24,7 @@ class _Wiring:
     topic: str
     publish_to: str | None
     poison_topics: list[str]
+    schedule: str | None = None
 
 
 def graph(reference: str, as_json: bool) -> None:
@@ -33,7 +34,7 @@ def graph(reference: str, as_json: bool) -> None:
     wirings = list(_wirings(router))
     if as_json:
         for wiring in wirings:
-            print_json(asdict(wiring))
+            print_json({k: v for k, v in asdict(wiring).items() if v or k != "schedule"})
     else:
         print("flowchart LR", *_mermaid(wirings), sep="\n    ")
 
@@ -45,17 +46,23 @@ def _wirings(router: Router) -> Iterator[_Wiring]:
         middlewares = (*router_context(router).middlewares, *context.middlewares)
         poison = [queue.topic for queue in middlewares if isinstance(queue, PoisonQueue)]
         poison = [topic for topic in dict.fromkeys(poison) if topic != info.subscribe_topic]
-        yield _Wiring(info.name, info.group, info.subscribe_topic, info.publish_topic, poison)
+        topic, zone = info.subscribe_topic, getattr(context.subscriber, "tz", None)
+        schedule = f"{topic} ({zone})" if info.subscriber_name == "Cron" else None
+        yield _Wiring(info.name, info.group, topic, info.publish_topic, poison, schedule)
 
 
 def _mermaid(wirings: list[_Wiring]) -> Iterator[str]:
-    topics = (t for w in wirings for t in (w.topic, w.publish_to, *w.poison_topics) if t)
+    topics = (
+        t for w in wirings for t in (w.schedule or w.topic, w.publish_to, *w.poison_topics) if t
+    )
     nodes = {topic: f"t{number}" for number, topic in enumerate(dict.fromkeys(topics), 1)}
     for topic, node in nodes.items():
-        yield f"{node}([{_label(topic)}])"
+        is_schedule = any(wiring.schedule == topic for wiring in wirings)
+        yield f"{node}(({_label(topic)}))" if is_schedule else f"{node}([{_label(topic)}])"
     for number, wiring in enumerate(wirings, 1):
         arrow = "-->" if wiring.group else "-->|broadcast|"
-        yield f"{nodes[wiring.topic]} {arrow} h{number}[{_label(wiring.handler)}]"
+        source = nodes[wiring.schedule or wiring.topic]
+        yield f"{source} {arrow} h{number}[{_label(wiring.handler)}]"
         if wiring.publish_to:
             yield f"h{number} --> {nodes[wiring.publish_to]}"
         for topic in wiring.poison_topics:

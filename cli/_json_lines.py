@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import IO
 
 import anyio
@@ -29,11 +30,15 @@ class Envelope:
     key: str | None
     key_field: str | None
     metadata: Mapping[str, str]
+    delay: float | None = None
+    deliver_at: datetime | None = None
 
     def wrap(self, payload: bytes) -> Message:
         """The message. Raises `ArgumentError` if the payload lacks the key's field."""
         key = self.key if self.key_field is None else _key_in(payload, self.key_field)
-        return Message(payload, key=key, metadata=self.metadata)
+        return Message(
+            payload, key=key, metadata=self.metadata, delay=self.delay, deliver_at=self.deliver_at
+        )
 
 
 async def read_lines(source: IO[bytes], envelope: Envelope) -> AsyncIterator[dict[int, Message]]:

@@ -11,16 +11,19 @@ from typing import IO
 import anyio
 
 from headrace import ArgumentError, Message, Publisher, PublishError
-from headrace.cli._broker import connected
+from headrace.backend import DelaysMessages
+from headrace.cli._broker import able_to, connected
 from headrace.cli._console import progress_bar
 from headrace.cli._exit import note
 from headrace.cli._json_lines import Envelope, read_lines
 from headrace.cli._text import counted, report
+from headrace.pubsub import PubSub
 
 
 async def publish_one(url: str, topic: str, message: Message, as_json: bool) -> None:
     """Publish the message, and print its uuid."""
     async with connected(url) as bus:
+        _require_delays(bus, message)
         await bus.publish(topic, message)
     summary = f"Published {message.uuid} to {topic}."
     report(summary, as_json, topic=topic, published=1, uuid=message.uuid)
@@ -34,6 +37,7 @@ async def publish_lines(
     with _opened(path) as source:
         total = await _checked_count(source, envelope) if source.seekable() else None
         async with connected(url) as bus:
+            _require_delays(bus, envelope)
             try:
                 with progress_bar("Publishing", total) as advance:
                     async for lines in read_lines(source, envelope):
@@ -49,6 +53,11 @@ async def publish_lines(
                 raise
     summary = f"Published {counted(published, 'message', 'messages')} to {topic}."
     report(summary, as_json, topic=topic, published=published)
+
+
+def _require_delays(bus: PubSub, sent: Message | Envelope) -> None:
+    if sent.delay is not None or sent.deliver_at is not None:
+        able_to("delay messages", DelaysMessages, bus)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Column, Table
 
 from headrace import HeadraceError
-from headrace.backend import Backlog, ListsTopics, ReportsBacklog
+from headrace.backend import Backlog, DelaysMessages, ListsTopics, ReportsBacklog
 from headrace.cli._broker import able_to, connected, despite_outages
 from headrace.cli._console import output, table_of
 from headrace.cli._text import NOTHING, duration, print_json
@@ -25,6 +25,7 @@ class _Reading:
     """One topic's counters at one moment."""
 
     written: int
+    delayed: int | None
     backlogs: dict[str, Backlog]
     at: float = field(default_factory=time.monotonic)
 
@@ -40,6 +41,7 @@ class _Row:
     oldest_age: float | None = None
     publish_rate: float | None = None
     ack_rate: float | None = None
+    delayed: int | None = None
 
 
 async def stats(url: str, topics: Collection[str], watch: bool, as_json: bool) -> None:
@@ -84,7 +86,8 @@ async def _read(bus: PubSub, topics: Collection[str]) -> dict[str, _Reading]:
     for topic, groups in (await lister.topics()).items():
         if topic in topics or not topics:
             backlogs = {g: backlog for g in groups if (backlog := await bus.backlog(topic, g))}
-            readings[topic] = _Reading(await lister.written(topic), backlogs)
+            delayed = await bus.count_delayed(topic) if isinstance(bus, DelaysMessages) else None
+            readings[topic] = _Reading(await lister.written(topic), delayed, backlogs)
     return readings
 
 
@@ -95,10 +98,11 @@ def _rows(topic: str, then: _Reading | None, now: _Reading, knows_pending: bool)
 
     publish_rate = None if then is None else rate(then)
     if not now.backlogs:
-        yield _Row(topic, publish_rate=publish_rate)
+        yield _Row(topic, publish_rate=publish_rate, delayed=now.delayed)
     for group, backlog in now.backlogs.items():
         pending = backlog.pending if knows_pending else None
         row = _Row(topic, group, backlog.waiting, pending, backlog.oldest_age, publish_rate)
+        row.delayed = now.delayed
         if then is not None and (before := then.backlogs.get(group)):
             growth = backlog.waiting + backlog.pending - before.waiting - before.pending
             row.ack_rate = rate(then, growth)
@@ -109,14 +113,16 @@ def _table(rows: list[_Row]) -> Table:
     def number(value: float | None) -> str:
         return NOTHING if value is None else f"{value:,.0f}"
 
+    any_delayed = any(row.delayed for row in rows)
     names = [Column(title, overflow="fold") for title in ("Topic", "Group")]
-    titles = ("Waiting", "Pending", "Oldest", "In/s", "Acked/s")
+    titles = ("Waiting", "Pending", "Oldest", "In/s", "Acked/s", *["Delayed"] * any_delayed)
     figures = [Column(title, justify="right", no_wrap=True) for title in titles]
     cells = (
         (
             *(row.topic, row.group or NOTHING),
             *(number(row.waiting), number(row.pending), duration(row.oldest_age)),
             *(number(row.publish_rate), number(row.ack_rate)),
+            *[number(row.delayed)] * any_delayed,
         )
         for row in rows
     )

@@ -44,6 +44,9 @@ class Metrics:
             "headrace_queue_set_aside",
             "Messages that wait in the broker for their key's turn or for another attempt.",
         )
+        self.delayed = gauge(
+            "headrace_delayed_messages", "Messages that have yet to join the handler's topic."
+        )
         self.queue_age = gauge(
             "headrace_queue_oldest_age_seconds",
             "The age of the oldest message that the group has yet to ack.",

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import anyio
 import anyio.to_thread
@@ -23,6 +23,7 @@ from headrace import (
     Router,
     current_handler,
 )
+from headrace.backend import DelaysMessages
 from headrace.lowlevel import (
     background,
     check_seconds,
@@ -196,22 +197,27 @@ class _Recorder(Observer):
             await anyio.sleep(interval)
 
     async def _read_backlog(self, handler: Handler) -> None:
-        backlog = None
+        context, backlog, delayed = handler_context(handler), None, None
         try:
             with anyio.fail_after(_BACKLOG_TIMEOUT):
                 backlog = await handler.backlog()
+                if isinstance(subscriber := cast(object, context.subscriber), DelaysMessages):
+                    delayed = await subscriber.count_delayed(context.info.subscribe_topic)
         except Exception as error:
-            log = handler_context(handler).log
-            log.warning("the queue's length is unknown", error=describe(error))
+            backlog = None
+            context.log.warning("the queue's length is unknown", error=describe(error))
         if backlog is None or handler.name not in self._series:
             self._remove_gauges(handler.name)  # No figure is better than a stale one.
         else:
             self._metrics.queue_length.labels(handler.name).set(backlog.waiting + backlog.pending)
             self._metrics.queue_set_aside.labels(handler.name).set(backlog.set_aside)
             self._metrics.queue_age.labels(handler.name).set(backlog.oldest_age or 0.0)
+            if delayed is not None:
+                self._metrics.delayed.labels(handler.name).set(delayed)
 
     def _remove_gauges(self, name: str, *others: Gauge) -> None:
         metrics = self._metrics
-        for gauge in (metrics.queue_length, metrics.queue_set_aside, metrics.queue_age, *others):
+        read = (metrics.queue_length, metrics.queue_set_aside, metrics.queue_age, metrics.delayed)
+        for gauge in (*read, *others):
             with suppress(KeyError):
                 gauge.remove(name)

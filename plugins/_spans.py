@@ -16,7 +16,7 @@ from headrace import (
     PublishError,
     RetryLater,
 )
-from headrace.backend import PublisherWrapper, check_outgoing
+from headrace.backend import DelaysMessages, PublisherWrapper, check_outgoing
 from headrace.lowlevel import delivery_of, describe, handler_context
 
 _BACKEND_ROLE = re.compile(r"\B(PubSub|Subscriber|Publisher|Webhook)$")
@@ -105,7 +105,7 @@ class _TracedPublisher(PublisherWrapper):
         self._backend = type(inspect.unwrap(self)).__name__  # type: ignore[arg-type]
 
     async def publish(self, topic: str, *messages: Message) -> None:
-        check_outgoing(messages)
+        check_outgoing(messages, can_delay=isinstance(self.__wrapped__, DelaysMessages))
         spans = [self._spans.begin_send(message, topic, self._backend) for message in messages]
         try:
             await super().publish(topic, *messages)

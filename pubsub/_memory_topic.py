@@ -1,23 +1,62 @@
 """The memory backend's topics, their groups, and who in a group has which key."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
-from time import monotonic
 
 import anyio
 import anyio.lowlevel
 
 from headrace import HeadraceError, Message
 from headrace.backend import HandBack
-from headrace.lowlevel import Notifier, fork_safe_lock
+from headrace.lowlevel import Log, Notifier, fork_safe_lock
+from headrace.pubsub._delays import due_time, with_delay_keys
 
 lock = fork_safe_lock()  # over every topic's log and groups, and never held over an await
 
 Lane = str | int
 """Messages that go in order: a key, or the offset of one that goes alone."""
+
+_LONGEST_SLEEP = 60.0  # The system's clock may be set meanwhile.
+
+
+class Clock:
+    """Epoch seconds, plus what a test has skipped."""
+
+    def __init__(self) -> None:
+        self.skipped = 0.0
+
+    def now(self) -> float:
+        return time.time() + self.skipped
+
+
+class Delayed:
+    """The messages that have yet to join a topic."""
+
+    def __init__(self) -> None:
+        self.by_uuid: dict[str, tuple[float, int, Message]] = {}
+        self._heap: list[tuple[float, int, Message]] = []  # also has those that were cancelled
+        self._turns = count()
+
+    def add(self, message: Message, now: float) -> None:
+        item = (due_time(message, now), next(self._turns), with_delay_keys(message, now))
+        self.by_uuid[message.uuid] = item
+        heappush(self._heap, item)
+        if len(self._heap) > 2 * len(self.by_uuid):
+            heapify(heap := list(self.by_uuid.values()))
+            self._heap = heap
+
+    def next_due(self) -> float:
+        while self._heap and self.by_uuid.get(self._heap[0][2].uuid) is not self._heap[0]:
+            heappop(self._heap)
+        return self._heap[0][0] if self._heap else math.inf
+
+    def pop(self) -> Message:
+        """The first one. Call `next_due` before."""
+        return self.by_uuid.pop(heappop(self._heap)[2].uuid)[2]
 
 
 class Group:
@@ -41,8 +80,12 @@ class Group:
         self.due: list[tuple[float, int, Lane]] = []
         self.handed_back: dict[int, tuple[float, int, Exception | None]] = {}
         self.failures: dict[int, tuple[Exception, int, bool]] = {}
+        self.members = 0
         self.ended = False
         self._turns = count()
+
+    def next_due(self) -> float:
+        return self.due[0][0] if self.due else math.inf
 
     def set_aside(self, offset: int, lane: Lane, due: float) -> None:
         if lane not in self.waiting and lane not in self.owners:
@@ -61,15 +104,44 @@ class Group:
 class Topic:
     """A log, and the groups that read it. A private reader is a group under a unique name."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, capacity: int, clock: Clock, log: Log) -> None:
+        self.clock = clock
+        self.delayed = Delayed()
+        self.last_number = -1  # given to `publish_next`
         self.entries: dict[int, tuple[Message, float]] = {}
         self.first = self.end = self.read_up_to = 0
         self.groups: dict[object, Group] = {}
         self.changed = Notifier()
+        self._name = name
+        self._capacity = capacity
+        self._log = log
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.entries) >= self._capacity and any(self.holding_back())
 
     def append(self, message: Message, now: float) -> None:
+        """Add a copy. Unless the topic `is_full`, that evicts no message that a group needs."""
+        if len(self.entries) >= self._capacity:
+            del self.entries[self.first]
+            self.first += 1
+            if self.first > self.read_up_to:
+                self._log.warning("a full topic dropped a message nobody read", topic=self._name)
         self.entries[self.end] = (message.copy(), now)
         self.end += 1
+
+    def next_due(self) -> float:
+        """When a delayed message can next join."""
+        return self.delayed.next_due() if self.delayed.by_uuid and not self.is_full else math.inf
+
+    def add_due(self) -> None:
+        """Let the delayed messages that are due join. Whoever looks at the topic calls this."""
+        with lock:
+            end, now = self.end, self.clock.now()
+            while self.next_due() <= now:
+                self.append(self.delayed.pop(), now)
+        if self.end != end:
+            self.changed.notify()
 
     def read(self, offset: int) -> Message:
         stored, published_at = self.entries[offset]
@@ -88,12 +160,6 @@ class Topic:
         for name, group in list(self.groups.items()):
             if group.next <= self.first or self.first in group.unacked:
                 yield f"group {name!r}" if isinstance(name, str) else "a private reader"
-
-    def evict_oldest(self) -> bool:
-        """Drop the oldest message, and say whether anybody had read it."""
-        del self.entries[self.first]
-        self.first += 1
-        return self.first <= self.read_up_to
 
     def drop(self, name: object) -> None:
         with lock:
@@ -119,6 +185,9 @@ class Member:
         self._key_of: Callable[[Message], str | None] = lambda _: None
         self._share: Callable[[], float] = lambda: math.inf
         self._new_first = False
+        self._now = topic.clock.now
+        with lock:
+            group.members += 1
 
     def order_by(self, key_of: Callable[[Message], str | None], share: Callable[[], int]) -> None:
         self._key_of, self._share = key_of, share
@@ -126,38 +195,39 @@ class Member:
     async def fetch(self, limit: int) -> Sequence[Message]:
         await anyio.lowlevel.checkpoint_if_cancelled()
         while True:
-            # Wait for a message, or for another time at which a lane is due, or for that time.
-            due = self._next_due()
-            with anyio.move_on_after(max(due - monotonic(), 0)):
+            # Wait for a message, or for another time at which one is due, or for that time.
+            due = self._next_change()
+            with anyio.move_on_after(min(max(due - time.time(), 0), _LONGEST_SLEEP)):
                 found = await self._topic.changed.until(
-                    lambda due=due: self._take(limit) or self._next_due() != due  # type: ignore[misc]
+                    lambda due=due: self._take(limit) or self._next_change() != due  # type: ignore[misc]
                 )
                 if isinstance(found, list):
                     return found
 
     async def commit(self, messages: Sequence[Message]) -> None:
-        group = self._group
+        group, now = self._group, self._now()
         with lock:
             for message in messages:
                 if self._held.get(offset := message.receipt):
-                    self._let_go(offset, monotonic())
+                    self._let_go(offset, now)
                     group.unacked.remove(offset)
                     group.failures.pop(offset, None)
                     group.handed_back.pop(offset, None)
         self._progress.notify()
-        if group.due:
+        if group.due or self._topic.delayed.by_uuid:
             self._topic.changed.notify()
 
     async def hand_back(self, keys: Sequence[HandBack]) -> None:
         with lock:
             for each in keys:
-                first = each.message.receipt
-                self._group.handed_back[first] = (each.due, each.attempt, each.last_error)
+                first, due = each.message.receipt, self._now() + each.due - time.monotonic()
+                self._group.handed_back[first] = (due, each.attempt, each.last_error)
                 later = [o for o in self._lanes.get(each.key or "", ()) if o > first]
                 for offset in (first, *later):
-                    self._group.set_aside(offset, each.key or offset, each.due)
-                    self._let_go(offset, each.due).withdraw()
+                    self._group.set_aside(offset, each.key or offset, due)
+                    self._let_go(offset, due).withdraw()
         self._topic.changed.notify()
+        self._progress.notify()
 
     def failed(
         self, message: Message, error: Exception | None, *, attempt: int, hopeless: bool
@@ -169,22 +239,25 @@ class Member:
     def release(self) -> None:
         """Give all that is held to the other members, ahead of anything else."""
         with lock:
+            self._group.members -= 1
             for offset, (_, lane) in sorted(self._held.items()):
                 self._group.set_aside(offset, offset if lane is None else lane, 0)
                 self._let_go(offset, 0)
                 self._group.failures.pop(offset, None)
         self._topic.changed.notify()
 
-    def _next_due(self) -> float:
+    def _next_change(self) -> float:
+        """When a lane or a delayed message is next due, by the system's clock."""
         with lock:
-            return self._group.due[0][0] if self._group.due else math.inf
+            return min(self._group.next_due(), self._topic.next_due()) - self._topic.clock.skipped
 
     def _take(self, limit: int) -> list[Message]:
         """Lanes that are due and new messages take turns to go first."""
+        self._topic.add_due()
         with lock:
             if self._group.ended:
                 raise anyio.EndOfStream
-            self._new_first = not self._new_first and self._next_due() > 0
+            self._new_first = not self._new_first and self._group.next_due() > 0
             taken = self._take_new(limit) if self._new_first else []
             taken += self._take_due(limit - len(taken))
             return taken + self._take_new(limit - len(taken))
@@ -208,10 +281,10 @@ class Member:
         return taken
 
     def _take_due(self, limit: int) -> list[Message]:
-        group, now = self._group, monotonic()
+        group, now = self._group, self._now()
         taken: list[Message] = []
         run = min(limit // max(len(group.due), 1) or 1, self._share())
-        while len(taken) < limit and self._next_due() <= now:
+        while len(taken) < limit and self._group.next_due() <= now:
             offsets = group.waiting[lane := heappop(group.due)[2]]
             if (stored := group.handed_back.get(offsets[0])) and stored[0] > now:
                 group.schedule(lane, stored[0])

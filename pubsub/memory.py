@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import time
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from datetime import timedelta
 from typing import Any, Self
 
 import anyio
@@ -12,10 +13,13 @@ import anyio.lowlevel
 
 from headrace import BrokerError, Message, PublishError, Subscription
 from headrace.backend import Backlog, Start, check_outgoing, check_subscription
-from headrace.lowlevel import Log, Notifier, check_count, check_name, check_seconds
-from headrace.pubsub._memory_topic import Group, Member, Topic, lock
+from headrace.lowlevel import Log, Notifier, check_count, check_duration, check_name, check_seconds
+from headrace.pubsub._delays import is_delayed
+from headrace.pubsub._memory_topic import Clock, Group, Member, Topic, lock
 
 __all__ = ["MemoryPubSub"]
+
+_PATIENCE = 2.0  # of `advance`, with a call that does not end
 
 
 class MemoryPubSub:
@@ -32,13 +36,14 @@ class MemoryPubSub:
         self._publish_timeout = check_seconds("publish_timeout", publish_timeout)
         self._topics: dict[str, Topic] = {}
         self._progress = Notifier()
+        self._clock = Clock()
         self._log = Log()
         self._closed = False
 
     async def publish(self, topic: str, *messages: Message) -> None:
         """Append copies of the messages to the topic."""
         log = self._topic(topic)
-        check_outgoing(messages)
+        check_outgoing(messages, can_delay=True)
         await anyio.lowlevel.checkpoint()
         stored = 0
 
@@ -78,7 +83,7 @@ class MemoryPubSub:
                 waiting=log.end - cursor.next + set_aside,
                 pending=len(cursor.unacked) - set_aside,
                 set_aside=set_aside,
-                oldest_age=None if oldest is None else max(time.time() - oldest[1], 0.0),
+                oldest_age=None if oldest is None else max(self._clock.now() - oldest[1], 0.0),
             )
 
     async def delete_group(self, topic: str, group: str) -> None:
@@ -86,11 +91,49 @@ class MemoryPubSub:
         self._topic(topic).drop(group)
         self._progress.notify()
 
+    async def cancel_delayed(self, topic: str, uuid: str) -> bool:
+        """Drop a message that is still delayed. True means that it will never be delivered."""
+        log = self._topic(topic)
+        with lock:
+            return log.delayed.by_uuid.pop(check_name("uuid", uuid), None) is not None
+
+    async def count_delayed(self, topic: str) -> int:
+        """How many messages have yet to join the topic."""
+        return len(self._topic(topic).delayed.by_uuid)
+
+    async def publish_next(self, topic: str, number: int, message: Message) -> None:
+        """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
+        log = self._topic(topic)
+        with lock:
+            if number > log.last_number:
+                self._store(topic, [message], 0)
+                log.last_number = number
+
+    async def advance(self, seconds: float | timedelta) -> None:
+        """Move this bus's clock forward, for tests. Follow it with `join`.
+
+        It stops at each time at which a delayed message, a tick or a retry is due, and lets the
+        running handlers work. If they finish nothing for two seconds, it goes on without them.
+        """
+        clock = self._clock
+        skipped = clock.skipped + check_duration("seconds", seconds, allow_zero=True)
+        while clock.skipped < skipped:
+            await self._let_handlers_work()
+            with lock:
+                now, attended = clock.now(), self._attended()
+                times = [
+                    due for log, group in attended for due in (log.next_due(), group.next_due())
+                ]
+                step = min([due - now for due in times if due > now], default=math.inf)
+                clock.skipped = min(clock.skipped + step + 1e-6, skipped)
+            for log, _ in self._attended():
+                log.changed.notify()
+
     async def join(self, *, max_failures: int = 5) -> None:
         """Wait until every group has acked everything, knock-on messages included.
 
-        So as not to hang, it raises a handler's error once one message has failed `max_failures`
-        times or was rejected.
+        It skips messages that are still delayed, and future ticks. So as not to hang, it raises a
+        handler's error once one message has failed `max_failures` times or was rejected.
         """
         check_count("max_failures", max_failures)
         await anyio.lowlevel.checkpoint()
@@ -136,29 +179,55 @@ class MemoryPubSub:
 
     def _topic(self, name: str) -> Topic:
         if (log := self._topics.get(name)) is None:
-            log = self._topics.setdefault(check_name("topic", name), Topic())
+            new = Topic(check_name("topic", name), self._capacity, self._clock, self._log)
+            log = self._topics.setdefault(name, new)
+        log.add_due()
         return log
 
     def _store(self, topic: str, messages: Sequence[Message], stored: int) -> int:
-        """Append as many more as fit, and return how many are stored in all."""
+        """Store as many more as fit, and return how many are stored in all."""
         if self._closed:
             raise PublishError("this MemoryPubSub is closed", unsent=messages[stored:])
-        log, now = self._topics[topic], time.time()
+        log, now = self._topics[topic], self._clock.now()
         while stored < len(messages):
-            if len(log.entries) >= self._capacity:
-                if any(log.holding_back()):
-                    break
-                if not log.evict_oldest():
-                    self._log.warning("a full topic dropped a message nobody read", topic=topic)
-            log.append(messages[stored], now)
+            if is_delayed(message := messages[stored]):
+                log.delayed.add(message, now)
+            elif log.is_full:
+                break
+            else:
+                log.append(message, now)
             stored += 1
         log.changed.notify()
         return stored
 
+    def _groups(self) -> list[tuple[Topic, Group]]:
+        return [(log, g) for log in list(self._topics.values()) for g in list(log.groups.values())]
+
+    def _attended(self) -> list[tuple[Topic, Group]]:
+        """The groups that have members. As in a broker, it is for them that due messages join."""
+        attended = [(log, group) for log, group in self._groups() if group.members]
+        for log, _ in attended:
+            log.add_due()
+        return attended
+
+    async def _let_handlers_work(self) -> None:
+        def has_work(log: Topic, group: Group) -> bool:
+            is_held = len(group.unacked) > sum(map(len, group.waiting.values()))
+            return is_held or group.next < log.end or group.next_due() <= self._clock.now()
+
+        def is_quiet() -> bool:
+            scope.deadline = anyio.current_time() + _PATIENCE
+            with lock:
+                return not any(has_work(log, group) for log, group in self._attended())
+
+        await anyio.lowlevel.checkpoint()
+        with anyio.CancelScope() as scope:
+            await self._progress.until(is_quiet)
+
     def _is_idle(self, max_failures: int) -> bool:
         with lock:
-            cursors = [(log, c) for log in list(self._topics.values()) for c in log.groups.values()]
-            busy = [cursor for log, cursor in cursors if cursor.unacked or cursor.next < log.end]
+            self._attended()
+            busy = [group for log, group in self._groups() if group.unacked or group.next < log.end]
             for error, attempts, hopeless in [f for c in busy for f in list(c.failures.values())]:
                 if hopeless or attempts >= max_failures:
                     raise error

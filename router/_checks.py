@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from datetime import timedelta
 
 from headrace._errors import ArgumentError, ArgumentTypeError
 
@@ -32,6 +33,12 @@ def check_seconds(argument: str, value: object, *, allow_zero: bool = False) -> 
         bound = "0 or more" if allow_zero else "more than 0"
         raise ArgumentError(f"{argument} must be a finite number of seconds, {bound}, not {value}")
     return float(value)
+
+
+def check_duration(argument: str, value: object, *, allow_zero: bool = False) -> float:
+    """As `check_seconds`, but a `timedelta` will do too. Use the seconds that it returns."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    return check_seconds(argument, seconds, allow_zero=allow_zero)
 
 
 def check_callable(argument: str, value: object, *parameters: str) -> None:

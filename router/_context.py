@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import EllipsisType
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from headrace._backoff import DEFAULT_REDELIVERY, Backoff
 from headrace._checks import check_backend, check_callable, check_count, check_subscription
@@ -17,7 +17,7 @@ from headrace._message import Message
 from headrace._observer import HandlerInfo, Observer
 from headrace._tasks import Deadline
 from headrace._uuids import derived_uuid
-from headrace.backend import Publisher, Start, Subscriber, Subscription
+from headrace.backend import ChecksTopicNames, Publisher, Start, Subscriber, Subscription
 
 HandlerFunc = Callable[[Message], Awaitable[Sequence[Message]]]
 Middleware = Callable[[HandlerFunc], HandlerFunc]
@@ -106,6 +106,8 @@ class Context:
         """Require options that can work."""
         check_backend("subscriber", self.subscriber, "subscribe")
         check_subscription(self.topic, self.group, self.start)
+        if isinstance(subscriber := cast(object, self.subscriber), ChecksTopicNames):
+            subscriber.check_topic_name(self.topic)
         check_count("concurrency", self.concurrency)
         if self.order_by is not None:
             check_callable("order_by, unless None,", self.order_by)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any, Protocol, TypeVar, overload
 
 from headrace import _json
-from headrace._checks import check_callable, check_name, check_seconds
+from headrace._checks import check_callable, check_duration, check_name, check_seconds
 from headrace._errors import ArgumentError, ArgumentTypeError
 from headrace._loops import fork_safe_lock
 from headrace._uuids import random_uuid
@@ -15,6 +16,8 @@ T = TypeVar("T")
 
 REQUEUED_FOR = "_headrace_requeued_for"
 """In metadata: the one group that is to handle the message. Every other acks it unseen."""
+
+_LONGEST_DELAY = timedelta(days=36_500)
 
 _verdict_lock = fork_safe_lock()
 _allocate = object.__new__
@@ -52,6 +55,8 @@ class Message:
         metadata: Headers, as text.
         key: Messages that share a key are handled one at a time, in order.
         to: Sends a returned message to another topic than `publish_to`. It is not stored.
+        delay: Seconds from its publish until it joins its topic. A delivered message has none.
+        deliver_at: In place of `delay`, when it joins its topic, by the broker's clock.
         attempt: 1 plus the failures so far. A restart forgets those that were not stored.
         last_error: Why the previous attempt failed, a failed publish included.
         deliveries: The broker's count, if it keeps one. A crash raises it; a clean stop does not.
@@ -64,6 +69,8 @@ class Message:
         "metadata",
         "key",
         "to",
+        "delay",
+        "deliver_at",
         "attempt",
         "last_error",
         "deliveries",
@@ -71,7 +78,7 @@ class Message:
         "receipt",
         "_uuid",
         "_acked",
-        "_delay",
+        "_retry_in",
         "_callbacks",
         "_delivery",
         "_withdrawn",
@@ -86,11 +93,15 @@ class Message:
         metadata: Mapping[str, str] | None = None,
         key: str | None = None,
         to: str | None = None,
+        delay: float | timedelta | None = None,
+        deliver_at: datetime | None = None,
     ) -> None:
         self.payload: bytes = payload if type(payload) is bytes else as_bytes(payload)
         self.metadata: dict[str, str] = {} if metadata is None else dict(_checked(metadata))
         self.key: str | None = None if key is None else _checked_key(key)
         self.to: str | None = None if to is None else check_name("to", to)
+        self.delay: float | None = None if delay is None else _checked_delay(delay, deliver_at)
+        self.deliver_at: datetime | None = None if deliver_at is None else _checked_time(deliver_at)
         self.attempt: int = 1
         self.last_error: Exception | None = None
         self.deliveries: int | None = None
@@ -98,7 +109,7 @@ class Message:
         self.receipt: Any = None
         self._uuid = None if uuid is None else check_name("uuid", uuid)
         self._acked: bool | None = None
-        self._delay: float | None = None
+        self._retry_in: float | None = None
         self._callbacks: list[Callable[[bool], Awaitable[object] | None]] | None = None
         self._delivery: _Holder | None = None
         self._withdrawn = False
@@ -113,9 +124,19 @@ class Message:
         metadata: Mapping[str, str] | None = None,
         key: str | None = None,
         to: str | None = None,
+        delay: float | timedelta | None = None,
+        deliver_at: datetime | None = None,
     ) -> Message:
         """A message whose payload is `value` as JSON."""
-        return cls(_json.encode(value), uuid=uuid, metadata=metadata, key=key, to=to)
+        return cls(
+            _json.encode(value),
+            uuid=uuid,
+            metadata=metadata,
+            key=key,
+            to=to,
+            delay=delay,
+            deliver_at=deliver_at,
+        )
 
     @staticmethod
     def received(
@@ -139,8 +160,8 @@ class Message:
         message.published_at = published_at
         message.receipt = receipt
         message._uuid = uuid
-        message.to = message.last_error = message._acked = message._delay = None
-        message._callbacks = message._delivery = None
+        message.to = message.last_error = message._acked = message._retry_in = None
+        message._callbacks = message._delivery = message.delay = message.deliver_at = None
         message._withdrawn = False
         message._marks = 0
         return message
@@ -178,7 +199,7 @@ class Message:
         return _json.decoder_for(type)(self.payload)
 
     def copy(self) -> Message:
-        """An unsettled message with the same uuid, payload, key and `to`, and its own metadata."""
+        """An unsettled twin: the same uuid, payload, key, `to` and delay, and its own metadata."""
         return self._copy_as(self.uuid)
 
     def ack(self) -> bool:
@@ -216,7 +237,7 @@ class Message:
 
     def _copy_as(self, uuid: str) -> Message:
         twin = self.received(self.payload, uuid=uuid, metadata=dict(self.metadata), key=self.key)
-        twin.to = self.to
+        twin.to, twin.delay, twin.deliver_at = self.to, self.delay, self.deliver_at
         return twin
 
     def _for_attempt(self) -> Message:
@@ -231,7 +252,8 @@ class Message:
         twin.receipt = self.receipt
         twin._uuid = self._uuid or self.uuid
         twin._delivery = self._delivery
-        twin.to = twin.last_error = twin._acked = twin._delay = twin._callbacks = None
+        twin.to = twin.last_error = twin._acked = twin._retry_in = twin._callbacks = None
+        twin.delay = twin.deliver_at = None
         twin._withdrawn = False
         twin._marks = 0
         return twin
@@ -247,7 +269,7 @@ class Message:
         with _verdict_lock:
             if self._acked is not None:
                 return self._acked is acked
-            self._delay = delay
+            self._retry_in = delay
             self._acked = acked
         if self._delivery is not None:
             self._delivery.decided(self)
@@ -267,8 +289,12 @@ def size_of(message: Message) -> int:
     return size
 
 
-def check_outgoing(messages: Sequence[object]) -> None:
-    """Require messages that are fit to store: their fields may have been assigned anything."""
+def check_outgoing(messages: Sequence[object], *, can_delay: bool = False) -> bool:
+    """Require messages that are fit to store: their fields may have been assigned anything.
+
+    Returns whether any has a `delay` or a `deliver_at`, which is refused unless `can_delay`.
+    """
+    any_delayed = False
     for message in messages:
         if not isinstance(message, Message):
             raise ArgumentTypeError(
@@ -281,6 +307,16 @@ def check_outgoing(messages: Sequence[object]) -> None:
             _checked(message.metadata)
         if message.key is not None:
             _checked_key(message.key)
+        if message.delay is not None:
+            message.delay, any_delayed = _checked_delay(message.delay, message.deliver_at), True
+        elif message.deliver_at is not None:
+            message.deliver_at, any_delayed = _checked_time(message.deliver_at), True
+    if any_delayed and not can_delay:
+        raise ArgumentError(
+            "this publisher cannot delay a message: publish it to Redis, SQLite or Postgres, and "
+            "have a handler copy that topic here"
+        )
+    return any_delayed
 
 
 def as_bytes(payload: object) -> bytes:
@@ -314,3 +350,23 @@ def _checked_key(key: object) -> str:
     if not isinstance(key, str):
         raise ArgumentTypeError(f"key must be a str, not {type(key).__name__}: use str(key)")
     return key
+
+
+def _checked_delay(delay: object, deliver_at: object) -> float:
+    if deliver_at is not None:
+        raise ArgumentError("a message takes delay or deliver_at, not both")
+    if (
+        seconds := check_duration("delay", delay, allow_zero=True)
+    ) > _LONGEST_DELAY.total_seconds():
+        raise ArgumentError(f"delay must be at most 100 years, not {seconds:g} seconds")
+    return seconds
+
+
+def _checked_time(deliver_at: object) -> datetime:
+    if not isinstance(deliver_at, datetime):
+        raise ArgumentTypeError(f"deliver_at must be a datetime, not {type(deliver_at).__name__}")
+    if deliver_at.utcoffset() is None:
+        raise ArgumentError("deliver_at needs a time zone, as datetime.now(UTC) has")
+    if deliver_at > datetime.now(UTC) + _LONGEST_DELAY:
+        raise ArgumentError(f"deliver_at must be within 100 years, not in {deliver_at.year}")
+    return deliver_at

@@ -9,7 +9,14 @@ from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
 from headrace._calling.function import Function
-from headrace._checks import check_backend, check_callable, check_count, check_name, check_seconds
+from headrace._checks import (
+    check_backend,
+    check_callable,
+    check_count,
+    check_duration,
+    check_name,
+    check_seconds,
+)
 from headrace._context import Middleware, OrderBy, current_context
 from headrace._engine.held import Held
 from headrace._errors import describe, needs_extra
@@ -35,6 +42,7 @@ __all__ = [
     "check_backend",
     "check_callable",
     "check_count",
+    "check_duration",
     "check_name",
     "check_seconds",
     "delivery_of",

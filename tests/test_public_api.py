@@ -21,6 +21,7 @@ MODULES = [
     "headrace.plugins",
     "headrace.pubsub",
     "headrace.pubsub.conformance",
+    "headrace.pubsub.cron",
     "headrace.pubsub.kafka",
     "headrace.pubsub.memory",
     "headrace.pubsub.redis",

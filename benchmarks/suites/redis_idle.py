@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from benchmarks.redis_contenders import ignore
@@ -17,13 +17,13 @@ _SETTLING = 0.5
 _WATCHED = 10.0  # a third of the default lease, so that the slowest chore comes round
 
 
-async def share_of_a_core(url: str) -> float:
+async def share_of_a_core(url: str, topics: Sequence[str]) -> float:
     from headrace import Router
     from headrace.pubsub import from_url
 
     router = Router("bench", from_url(url))
-    for number in range(_HANDLERS):
-        router.add_handler(f"work-{number}", ignore, topic=f"input-{number}")
+    for topic in topics:
+        router.add_handler(topic, ignore, topic=topic)
     async with router:
         await asyncio.sleep(_SETTLING)
         before = time.process_time()
@@ -38,4 +38,5 @@ def run(rounds: int) -> Iterator[Comparison]:
 
 def _trial() -> float:
     with RedisServer() as server:
-        return reported(partial(share_of_a_core, server.url))
+        topics = [f"input-{number}" for number in range(_HANDLERS)]
+        return reported(partial(share_of_a_core, server.url, topics))

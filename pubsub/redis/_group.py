@@ -5,16 +5,15 @@ import os
 import secrets
 import socket
 from functools import lru_cache
-from itertools import chain, count
 from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
 import msgpack
-from redis.crc import key_slot
 
 from headrace import BrokerError
 from headrace.pubsub.redis._group_scripts import STATE
+from headrace.pubsub.redis._names import prefix_for
 from headrace.pubsub.redis._server import RefusedError, Server
 
 _LONGEST_DELAY = 300.0  # TCP gives up on a closed connection's data well within this.
@@ -33,7 +32,7 @@ class Group:
         self.topic = topic
         self.name = name
         self.consumer = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
-        prefix = f"headrace:keys:v1:{{{_tag_for(topic)}}}:{quote(topic)}:{quote(name)}"
+        prefix = f"{prefix_for('keys:v1', topic)}:{quote(name)}"
         self.state = {role: f"{prefix}:{role}" for role in STATE}
         self._unanswered = 0
         self._fenced_until = 0.0
@@ -63,11 +62,3 @@ def _hash(key: str) -> bytes:
 
 
 _cached_hash = lru_cache(maxsize=4096)(_hash)
-
-
-@lru_cache(maxsize=1024)
-def _tag_for(topic: str) -> str:
-    """A hash tag for the stream's cluster slot: its own, its name, or a number that fits."""
-    slot = key_slot(topic.encode())
-    tags = chain([topic.partition("{")[2].partition("}")[0], topic], map(str, count()))
-    return next(t for t in tags if t and "}" not in t and key_slot(f"{{{t}}}".encode()) == slot)

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterable
 
 from headrace import Message
 from headrace.pubsub.redis import _scripts, _wire
+from headrace.pubsub.redis._names import OUR_OWN
 from headrace.pubsub.redis._server import Server
 
 
@@ -16,7 +17,7 @@ async def all_groups(server: Server) -> dict[str, list[str]]:
         while cursor != b"0":
             command = ("SCAN", cursor or 0, "COUNT", 1000, "TYPE", "stream")
             cursor, page = await server.call(*command, at=node)
-            keys.update(key for key in page if not key.startswith(b"headrace:keys:"))
+            keys.update(key for key in page if not key.startswith(OUR_OWN))
     return {
         topic: _as_names(await server.run(_scripts.GROUP_NAMES, [topic]))
         for topic in _as_names(keys)

@@ -18,10 +18,12 @@ import msgpack
 from headrace import BrokerError, Message
 from headrace.backend import Publisher, Start, keep_lease, release
 from headrace.lowlevel import Log
+from headrace.pubsub._delays import is_delayed
+from headrace.pubsub.redis import _delay_scripts, _wire
 from headrace.pubsub.redis import _group_scripts as scripts
-from headrace.pubsub.redis import _scripts, _wire
 from headrace.pubsub.redis._group import Group, lane_of
 from headrace.pubsub.redis._lease import Lease
+from headrace.pubsub.redis._names import delay_keys
 from headrace.pubsub.redis._node import Command
 from headrace.pubsub.redis._readers import AIMED_BYTES, LONGEST_BLOCK, PAGE, Reader, size_of
 from headrace.pubsub.redis._retention import Retention
@@ -37,7 +39,7 @@ class GroupMember(Reader):
     def __init__(
         self, group: Group, retention: Retention, writer: Writer, lease: float, log: Log
     ) -> None:
-        super().__init__(group.server, group.topic, retention)
+        super().__init__(group.server, group.topic, retention, log)
         self._group = group
         self._lease = Lease(group, lease, log)
         self._writer = writer
@@ -64,7 +66,10 @@ class GroupMember(Reader):
         if self._group.state:
             self.hand_back = self._lease.hand_back
         try:
-            async with keep_lease(self._lease.renew, self._lease.seconds):
+            async with (
+                keep_lease(self._lease.renew, self._lease.seconds),
+                self._mover.running(warns=bool(self._group.state)),
+            ):
                 yield self
         finally:
             if (error := await release(self._lease.release_all)) and not _is_group_gone(error):
@@ -84,18 +89,20 @@ class GroupMember(Reader):
 
     async def commit_with(self, batch: Sequence[tuple[Message, Sequence[Message]]]) -> None:
         """Add each input's outputs and ack it in one script, unless it is no longer pending."""
-        topics: dict[str, int] = {}
-        inputs = []
-        for message, outputs in batch:
-            entries = []
-            for output in outputs:
-                number = topics.setdefault(topic := output.to or "", len(topics) + 2)
-                entries.append((number, *self._writer.encode(topic, [output])[0]))
-            inputs.append((message.receipt, entries))
-        packed = msgpack.packb(inputs, use_bin_type=False)
-        await self._server.run(
-            _scripts.COMMIT_WITH, [self._topic, *topics], self._group.name, packed
-        )
+        everything = [output for _, outputs in batch for output in outputs]
+        delaying = {output.to for output in everything if is_delayed(output)}
+        keys, topics = [self._topic], {}
+        for topic in dict.fromkeys(output.to or "" for output in everything):
+            topics[topic] = len(keys) + 1
+            keys += delay_keys(topic) if topic in delaying else [topic]
+
+        def describe(output: Message) -> tuple[object, ...]:
+            topic = output.to or ""
+            return topics[topic], *self._writer.encode(topic, [output], topic in delaying)[0]
+
+        inputs = [(message.receipt, list(map(describe, outputs))) for message, outputs in batch]
+        packed = msgpack.packb([list(topics.values()), inputs], use_bin_type=False)
+        await self._server.run(_delay_scripts.COMMIT_WITH, keys, self._group.name, packed)
         for topic in topics:
             await self._retention.apply(topic)
 
@@ -189,13 +196,11 @@ class GroupMember(Reader):
         read, server = self._reading(count), self._server
         if block <= 0:
             return entries_of(await server.call(*read, at=self._topic))
-        after = {self._topic: self._position}
-        if wake := self._group.state.get("wake"):
-            after[wake] = self._woken_by
-        waiting = ("XREAD", "COUNT", 1, "BLOCK", math.ceil(block * 1000), "STREAMS")
-        commands: list[Command] = [(*waiting, *after, *after.values()), read]
+        wake = self._group.state.get("wake")
+        commands = [self._waiting(1, block, {wake: self._woken_by} if wake else {}), read]
         news, reply = await server.pipeline(commands, at=self._topic, blocks_for=block)
-        if not (entries := entries_of(reply)) or (wake and wake.encode() in dict(news or ())):
+        self._mover.watched(news := dict(news or ()))
+        if not (entries := entries_of(reply)) or (wake and wake.encode() in news):
             self._due_at = 0.0
         return entries
 
@@ -234,7 +239,8 @@ class GroupMember(Reader):
             joined = await self._join(after)
             self._log.warning(
                 "keys are in order only within this process, and a failing one can hold up others",
-                hint="allow this Redis user ~headrace:keys:*, +@hash, +@sortedset and +@keyspace",
+                hint="allow this Redis user ~headrace:keys:* and ~headrace:delayed:*, "
+                "with +@hash, +@sortedset and +@keyspace",
             )
             return joined
         self._checked = self._position

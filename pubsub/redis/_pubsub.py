@@ -4,14 +4,17 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
+import msgpack
+
 from headrace import Message, Subscription
 from headrace.backend import Backlog, Start, check_outgoing, check_subscription
 from headrace.lowlevel import Log, check_count, check_name, check_seconds
-from headrace.pubsub.redis import _scripts, _wire
+from headrace.pubsub.redis import _delay_scripts, _scripts, _wire
 from headrace.pubsub.redis._group import Group
 from headrace.pubsub.redis._group_scripts import NOBODY
 from headrace.pubsub.redis._inventory import all_groups, history
 from headrace.pubsub.redis._member import GroupMember, is_forbidden
+from headrace.pubsub.redis._names import delay_keys, prefix_for
 from headrace.pubsub.redis._readers import PrivateReader
 from headrace.pubsub.redis._retention import Retention
 from headrace.pubsub.redis._server import RefusedError, Server
@@ -55,9 +58,9 @@ class RedisPubSub:
     async def publish(self, topic: str, *messages: Message) -> None:
         """Append the messages to the stream. Concurrent calls share round trips."""
         check_name("topic", topic)
-        check_outgoing(messages)
+        any_delayed = check_outgoing(messages, can_delay=True)
         self._server.topologies.get()  # It refuses any event loop but asyncio's.
-        await self._writer.publish(topic, messages)
+        await self._writer.publish(topic, messages, any_delayed)
         await self._retention.apply(topic)
 
     def subscribe(
@@ -66,7 +69,8 @@ class RedisPubSub:
         """Join a consumer group, making it and the stream if need be; with None, read privately."""
         check_subscription(topic, group, start)
         if group is None:
-            return PrivateReader(self._server, topic, self._retention).opened(start)
+            reader = PrivateReader(self._server, topic, self._retention, Log(topic=topic))
+            return reader.opened(start)
         shared, log = Group(self._server, topic, group), Log(topic=topic, group=group)
         member = GroupMember(shared, self._retention, self._writer, self._lease, log)
         return member.opened(start)
@@ -92,6 +96,28 @@ class RedisPubSub:
             if not is_forbidden(error):
                 raise
 
+    async def cancel_delayed(self, topic: str, uuid: str) -> bool:
+        """Drop a message that is still delayed. True means that it will never be delivered."""
+        keys = delay_keys(check_name("topic", topic))
+        stored = check_name("uuid", uuid).encode("utf-8", "surrogateescape")
+        return bool(await self._server.run(_delay_scripts.CANCEL, keys, stored))
+
+    async def count_delayed(self, topic: str) -> int:
+        """How many messages have yet to join the topic."""
+        due = delay_keys(check_name("topic", topic))[1]
+        try:
+            return int(await self._server.call("ZCARD", due, at=topic))
+        except RefusedError as error:
+            if not is_forbidden(error):
+                raise
+        return 0
+
+    async def publish_next(self, topic: str, number: int, message: Message) -> None:
+        """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
+        keys = [*delay_keys(topic), f"{prefix_for('delayed:v1', topic)}:number"]
+        packed = msgpack.packb(self._writer.encode(topic, [message], True), use_bin_type=False)
+        await self._server.run(_delay_scripts.DELAY_NEXT, keys, packed, number)
+
     async def check_connection(self) -> None:
         """Raise `BrokerError` if Redis is out of reach or refuses the login."""
         await self._server.call("PING", at="")
@@ -106,7 +132,7 @@ class RedisPubSub:
     async def aclose(self) -> None:
         """Finish the publishes under way, and drop every connection."""
         try:
-            await self._writer.merger.wait_idle()
+            await self._writer.wait_idle()
         finally:
             await self._server.aclose()
 

@@ -1,5 +1,6 @@
 """Reading a stream: what every subscription does, and the private reader."""
 
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import chain
@@ -11,9 +12,12 @@ import msgpack
 
 from headrace import BrokerError, Message
 from headrace.backend import Start
+from headrace.lowlevel import Log
 from headrace.pubsub.redis import _scripts, _wire
+from headrace.pubsub.redis._mover import Mover
+from headrace.pubsub.redis._node import Command
 from headrace.pubsub.redis._retention import Retention
-from headrace.pubsub.redis._server import Server, entries_of
+from headrace.pubsub.redis._server import Server
 
 LONGEST_BLOCK = 3.0
 # Redis cannot limit a read by size. So reads go by pages of entries, and aim at a size by the last.
@@ -26,10 +30,11 @@ class Reader:
 
     _first_delivery: int | None = None
 
-    def __init__(self, server: Server, topic: str, retention: Retention) -> None:
+    def __init__(self, server: Server, topic: str, retention: Retention, log: Log) -> None:
         self._server = server
         self._topic = topic
         self._retention = retention
+        self._mover = Mover(server, topic, log)
         self._position = b"0-0"
         self._entry_size = 1
         self._failed = self._behind = False
@@ -37,6 +42,7 @@ class Reader:
     async def fetch(self, limit: int) -> Sequence[Message]:
         """Wait for messages. After a failure it returns at once, to show that Redis is back."""
         while not self._server.closed:
+            self._mover.catch_up()
             try:
                 await self._retention.apply(self._topic)
                 messages = await self._read(limit, wait=not self._failed)
@@ -68,6 +74,12 @@ class Reader:
         decode, deliveries = _wire.decode, self._first_delivery
         return [decode(topic, entry_id, fields, deliveries) for entry_id, fields in entries]
 
+    def _waiting(self, count: int, block: float, others: dict[str, bytes]) -> Command:
+        """An XREAD of the stream, of the mover's, and of `others`, each after an id."""
+        after = {self._topic: self._position} | self._mover.wake | others
+        wait = math.ceil(block * 1000)
+        return ("XREAD", "COUNT", count, "BLOCK", wait, "STREAMS", *after, *after.values())
+
     async def _read_page(self, count: int, block: float) -> list[Any]:
         raise NotImplementedError
 
@@ -83,7 +95,8 @@ class PrivateReader(Reader):
         last_id = await self._server.run(_scripts.LAST_ID, [self._topic])
         if start != "earliest":
             self._position = last_id
-        yield self
+        async with self._mover.running():
+            yield self
 
     async def commit(self, messages: Sequence[Message]) -> None:
         """There is nothing to record."""
@@ -92,9 +105,10 @@ class PrivateReader(Reader):
         return await self._read_stream(limit, LONGEST_BLOCK if wait else 0.001)
 
     async def _read_page(self, count: int, block: float) -> list[Any]:
-        topic, wait = self._topic, int(block * 1000)
-        command = ("XREAD", "COUNT", count, "BLOCK", wait, "STREAMS", topic, self._position)
-        return entries_of(await self._server.call(*command, at=topic, blocks_for=block))
+        command = self._waiting(count, block, {})
+        news = dict(await self._server.call(*command, at=self._topic, blocks_for=block) or ())
+        self._mover.watched(news)
+        return list(news.get(self._topic.encode(), ()))
 
     async def _read_backlog(self, limit: int, after: bytes) -> list[Any]:
         reply = await self._server.run(_scripts.READ, [self._topic], after, limit)

@@ -56,7 +56,7 @@ local function size_of(entry)
 end
 """
 
-_ADD_ENTRY = """
+ADD_ENTRY = """
 local function add_entry(stream, uuid, metadata, payload, key)
   if key == '' then
     return redis.pcall('XADD', stream, '*', '_watermill_message_uuid', uuid,
@@ -69,31 +69,12 @@ end
 
 # ARGV: four values for each entry. Returns how many were stored, and the error that ended it.
 # If none was, the script fails with that error, so that a READONLY is seen for what it is.
-PUBLISH = _ADD_ENTRY + """
+PUBLISH = ADD_ENTRY + """
 for i = 1, #ARGV, 4 do
   local reply = add_entry(KEYS[1], unpack(ARGV, i, i + 3))
   if type(reply) == 'table' then return i == 1 and reply or {(i - 1) / 4, reply.err} end
 end
 return {#ARGV / 4, ''}
-"""
-
-# KEYS[2..]: the outputs' streams. ARGV: group, and as MessagePack each input's id and its outputs,
-# each of them an index into KEYS and the entry's four values.
-COMMIT_WITH = _ADD_ENTRY + """
--- A script that fails is not rolled back, so what can fail is found out before the first write.
-for i = 2, #KEYS do redis.call('XLEN', KEYS[i]) end
-for _, input in ipairs(cmsgpack.unpack(ARGV[2])) do
-  local id = input[1]
-  -- A deleted entry drops off the pending list unacked, and then a repeat is better than a loss.
-  if #redis.call('XPENDING', KEYS[1], ARGV[1], id, id, 1) > 0
-    or #redis.call('XRANGE', KEYS[1], id, id) == 0 then
-    for _, output in ipairs(input[2]) do
-      local reply = add_entry(KEYS[output[1]], unpack(output, 2))
-      if type(reply) == 'table' then return reply end
-    end
-    redis.call('XACK', KEYS[1], ARGV[1], id)
-  end
-end
 """
 
 LAST_ID = COMMON + "return last_id()"
@@ -125,16 +106,21 @@ until #page < 32
 return cmsgpack.pack(entries)
 """
 
-# ARGV: retention in ms. Drops older entries, but none that a group has yet to read or ack.
-TRIM = COMMON + """
-local keep_from = string.format('%.0f-0', math.max(now_ms() - ARGV[1], 0))
-for name, group in pairs(groups()) do
-  local needed = redis.call('XPENDING', stream, name, '-', '+', 1)[1]
-    or redis.call('XRANGE', stream, '(' .. group['last-delivered-id'], '+', 'COUNT', 1)[1]
-  if needed and is_before(needed[1], keep_from) then keep_from = needed[1] end
+# Drops the entries before a time in ms, but none that a group has yet to read or ack.
+TRIM_BEFORE = """
+local function trim_before(time)
+  local keep_from = string.format('%.0f-0', math.max(time, 0))
+  for name, group in pairs(groups()) do
+    local needed = redis.call('XPENDING', stream, name, '-', '+', 1)[1]
+      or redis.call('XRANGE', stream, '(' .. group['last-delivered-id'], '+', 'COUNT', 1)[1]
+    if needed and is_before(needed[1], keep_from) then keep_from = needed[1] end
+  end
+  return redis.call('XTRIM', stream, 'MINID', keep_from)
 end
-return redis.call('XTRIM', stream, 'MINID', keep_from)
 """
+
+# ARGV: retention in ms.
+TRIM = COMMON + TRIM_BEFORE + "return trim_before(now_ms() - ARGV[1])"
 
 # ARGV: group, and the consumer that has what is set aside. Returns how many entries are unread,
 # pending and set aside, the oldest id or '', and the time in ms; or nothing.

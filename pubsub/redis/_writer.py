@@ -1,11 +1,17 @@
 """Publishing: what callers offer at the same time goes in one round trip."""
 
+import time
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, groupby
+from typing import Any
+
+import msgpack
 
 from headrace import BrokerError, Message, PublishError
 from headrace.backend import Merger
-from headrace.pubsub.redis import _scripts, _wire
+from headrace.pubsub._delays import is_delayed, with_delay_keys
+from headrace.pubsub.redis import _delay_scripts, _scripts, _wire
+from headrace.pubsub.redis._names import delay_keys
 from headrace.pubsub.redis._server import Server
 
 # A script stops the whole server while it runs, so each call is kept to a few milliseconds.
@@ -13,7 +19,11 @@ from headrace.pubsub.redis._server import Server
 _BATCH_ENTRIES = 998
 _BATCH_BYTES = 4 * 1024 * 1024
 
-_Part = tuple[list[_wire.Entry], float]
+_Entry = tuple[Any, ...]
+"""A `_wire.Entry`. For a delayed message, a wait in ms follows, and whether that is from 1970."""
+_PLAIN = 4
+
+_Part = tuple[list[_Entry], float]
 """Some of one caller's entries, and how much of a batch they fill."""
 
 
@@ -23,14 +33,17 @@ class Writer:
     def __init__(self, server: Server, max_size: int) -> None:
         self._server = server
         self._max_size = max_size
-        self.merger = Merger(self._send, share=lambda part: part[1])
+        self._merger = Merger(self._send, share=lambda part: part[1])
+        self._delay_merger = Merger(self._send_delayed, share=lambda part: part[1])
 
-    async def publish(self, topic: str, messages: Sequence[Message]) -> None:
+    async def publish(self, topic: str, messages: Sequence[Message], any_delayed: bool) -> None:
         """Store the messages, or raise `PublishError`."""
-        stored = 0
-        for part in _split(self.encode(topic, messages)):
+        stored, entries = 0, self.encode(topic, messages, any_delayed)
+        runs = [list(run) for _, run in groupby(entries, len)] if any_delayed else [entries]
+        for part in chain.from_iterable(map(_split, runs)):
             try:
-                count, reason = await self.merger.call(topic, part)
+                merger = self._merger if len(part[0][0]) == _PLAIN else self._delay_merger
+                count, reason = await merger.call(topic, part)
             except BrokerError as error:
                 count, reason = 0, str(error)
             stored += count
@@ -39,10 +52,15 @@ class Writer:
                     f"publishing to {topic!r} failed: {reason}", unsent=messages[stored:]
                 )
 
-    def encode(self, topic: str, messages: Sequence[Message]) -> list[_wire.Entry]:
+    async def wait_idle(self) -> None:
+        """Wait for the publishes under way."""
+        await self._merger.wait_idle()
+        await self._delay_merger.wait_idle()
+
+    def encode(self, topic: str, messages: Sequence[Message], any_delayed: bool) -> list[_Entry]:
         """The messages as entries. If one can never be stored, all are refused."""
         try:
-            entries = [_wire.encode(message) for message in messages]
+            entries = list(map(_encode_any if any_delayed else _wire.encode, messages))
         except UnicodeEncodeError:
             raise _refusal(topic, messages, "has half a surrogate pair in its text") from None
         if (size := max(map(_size_of, entries), default=0)) > self._max_size:
@@ -59,13 +77,24 @@ class Writer:
             stored -= count
         return outcomes
 
+    async def _send_delayed(self, topic: str, parts: list[_Part]) -> list[tuple[int, str]]:
+        packed = msgpack.packb([e for entries, _ in parts for e in entries], use_bin_type=False)
+        await self._server.run(_delay_scripts.DELAY, delay_keys(topic), packed)
+        return [(len(entries), "") for entries, _ in parts]
 
-def _size_of(entry: _wire.Entry) -> int:
-    uuid, metadata, payload, key = entry
-    return len(uuid) + len(metadata) + len(payload) + len(key)
+
+def _encode_any(message: Message) -> _Entry:
+    if not is_delayed(message):
+        return _wire.encode(message)
+    entry, at = _wire.encode(with_delay_keys(message, time.time())), message.deliver_at
+    return *entry, 1000 * (at.timestamp() if at else message.delay or 0.0), at is not None
 
 
-def _split(entries: list[_wire.Entry]) -> list[_Part]:
+def _size_of(entry: _Entry) -> int:
+    return len(entry[0]) + len(entry[1]) + len(entry[2]) + len(entry[3])
+
+
+def _split(entries: list[_Entry]) -> list[_Part]:
     """Halve the entries until each part fits one call."""
     share = max(len(entries) / _BATCH_ENTRIES, sum(map(_size_of, entries)) / _BATCH_BYTES)
     if len(entries) <= 1 or share <= 1:

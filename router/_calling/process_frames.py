@@ -10,6 +10,11 @@ from headrace._message import Message
 
 HEADER = struct.Struct("!Q")
 
+_FIELDS = (
+    *("payload", "_uuid", "metadata", "key", "to", "delay", "deliver_at"),
+    *("attempt", "deliveries", "published_at"),
+)
+
 
 def frame(*parts: object) -> bytes:
     """A tuple, pickled, behind its length."""
@@ -17,15 +22,16 @@ def frame(*parts: object) -> bytes:
     return HEADER.pack(len(body)) + body
 
 
-def pack_message(m: Message) -> tuple[Any, ...]:
+def pack_message(message: Message) -> tuple[Any, ...]:
     """A message's own data, without its ties to this process."""
-    return m.payload, m._uuid, m.metadata, m.key, m.to, m.attempt, m.deliveries, m.published_at
+    return tuple([getattr(message, name) for name in _FIELDS])
 
 
-def unpack_message(m: Message, packed: tuple[Any, ...]) -> Message:
+def unpack_message(message: Message, packed: tuple[Any, ...]) -> Message:
     """Fill a blank message with what `pack_message` gave."""
-    m.payload, m._uuid, m.metadata, m.key, m.to, m.attempt, m.deliveries, m.published_at = packed
-    return m
+    for name, value in zip(_FIELDS, packed, strict=True):
+        setattr(message, name, value)
+    return message
 
 
 def pack_error(error: Exception) -> tuple[bytes | None, str]:

@@ -11,7 +11,7 @@ from headrace._engine.tasks import Tasks
 from headrace._errors import HeadraceError, RetryLater, Undeliverable
 from headrace._message import Message, check_outgoing, size_of
 from headrace._tasks import CatchUnexpectedCancel
-from headrace.backend import MergesPublishes, PartitionsTopics
+from headrace.backend import DelaysMessages, MergesPublishes, PartitionsTopics
 from headrace.backend._batching import Batcher
 from headrace.backend._contract import PublishError, is_hopeless
 
@@ -47,6 +47,7 @@ class Outputs:
         self._flow = flow
         self._context = context
         self._merges = isinstance(publisher, MergesPublishes) and publisher.merges_publishes
+        self._can_delay = isinstance(publisher, DelaysMessages)
         self._partitioned = publisher if isinstance(publisher, PartitionsTopics) else None
         self._tasks = Tasks()
         self._batcher: Batcher[Hashable, Result] = Batcher(self._publish, self._tasks.start)
@@ -85,7 +86,7 @@ class Outputs:
         try:
             if not isinstance(outputs, (list, tuple)):
                 raise Undeliverable("a middleware must return a list of messages")
-            check_outgoing(outputs)
+            check_outgoing(outputs, can_delay=self._can_delay)
         except HeadraceError as error:
             raise Undeliverable(f"an output cannot be published: {error}") from None
         messages = self._context.fill_in(outputs, source)

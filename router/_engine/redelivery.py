@@ -201,7 +201,7 @@ class Redelivery:
 
     def _delay_after(self, held: Held, message: Message, error: Exception | None) -> float:
         if isinstance(error, RetryLater):
-            return error.seconds if message._delay is None else message._delay
+            return error.seconds if message._retry_in is None else message._retry_in
         # What goes wrong past the middleware gets one prompt retry, for a PoisonQueue to see it.
         raised_in_call = isinstance(error, Reject) and not isinstance(error, Undeliverable)
         hopeless = raised_in_call or (is_hopeless(error) and is_hopeless(held.last_error))
@@ -211,7 +211,7 @@ class Redelivery:
             # Each error's traceback holds its message, which holds the error before. Cut the chain.
             message.last_error = None
         backoff = self._context.redelivery
-        if (delay := message._delay) is None:
+        if (delay := message._retry_in) is None:
             delay = backoff.maximum if hopeless else backoff.delay(held.failures)
         if error is not None:
             self._context.log.warning(

@@ -183,6 +183,39 @@ class DeclaresStorage(Protocol):
 
 
 @runtime_checkable
+class DelaysMessages(Protocol):
+    """A publisher that stores a message with a `delay` or `deliver_at`, and adds it when it is due.
+
+    Such a message replaces one that is still delayed on its topic under the same uuid.
+    """
+
+    async def cancel_delayed(self, topic: str, uuid: str) -> bool:
+        """Drop a message that is still delayed. True means that it will never be delivered."""
+
+    async def count_delayed(self, topic: str) -> int:
+        """How many messages have yet to join the topic."""
+
+
+@runtime_checkable
+class KeepsSchedules(Protocol):
+    """A backend that can delay, and in which `Cron` can keep a schedule."""
+
+    async def publish_next(self, topic: str, number: int, message: Message) -> None:
+        """Publish a delayed message, unless one of this number or a higher has been, to this topic.
+
+        The topic may then drop what its groups have acked.
+        """
+
+
+@runtime_checkable
+class ChecksTopicNames(Protocol):
+    """A subscriber for which not every name is a topic."""
+
+    def check_topic_name(self, topic: str) -> None:
+        """Raise `ArgumentError` if it is none. It is called when a handler is added."""
+
+
+@runtime_checkable
 class ListsTopics(Protocol):
     """A backend that can say what it holds."""
 

@@ -18,7 +18,7 @@ COMMANDS = {name: command for name, command in root.commands.items() if name != 
 }
 FLAGS = {
     "run": "--workers --reload --log-level --json",
-    "publish": "--file --key --key-field --metadata --json",
+    "publish": "--file --key --key-field --metadata --delay --at --json",
     "tail": "--from-start --count --json",
     "stats": "--watch --json",
     "graph": "--json",

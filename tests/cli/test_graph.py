@@ -44,3 +44,15 @@ async def test_json_has_a_line_for_each_handler(headrace, url, pytestconfig):
             "poison_topics": [],
         }
     ]
+
+
+async def test_a_schedule_is_a_circle_with_its_zone(headrace, tmp_path):
+    nightly = """
+from headrace.pubsub.cron import Cron
+cron = Cron(from_url("memory://"), tz="Asia/Tokyo")
+router.add_handler("report", handle, topic="0 2 1 1 1", subscriber=cron)
+"""
+    (tmp_path / "app.py").write_text(APP + nightly)
+    lines = (await headrace("graph", "app:router").ended()).out.splitlines()
+    assert '    t4(("0 2 1 1 1 #40;Asia/Tokyo#41;"))' in lines
+    assert '    t4 --> h3["report"]' in lines

@@ -131,3 +131,25 @@ async def test_a_terminal_gets_a_progress_bar(headrace, redis_url, topic, tmp_pa
     (tmp_path / "in").write_text("1\n2\n")
     command = await headrace("publish", redis_url, topic, "--file", "in", terminal=True).ended()
     assert "100%" in command.out
+
+
+async def test_delayed_messages_wait_and_show_in_stats(headrace, redis_url, redis_bus, topic):
+    await headrace("publish", redis_url, topic, "1", "--delay", "30m").ended()
+    await headrace("publish", redis_url, topic, "2", "--at", "2100-01-01T00:00+01:00").ended()
+    await headrace("publish", redis_url, topic, "3", "--at", "2000-01-01T00:00Z").ended()
+    assert [message.payload for message in await stored(redis_bus, topic)] == [b"3"]
+    titles, row = (await headrace("stats", redis_url, topic).ended()).out.splitlines()
+    assert (titles.split()[-1], row.split()[-1]) == ("Delayed", "2")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--delay", "soon"], "no duration"),
+        (["--delay", "-1"], "no duration"),
+        (["--at", "2030-01-01T09:00"], "with a zone"),
+        (["--delay", "1", "--at", "2030-01-01T09:00Z"], "not both"),
+    ],
+)
+async def test_a_bad_delay_is_refused(headrace, options, cause):
+    assert cause in await headrace("publish", "memory://", "t", "1", *options).refused(2)

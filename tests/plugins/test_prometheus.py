@@ -10,7 +10,7 @@ import yaml
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from headrace import HeadraceError, RetryLater, Router
+from headrace import HeadraceError, Message, RetryLater, Router
 from headrace.middlewares import PoisonQueue, Retry
 from headrace.plugins import Prometheus
 from headrace.pubsub import from_url
@@ -105,6 +105,8 @@ async def test_messages_that_wait_in_the_broker_are_shown(service):
     await service.send(*"abc")
     async with service.router:
         await scraper.reaches("headrace_queue_set_aside", 3)
+        await service.bus.publish("in", Message(delay=60))
+        await scraper.reaches("headrace_delayed_messages", 1)
         assert await scraper.value("headrace_queue_length") == 3
         assert await scraper.value("headrace_handler_blocked") == 0
 

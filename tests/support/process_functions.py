@@ -62,3 +62,7 @@ def terminate_a_child(message):
 @in_processes
 async def decorated(number: int):
     return -number
+
+
+def put_off(number: int):
+    return Message(delay=60)

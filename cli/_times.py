@@ -1,0 +1,24 @@
+"""Durations and times on the command line."""
+
+import re
+from contextlib import suppress
+from datetime import datetime
+
+import click
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def duration(text: str) -> float:
+    """Seconds, from a number with an optional unit."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", text)):
+        raise click.BadParameter(f"{text!r} is no duration: write 90, 90s, 30m, 2h or 7d")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def aware_time(text: str) -> datetime:
+    """A time with its zone, from ISO 8601."""
+    with suppress(ValueError):
+        if (time := datetime.fromisoformat(text)).tzinfo is not None:
+            return time
+    raise click.BadParameter(f"{text!r} is no time with a zone: write 2030-01-31T09:00+01:00")

@@ -1,0 +1,106 @@
+"""Delayed messages and schedules through Redis's own faults."""
+
+from datetime import datetime
+
+import anyio
+import pytest
+import redis
+
+from headrace import Message, PublishError, Router
+from headrace.pubsub import cron
+from headrace.pubsub.redis import RedisPubSub
+from tests.support.messages import numbers
+from tests.support.redis_cluster import redis_cluster
+from tests.support.waiting import drained, lines, until
+
+pytestmark = pytest.mark.anyio
+
+
+def noting(got):
+    async def note(message: Message):
+        got.append(message)
+
+    return note
+
+
+async def test_they_work_on_a_cluster_whatever_the_topic_is_called(logs):
+    async def remind(number: int):
+        return Message(str(number), delay=0.2)
+
+    with redis_cluster() as nodes:
+        router, got = Router("app", bus := RedisPubSub(nodes[0].url)), []
+        for name in (names := ["a", "b", "odd}name", "{x}out"]):
+            router.add_handler(name, noting(got), topic=name)
+        router.add_handler("in", remind, topic="{x}in", publish_to="{x}out", atomic=True)
+        router.add_handler(
+            "tick", noting(ticks := []), topic="* * * * * *", subscriber=cron.Cron(bus)
+        )
+        async with router:
+            for number, name in enumerate([*names[:3], "{x}in"]):
+                await bus.publish(name, Message(str(number), delay=0.2))
+            await until(lambda: len(got) == 4 and ticks)
+            assert not any(name.startswith("headrace:") for name in await bus.topics())
+    assert sorted(numbers(got)) == [0, 1, 2, 3]
+
+
+async def test_a_lost_reply_or_a_restart_moves_nothing_twice(
+    proxy, own_redis, topic, service, logs
+):
+    async with RedisPubSub(proxy.url) as bus, service(bus, noting(got := [])):
+        await bus.publish(topic, *(Message(str(n), delay=0.3 + n / 100) for n in range(100)))
+        await until(proxy.drop_reply_to(b"EVALSHA").is_set)
+        await until(lambda: len(got) > 10)
+        own_redis.kill()
+        await anyio.to_thread.run_sync(own_redis.start)
+        await until(lambda: len(set(numbers(got))) == 100)
+        assert await bus.written(topic) == 100
+
+
+async def test_only_a_short_lived_key_is_left_when_none_is_delayed(bus, client, topic, service):
+    async with service(bus, noting(got := [])):
+        await bus.publish(topic, Message(delay=0.1), Message(uuid="u", delay=60))
+        await bus.cancel_delayed(topic, "u")
+        await until(lambda: got)
+    [left] = await client.keys(f"headrace:delayed:*{topic}*")
+    assert 0 < await client.ttl(left) <= 60
+
+
+async def test_a_full_redis_refuses_a_new_one_and_keeps_the_old(own_redis, topic, service, logs):
+    server = redis.from_url(own_redis.url)
+    async with RedisPubSub(own_redis.url) as bus, service(bus, noting(got := [])):
+        await bus.publish(topic, Message("1", uuid="u", delay=0.5))
+        server.config_set("maxmemory", 1)
+        with pytest.raises(PublishError, match="maxmemory"):
+            await bus.publish(topic, Message("2", uuid="u", delay=0.5))
+        await until(lambda: lines(logs, "could not deliver delayed"))
+        server.config_set("maxmemory", 0)
+        await until(lambda: got)
+    assert numbers(got) == [1]
+
+
+async def test_a_reader_that_may_not_move_them_says_so(own_redis, topic, service, logs):
+    rules = ("on", ">pw", "+@all", f"~{topic}", "~headrace:keys:*")
+    redis.from_url(own_redis.url).execute_command("ACL SETUSER", "app", *rules)
+    async with RedisPubSub(own_redis.url.replace("://", "://app:pw@")) as bus:
+        with pytest.raises(PublishError, match="permission"):
+            await bus.publish(topic, Message(delay=1))
+        async with service(bus, noting(got := [])):
+            await bus.publish(topic, Message())
+            await drained(bus, topic, "g")
+    assert (len(got), len(lines(logs, "cannot deliver delayed"))) == (1, 1)
+
+
+async def test_a_schedule_keeps_its_topic_short_and_survives_a_flush(own_redis, logs, monkeypatch):
+    async def note(tick: datetime):
+        ticks.append(tick)
+
+    monkeypatch.setattr(cron, "_REPAIR_INTERVAL", 0.2)
+    router, ticks = Router("app", cron.Cron(bus := RedisPubSub(own_redis.url))), []
+    router.add_handler("h", note, topic="* * * * * *")
+    async with router:
+        await until(lambda: len(ticks) == 3)
+        [topic] = await bus.topics()
+        server = redis.from_url(own_redis.url)
+        assert server.xlen(topic) <= 2
+        server.flushall()
+        await until(lambda: len(ticks) > 4)
