@@ -8,7 +8,8 @@ CREATE TABLE headrace_topics (
     id integer PRIMARY KEY,
     name blob NOT NULL UNIQUE,
     trimmed bigint NOT NULL DEFAULT 0,
-    written bigint NOT NULL DEFAULT 0
+    written bigint NOT NULL DEFAULT 0,
+    last_number bigint NOT NULL DEFAULT -1
 );
 
 CREATE TABLE headrace_messages (
@@ -35,7 +36,21 @@ CREATE TABLE headrace_outbox (
     payload blob NOT NULL
 );
 
-CREATE INDEX headrace_outbox_order ON headrace_outbox (topic, due, id);
+CREATE INDEX headrace_outbox_order ON headrace_outbox (topic, id);
+
+CREATE TABLE headrace_delayed (
+    id integer PRIMARY KEY,
+    digest blob NOT NULL UNIQUE,
+    topic bigint NOT NULL,
+    due double precision NOT NULL,
+    size bigint NOT NULL,
+    uuid blob NOT NULL,
+    key blob NOT NULL,
+    metadata blob NOT NULL,
+    payload blob NOT NULL
+);
+
+CREATE INDEX headrace_delayed_order ON headrace_delayed (topic, due, id);
 
 CREATE TABLE headrace_inbox (
     digest blob PRIMARY KEY,

@@ -11,7 +11,7 @@ from headrace.lowlevel import marking
 from headrace.pubsub.sql import _tables
 from headrace.pubsub.sql._database import Database
 from headrace.pubsub.sql._driver import Row, Sql
-from headrace.pubsub.sql._rows import COLUMNS, rows_of, stored_name
+from headrace.pubsub.sql._rows import COLUMNS, WIDTH, rows_of, stored_name
 from headrace.pubsub.sql._sweeper import Sweeper
 from headrace.pubsub.sql._transactions import Transaction, is_async, transaction_of
 
@@ -34,14 +34,15 @@ class Boxes:
     ) -> None:
         """Put the messages in the outbox."""
         name, rows = stored_name("topic", topic), rows_of(messages)
-        transaction = await self._join(given, block)
+        transaction, now = await self._join(given, block), _tables.NOW[self._driver.vendor]
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             some = rows[start : start + _ROWS_AT_ONCE]
-            marks = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(some))
+            dues = [f"{now} + ?" if row[WIDTH + 1 :] == (False,) else "?" for row in some]
+            marks = ", ".join([f"(?, ?, ?, ?, ?, ?, {due})" for due in dues])
             await transaction.run(
-                f"INSERT INTO {self._driver.prefix}outbox (topic, {COLUMNS}) VALUES {marks} "
+                f"INSERT INTO {self._driver.prefix}outbox (topic, {COLUMNS}, due) VALUES {marks} "
                 "RETURNING 1",
-                *[value for row in some for value in (name, *row)],
+                *[value for row in some for value in (name, *(*row, 0.0)[: WIDTH + 1])],
             )
 
     async def mark(self, given: object, message: Message, *, block: bool = False) -> None:

@@ -114,7 +114,7 @@ class Group:
             self.is_newcomer = True
             self._join()
         self.id, self._topic, self._done, self._seen, self._written, *rest = found[0]
-        self._first_in_outbox, self._next_turn, self._next_expiry, self._now = rest
+        self._first_to_move, self._next_turn, self._next_expiry, self._now = rest
 
     def renew(self) -> None:
         """Begin a new lease."""
@@ -131,7 +131,7 @@ class Group:
         """Give the member what it may have."""
         if self._next_expiry <= self._now:
             self._evict_expired()
-        if self._first_in_outbox is not None and self._written - self._seen < claim.limit:
+        if self._first_to_move is not None and self._written - self._seen < claim.limit:
             self._written, claim.has_more = _log.empty_outbox(self._sql, self._seat.topic)
         # What a member has left behind is older than anything new, and so goes first.
         if claim.new_first and self._next_turn != 0:
@@ -140,7 +140,7 @@ class Group:
         else:
             self._take_turns(claim)
             self._take_new(claim)
-        claim.has_more |= self._seen < self._written or self._first_in_outbox is not None
+        claim.has_more |= self._seen < self._written or self._first_to_move is not None
 
     def ack(self, positions: list[int]) -> tuple[set[int], bool]:
         """Ack those that are still the member's. Returns them, and whether that frees a lane."""
@@ -186,7 +186,7 @@ class Group:
     def _look(self) -> list[Row]:
         return self._sql(
             f"""SELECT g.id, t.id, g.done, g.seen, t.written,
-                    {_log.FIRST_IN_OUTBOX}, {NEXT_TURN}, {NEXT_EXPIRY}, :now
+                    {_log.FIRST_TO_MOVE}, {NEXT_TURN}, {NEXT_EXPIRY}, :now
                 FROM {{topics}} t JOIN {{groups}} g ON g.topic = t.id
                 WHERE t.name = :topic AND g.name = :group
                 AND (SELECT id FROM {{members}} WHERE group_id = g.id AND id = :member) > 0""",

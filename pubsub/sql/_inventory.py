@@ -5,7 +5,7 @@ from headrace.pubsub.sql._driver import Sql
 from headrace.pubsub.sql._log import IN_OUTBOX
 from headrace.pubsub.sql._rows import text_of
 
-_OUTBOX_COUNT = f"(SELECT count(*) FROM (SELECT 1 {IN_OUTBOX}) AS waiting)"
+_OUTBOX_COUNT = f"(SELECT count(*) FROM (SELECT due {IN_OUTBOX}) AS waiting WHERE due = 0)"
 _GROUP = "{groups} g WHERE name = :group AND topic = (SELECT id FROM {topics} WHERE name = :name)"
 _PENDING = "FROM {pending} WHERE group_id = g.id AND position > g.done"
 
@@ -19,7 +19,7 @@ def backlog(sql: Sql, topic: bytes, group: bytes) -> Backlog | None:
             :now - coalesce(
                 (SELECT published_at FROM {{messages}}
                  WHERE topic = g.topic AND position = done + 1),
-                (SELECT published_at {IN_OUTBOX} LIMIT 1)
+                (SELECT CASE WHEN due = 0 THEN published_at END {IN_OUTBOX} LIMIT 1)
             ) FROM {_GROUP}""",
         name=topic,
         group=group,
@@ -35,6 +35,18 @@ def written(sql: Sql, topic: bytes) -> int:
     [(count,)] = sql(
         f"""SELECT coalesce((SELECT written FROM {{topics}} WHERE name = :name), 0)
             + {_OUTBOX_COUNT}""",
+        name=topic,
+    )
+    return int(count)
+
+
+def count_delayed(sql: Sql, topic: bytes) -> int:
+    """How many messages have yet to join the topic."""
+    [(count,)] = sql(
+        f"""SELECT (SELECT count(*) FROM (SELECT due {IN_OUTBOX}) AS waiting WHERE due > 0) + (
+                SELECT count(*) FROM {{delayed}}
+                WHERE topic = (SELECT id FROM {{topics}} WHERE name = :name)
+            )""",
         name=topic,
     )
     return int(count)

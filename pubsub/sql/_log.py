@@ -6,21 +6,28 @@ become visible in order, and a reader needs only the last one that it has seen.
 A user's transaction cannot take that lock, since it may stay open for long. It writes to the outbox
 instead, and whoever reads the topic moves what has been committed there to the log. A row that
 commits late just gets a later position, and holds up nothing meanwhile.
+
+A delayed message passes through the outbox too, to a table of its own, and from there to the log.
+So that table changes only under the topic's lock, and a cancellation is exact.
 """
 
 from collections.abc import Sequence
 from itertools import accumulate
 
 from headrace import Message
+from headrace.pubsub.sql import _delayed
 from headrace.pubsub.sql._driver import Row, Sql
-from headrace.pubsub.sql._rows import COLUMNS, messages_of
+from headrace.pubsub.sql._rows import COLUMNS, WIDTH, messages_of
 
 BATCH_ROWS = 1000
 BATCH_BYTES = 4 * 1024 * 1024
 
-IN_OUTBOX = "FROM {outbox} o WHERE o.topic = :name AND o.due <= 0 ORDER BY o.due, o.id"
-FIRST_IN_OUTBOX = f"(SELECT o.id {IN_OUTBOX.replace(':name', 't.name')} LIMIT 1)"
-"""For a statement in which `t` is a topic."""
+IN_OUTBOX = "FROM {outbox} o WHERE o.topic = :name ORDER BY o.id"
+FIRST_TO_MOVE = f"""coalesce(
+    (SELECT o.id {IN_OUTBOX.replace(":name", "t.name")} LIMIT 1),
+    (SELECT d.id {_delayed.DUE.replace(":topic", "t.id")} LIMIT 1)
+)"""
+"""For a statement in which `t` is a topic: null unless `empty_outbox` has something to move."""
 
 _TRIM_ROWS = 5000
 
@@ -39,8 +46,8 @@ _READ_THESE = _READ.replace("WANTED", "AMONG({messages}, topic = :topic)")
 
 
 def find(sql: Sql, name: bytes) -> Row | None:
-    """The topic's id, the counts `trimmed` and `written`, and its first id in the outbox."""
-    query = f"SELECT id, trimmed, written, {FIRST_IN_OUTBOX} FROM {{topics}} t WHERE name = :name"
+    """The topic's id, the counts `trimmed` and `written`, and `FIRST_TO_MOVE`."""
+    query = f"SELECT id, trimmed, written, {FIRST_TO_MOVE} FROM {{topics}} t WHERE name = :name"
     return next(iter(sql(query, name=name)), None)
 
 
@@ -54,9 +61,14 @@ def lock_topic(sql: Sql, name: bytes) -> Row:
 
 def append(sql: Sql, name: bytes, rows: Sequence[Row]) -> None:
     """Add messages to the topic, behind any that wait in the outbox."""
+    if max(map(len, rows)) > WIDTH:
+        sql.insert("outbox", f"{COLUMNS}, due", _delayed.with_due_times(sql, rows), topic=name)
+        empty_outbox(sql, name)
+        sql.announce(name)
+        return
     found = sql(
         f"""UPDATE {{topics}} AS t SET written = written + :count
-            WHERE name = :name AND {FIRST_IN_OUTBOX} IS NULL RETURNING id, written""",
+            WHERE name = :name AND {FIRST_TO_MOVE} IS NULL RETURNING id, written""",
         name=name,
         count=len(rows),
     )
@@ -71,28 +83,59 @@ def append(sql: Sql, name: bytes, rows: Sequence[Row]) -> None:
 
 
 def empty_outbox(sql: Sql, name: bytes) -> tuple[int, bool]:
-    """Move a batch from the outbox to the log. Returns `written`, and whether more may be left."""
-    topic, _, written = lock_topic(sql, name)
-    waiting = sql(
-        f"SELECT id, size {IN_OUTBOX} LIMIT :most",
-        name=name,
-        most=2 * BATCH_ROWS,  # more than a publish adds, so that publishers alone empty it too
-    )
-    before = accumulate((size for _, size in waiting), initial=0)
-    if ids := [row[0] for row, b in zip(waiting, before, strict=False) if b < 2 * BATCH_BYTES]:
-        # By id, since the next statement may see rows that have been committed since.
-        sql(
-            f"""INSERT INTO {{messages}} (topic, position, published_at, {COLUMNS})
-                SELECT :topic, :written + row_number() OVER (ORDER BY id), published_at, {COLUMNS}
-                FROM {{outbox}} WHERE id = ANY(:ids)""",
-            topic=topic,
-            written=written,
-            ids=ids,
-        )
-        sql("DELETE FROM {outbox} WHERE id = ANY(:ids)", ids=ids)
-        written += len(ids)
+    """Move a batch from the outbox, and one of the delayed messages that are due.
+
+    Returns `written`, and whether more may be left.
+    """
+    topic, _, written = before = lock_topic(sql, name)
+    batch, has_more = _batch(sql, f"SELECT id, size, due {IN_OUTBOX}", name=name)
+    # By id, since the next statement may see rows that have been committed since.
+    if ids := [row_id for row_id, _, due in batch if due]:
+        _delayed.take_in(sql, topic, ids)
+    if ids := [row_id for row_id, _, due in batch if not due]:
+        written = _move(sql, "{outbox}", ids, topic, written, "id", "published_at")
+    batch, has_more_due = _batch(sql, f"SELECT id, size {_delayed.DUE}", topic=topic)
+    if ids := [row[0] for row in batch]:
+        written = _move(sql, "{delayed}", ids, topic, written, "due, id", ":now")
+    if written != before[2]:
         sql("UPDATE {topics} SET written = :n WHERE id = :topic", topic=topic, n=written)
-    return written, len(ids) < len(waiting) or len(ids) == 2 * BATCH_ROWS
+    return written, has_more or has_more_due
+
+
+def append_next(sql: Sql, name: bytes, number: int, rows: Sequence[Row]) -> None:
+    """As `append`, unless a number as high has been given. It trims what has been acked."""
+    lock_topic(sql, name)
+    if sql(
+        "UPDATE {topics} SET last_number = :n WHERE name = :name AND last_number < :n RETURNING 1",
+        name=name,
+        n=number,
+    ):
+        trim(sql, name, 0.0)
+        append(sql, name, rows)
+
+
+def _batch(sql: Sql, query: str, **values: object) -> tuple[list[Row], bool]:
+    """The first rows, whose second column is a size, and whether more may be left."""
+    # More than a publish adds, so that publishers alone empty the outbox too.
+    rows = sql(f"{query} LIMIT :most", most=2 * BATCH_ROWS, **values)
+    before = accumulate((row[1] for row in rows), initial=0)
+    batch = [row for row, size in zip(rows, before, strict=False) if size < 2 * BATCH_BYTES]
+    return batch, len(batch) < len(rows) or len(batch) == 2 * BATCH_ROWS
+
+
+def _move(
+    sql: Sql, table: str, ids: list[int], topic: int, written: int, order: str, time: str
+) -> int:
+    sql(
+        f"""INSERT INTO {{messages}} (topic, position, published_at, {COLUMNS})
+            SELECT :topic, :written + row_number() OVER (ORDER BY {order}), {time}, {COLUMNS}
+            FROM {table} WHERE id = ANY(:ids)""",
+        topic=topic,
+        written=written,
+        ids=ids,
+    )
+    sql(f"DELETE FROM {table} WHERE id = ANY(:ids)", ids=ids)
+    return written + len(ids)
 
 
 def read_range(

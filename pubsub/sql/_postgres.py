@@ -25,8 +25,8 @@ with needs_extra("postgres"):
     from psycopg.conninfo import conninfo_to_dict
 
 _OLDEST = 14_00_00
-_BYTES = frozenset({"uuid", "key", "metadata", "payload", "error"})
-_TYPES = {"lane": "text", "turn": "float8", "not_before": "float8"}
+_BYTES = frozenset({"digest", "uuid", "key", "metadata", "payload", "error"})
+_TYPES = {"lane": "text", "due": "float8", "turn": "float8", "not_before": "float8"}
 
 # These leave the planner only the index that a statement was written for.
 _PLANS = ["enable_seqscan = off", "enable_bitmapscan = off", "enable_sort = off", "jit = off"]

@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 from headrace import ArgumentError, Message, Subscription
 from headrace.backend import Backlog, Start, check_subscription, when_blocking
-from headrace.lowlevel import check_seconds
-from headrace.pubsub.sql import _inventory
+from headrace.lowlevel import check_duration, check_name
+from headrace.pubsub.sql import _inventory, _log
 from headrace.pubsub.sql._boxes import Boxes, run_here
 from headrace.pubsub.sql._database import Database
 from headrace.pubsub.sql._driver import Driver
@@ -39,11 +39,11 @@ class _SqlPubSub:
         inbox_ttl: Duration,
         timeout: Duration,
     ) -> None:
-        self._lease = _seconds("lease", lease)
-        self._database = Database(driver, _seconds("timeout", timeout))
-        kept_for = None if retention is None else _seconds("retention", retention)
+        self._lease = check_duration("lease", lease)
+        self._database = Database(driver, check_duration("timeout", timeout))
+        kept_for = None if retention is None else check_duration("retention", retention)
         self._topics = Topics(self._database, kept_for)
-        self._boxes = Boxes(self._database, _seconds("inbox_ttl", inbox_ttl))
+        self._boxes = Boxes(self._database, check_duration("inbox_ttl", inbox_ttl))
 
     async def publish(self, topic: str, *messages: Message) -> None:
         """Store the messages, in a transaction that concurrent calls share."""
@@ -103,6 +103,31 @@ class _SqlPubSub:
         await self._usable().write(
             lambda sql: _inventory.delete_group(sql, *names), lock_of(*names)
         )
+
+    async def cancel_delayed(self, topic: str, uuid: str) -> bool:
+        """Drop a message that is still delayed. True means that it will never be delivered."""
+        name, stored = stored_name("topic", topic), raw(check_name("uuid", uuid))
+        self._usable()
+        return await self._topics.cancel_delayed(name, stored)
+
+    async def count_delayed(self, topic: str) -> int:
+        """How many messages have yet to join the topic."""
+        name = stored_name("topic", topic)
+        return await self._usable().read(partial(_inventory.count_delayed, topic=name))
+
+    async def publish_next(self, topic: str, number: int, message: Message) -> None:
+        """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
+        self._usable()
+        await self._topics.publish_next(stored_name("topic", topic), number, message)
+
+    async def trim(self, topic: str, older_than: float) -> None:
+        """Drop the messages that are older than so many seconds, unless a group needs them."""
+        name, age = (
+            stored_name("topic", topic),
+            check_duration("older_than", older_than, allow_zero=True),
+        )
+        while await self._usable().write(partial(_log.trim, name=name, retention=age)):
+            pass
 
     async def topics(self) -> dict[str, list[str]]:
         """Every topic, with its groups."""
@@ -207,8 +232,8 @@ class PostgresPubSub(_SqlPubSub):
         from headrace.pubsub.sql._postgres import Postgres  # only now, since it needs its extra
 
         # A frozen process must lose a group's lock before the others lose their leases, or give up.
-        seconds = _seconds("timeout", timeout)
-        patience = min(_seconds("lease", lease) / 3, seconds / 2)
+        seconds = check_duration("timeout", timeout)
+        patience = min(check_duration("lease", lease) / 3, seconds / 2)
         driver = Postgres(url, schema, seconds, max(patience, 0.5))
         super().__init__(driver, lease, retention, inbox_ttl, timeout)
 
@@ -221,7 +246,3 @@ def sqlite_from_url(url: str, **options: Any) -> SqlitePubSub:
             "write sqlite:///relative/file.db or sqlite:////absolute/file.db, with no options"
         )
     return SqlitePubSub(unquote(path), **options)
-
-
-def _seconds(argument: str, value: Duration) -> float:
-    return check_seconds(argument, value.total_seconds() if isinstance(value, timedelta) else value)

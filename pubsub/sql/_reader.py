@@ -69,7 +69,7 @@ def _page(sql: Sql, topic: bytes, after: int, limit: int) -> tuple[list[Message]
     """Messages, the position reached, the topic's last one, and whether the outbox has more."""
     if (found := _log.find(sql, topic)) is None:
         return [], 0, 0, True
-    topic_id, trimmed, written, first_in_outbox = found
+    topic_id, trimmed, written, first_to_move = found
     last = min((after := max(after, trimmed)) + limit, written)
     messages = _log.read_range(sql, topic_id, after, last, deliveries=None) if last > after else []
-    return messages, messages[-1].receipt if messages else last, written, bool(first_in_outbox)
+    return messages, messages[-1].receipt if messages else last, written, bool(first_to_move)

@@ -15,7 +15,8 @@ CREATE TABLE {p}topics (
     id {id},
     name {bytes} NOT NULL UNIQUE,
     trimmed bigint NOT NULL DEFAULT 0,
-    written bigint NOT NULL DEFAULT 0
+    written bigint NOT NULL DEFAULT 0,
+    last_number bigint NOT NULL DEFAULT -1
 );
 
 CREATE TABLE {p}messages (
@@ -41,7 +42,20 @@ CREATE TABLE {p}outbox (
     metadata {bytes} NOT NULL,
     payload {bytes} NOT NULL
 );
-CREATE INDEX {i}outbox_order ON {p}outbox (topic, due, id);
+CREATE INDEX {i}outbox_order ON {p}outbox (topic, id);
+
+CREATE TABLE {p}delayed (
+    id {id},
+    digest {bytes} NOT NULL UNIQUE,
+    topic bigint NOT NULL,
+    due double precision NOT NULL,
+    size bigint NOT NULL,
+    uuid {bytes} NOT NULL,
+    key {bytes} NOT NULL,
+    metadata {bytes} NOT NULL,
+    payload {bytes} NOT NULL
+);
+CREATE INDEX {i}delayed_order ON {p}delayed (topic, due, id);
 
 CREATE TABLE {p}inbox (
     digest {bytes} PRIMARY KEY,

@@ -10,7 +10,7 @@ import anyio.lowlevel
 from headrace import BrokerError, Message, PublishError
 from headrace.backend import Merger
 from headrace.pubsub._connections import PerLoop
-from headrace.pubsub.sql import _log
+from headrace.pubsub.sql import _delayed, _log
 from headrace.pubsub.sql._database import Database, running_loop
 from headrace.pubsub.sql._driver import Row, Sql
 from headrace.pubsub.sql._rows import raw, rows_of, stored_name
@@ -41,6 +41,22 @@ class Topics:
         except BrokerError as error:
             reason = f"publishing to {topic!r} failed: {error}"
             raise PublishError(reason, unsent=messages[stored:]) from None
+
+    async def publish_next(self, topic: bytes, number: int, message: Message) -> None:
+        """Store the message, unless one of this number or a higher has been."""
+        rows = rows_of([message])
+        await self.database.write(partial(_log.append_next, name=topic, number=number, rows=rows))
+        self.published(topic)
+
+    async def cancel_delayed(self, topic: bytes, uuid: bytes) -> bool:
+        """Drop a message that is still delayed."""
+        await self.catch_up(topic, create=False)
+
+        def cancel(sql: Sql) -> bool:
+            is_known = _log.find(sql, topic) is not None
+            return is_known and _delayed.cancel(sql, _log.lock_topic(sql, topic)[0], uuid)
+
+        return await self.database.write(cancel)
 
     def published(self, topic: bytes) -> None:
         """Act on a commit that has added to the topic."""

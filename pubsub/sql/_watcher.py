@@ -17,7 +17,7 @@ from headrace.lowlevel import Log
 from headrace.pubsub.sql._database import Database
 from headrace.pubsub.sql._driver import Sql
 from headrace.pubsub.sql._group import NEXT_EXPIRY, NEXT_TURN
-from headrace.pubsub.sql._log import FIRST_IN_OUTBOX, find
+from headrace.pubsub.sql._log import FIRST_TO_MOVE, find
 
 
 class Watch:
@@ -114,7 +114,7 @@ def _due(sql: Sql, watches: list[Watch]) -> list[Watch]:
     quiet = sql(
         f"""SELECT id FROM {{groups}} g WHERE id = ANY(:groups)
             AND seen = (
-                SELECT written FROM {{topics}} t WHERE id = g.topic AND {FIRST_IN_OUTBOX} IS NULL
+                SELECT written FROM {{topics}} t WHERE id = g.topic AND {FIRST_TO_MOVE} IS NULL
             )
             AND coalesce({NEXT_TURN} > :now, true) AND {NEXT_EXPIRY} > :now""",
         groups=[watch.group for watch in watches if watch.group is not None],

@@ -30,7 +30,9 @@ HOUR = Backoff(3600, 3600)
 SECOND = Backoff(1, 1, jitter=0)
 
 # Kafka shares whole partitions, and sets aside 100 keys in each: see kafka/test_waiting_keys.py.
-not_on_kafka = pytest.mark.parametrize("bus", ["memory", "redis", "sqlite", "postgres"], indirect=True)
+not_on_kafka = pytest.mark.parametrize(
+    "bus", ["memory", "redis", "sqlite", "postgres"], indirect=True
+)
 
 
 @pytest.fixture(params=["memory", "redis", "sqlite", "postgres", "kafka"])

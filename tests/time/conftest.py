@@ -4,9 +4,10 @@ from headrace import Router
 from headrace.pubsub import from_url
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture(params=["memory", "redis", "sqlite", "postgres"])
 def url(request):
-    return "memory://" if request.param == "memory" else request.getfixturevalue("redis_url")
+    name = request.param
+    return "memory://" if name == "memory" else request.getfixturevalue(f"{name}_url")
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """`publish_in` and `mark_handled`, in the user's own transaction."""
 
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
 
 import anyio
 import pytest
@@ -266,3 +267,19 @@ async def test_old_records_are_forgotten(url, query, transaction):
 
         await mark(message := Message())
         await until(can_mark_again)
+
+
+@every_kind
+async def test_a_delayed_message_waits_if_and_only_if_the_transaction_commits(bus, call, service):
+    soon = datetime.now(UTC) + timedelta(seconds=0.3)
+    await call("publish_in", "t", Message("0", delay=0.1), commit=False)
+    await call(
+        "publish_in", "t", Message("3", delay=1), Message("2", deliver_at=soon), Message("1")
+    )
+    await call("publish_in", "t", Message("4", uuid="u", delay=1))
+    assert await bus.cancel_delayed("t", "u")
+    seen = []
+    async with service(bus, lambda message: seen.append(message)):
+        await until(lambda: len(seen) == 3)
+    assert (numbers(seen), await bus.count_delayed("t")) == ([1, 2, 3], 0)
+    assert seen[1].published_at >= soon.timestamp()

@@ -80,10 +80,11 @@ async def test_rows_in_version_1_are_read_and_carried_on(bus, url, service):
         rows = rows.replace("headrace_", "headrace.")
     run_script(url, by_hand(url) + re.sub(r"\b([bh])'([^']*)'", partial(_bytes, url), rows))
     seen = []
-    await bus.publish("t", Message("5", key="k"))
+    await stored(bus, "t")
+    await bus.publish("t", Message("6", key="k"))
     async with service(bus, lambda message: seen.append(message)):
         await drained(bus, "t", "g")
-    assert numbers(seen) == [2, 3, 4, 5]
+    assert numbers(seen) == [2, 3, 4, 5, 6]
     first = seen[0]
     assert (first.uuid, first.key, first.metadata) == ("u2", "k", {"a": "é"})
     assert (first.attempt, first.deliveries, str(first.last_error)) == (3, 2, "Reject: no")

@@ -1,9 +1,10 @@
 -- What version 1 stores. The prefix b marks text as bytes, and h bytes in hex. Never change it.
-INSERT INTO headrace_topics VALUES (7, b't', 1, 3);
+INSERT INTO headrace_topics VALUES (7, b't', 1, 3, -1);
 INSERT INTO headrace_messages VALUES
     (7, 2, 1790000000.5, 14, b'u2', b'k', b'{"a":"é"}', b'2'),
     (7, 3, 1790000000.5, 4, b'u3', b'k', b'', b'3');
 INSERT INTO headrace_outbox VALUES (-1, b't', 0, 1790000000.5, 4, b'u4', b'k', b'', b'4');
+INSERT INTO headrace_delayed VALUES (-1, b'digest', 7, 1790000060, 4, b'u5', b'k', b'', b'5');
 INSERT INTO headrace_groups VALUES (7, 7, b'g', 1, 3);
 INSERT INTO headrace_members VALUES (7, 99, 1790000030, NULL);
 INSERT INTO headrace_pending VALUES
