@@ -94,6 +94,7 @@ class Worker(Observer):
                 "a job's function cannot be wrapped: add worker processes instead"
             )
         self.function = Function(func, reads="json", second=Job)
+        self.handler_functions = [self.function]
         self._queue = queue
         self._bus = bus
         self._store = store
@@ -179,7 +180,7 @@ class Worker(Observer):
 
     async def _result_of(self, job: _Run, message: Message) -> bytes:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        result = await self._call(self.function.decode(message), job)
+        result = await self._call(self.function.decode(message), job, message)
         try:
             return Message.of(result).payload
         except ArgumentTypeError as error:

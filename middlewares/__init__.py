@@ -11,6 +11,7 @@ from headrace.middlewares._instant_ack import InstantAck
 from headrace.middlewares._on_error import OnError
 from headrace.middlewares._poison_queue import PoisonQueue
 from headrace.middlewares._random_fail import RandomFail
+from headrace.middlewares._reply import Reply
 from headrace.middlewares._retry import Retry
 from headrace.middlewares._slow_log import SlowLog, stage
 from headrace.middlewares._throttle import Throttle
@@ -28,6 +29,7 @@ __all__ = [
     "OnError",
     "PoisonQueue",
     "RandomFail",
+    "Reply",
     "Retry",
     "SlowLog",
     "Throttle",

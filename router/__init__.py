@@ -2,8 +2,11 @@
 
 from headrace._backoff import Backoff
 from headrace._blocking import blocking
+from headrace._blueprint import Blueprint
 from headrace._calling.batches import in_batches
+from headrace._calling.by_type import by_type
 from headrace._calling.processes import in_processes
+from headrace._calling.signature import Depends
 from headrace._consume import consume
 from headrace._context import HandlerFunc, Middleware, current_handler
 from headrace._errors import (
@@ -17,11 +20,14 @@ from headrace._errors import (
     LifecycleError,
     MissingExtraError,
     Reject,
+    RemoteError,
     RetryLater,
 )
+from headrace._events import event
 from headrace._handler import Handler, HandlerStats
 from headrace._message import Message
 from headrace._observer import HandlerInfo, HandlerState, Observer
+from headrace._requester import Requester
 from headrace._router import Router
 from headrace.backend._contract import Publisher, PublishError, Subscriber, Subscription
 
@@ -30,8 +36,10 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "Backoff",
+    "Blueprint",
     "BrokerError",
     "CloseTimeoutError",
+    "Depends",
     "EarlierError",
     "Handler",
     "HandlerFunc",
@@ -47,13 +55,17 @@ __all__ = [
     "PublishError",
     "Publisher",
     "Reject",
+    "RemoteError",
+    "Requester",
     "RetryLater",
     "Router",
     "Subscriber",
     "Subscription",
     "blocking",
+    "by_type",
     "consume",
     "current_handler",
+    "event",
     "in_batches",
     "in_processes",
 ]

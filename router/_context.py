@@ -15,6 +15,7 @@ from headrace._errors import ArgumentTypeError, LifecycleError, RetryLater
 from headrace._log import Log
 from headrace._message import Message
 from headrace._observer import HandlerInfo, Observer
+from headrace._resources import RouterScope
 from headrace._tasks import Deadline
 from headrace._uuids import derived_uuid
 from headrace.backend import ChecksTopicNames, Publisher, Start, Subscriber, Subscription
@@ -22,6 +23,8 @@ from headrace.backend import ChecksTopicNames, Publisher, Start, Subscriber, Sub
 HandlerFunc = Callable[[Message], Awaitable[Sequence[Message]]]
 Middleware = Callable[[HandlerFunc], HandlerFunc]
 OrderBy = Callable[[Message], Hashable | Collection[Hashable] | None]
+
+_MOST_SKIPPED_NAMES, _LONGEST_NAME = 100, 200
 
 
 def by_key(message: Message) -> str | None:
@@ -58,6 +61,7 @@ class Context:
 
     Attributes:
         identity: The group, or for a private reader the name that its group would have had.
+        skipped: How many events were acked because no function takes them.
         closing: Passes when the handler begins to stop.
         overdue: Passes when running calls are out of time.
     """
@@ -81,6 +85,9 @@ class Context:
     observers: list[Observer] = field(default_factory=list)
     start_checks: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
     subscription: Subscription | None = None
+    router_scope: RouterScope = field(default_factory=RouterScope)
+    skipped: int = 0
+    skipped_names: set[str] = field(default_factory=set)
     closing: Deadline = field(default_factory=Deadline)
     overdue: Deadline = field(default_factory=Deadline)
 
@@ -156,6 +163,15 @@ class Context:
                     output.key = source.key
         return result
 
+    def skip_event(self, name: str) -> None:
+        """Count an event that no function takes, and log the first of each name."""
+        self.skipped += 1
+        names, name = self.skipped_names, name[:_LONGEST_NAME]
+        if name not in names and len(names) < _MOST_SKIPPED_NAMES:
+            names.add(name)
+            # A log of its own, or the names after the first few would be suppressed.
+            self.log._anew().info("skipping events that no function takes", name=name)
+
     def tell_observers(self, event: str, *details: object) -> None:
         """Call the method named `event` on each observer."""
         for observer in self.observers:
@@ -174,6 +190,8 @@ class Context:
 
 
 running_context: ContextVar[Context] = ContextVar("headrace.handler")
+running_function: ContextVar[str] = ContextVar("headrace.function")
+"""Under `by_type`, the name of the function that is being called."""
 
 
 def current_context() -> Context:

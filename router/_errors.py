@@ -48,6 +48,10 @@ class Reject(HeadraceError):
         self.reason = reason
 
 
+class RemoteError(HeadraceError):
+    """The handler rejected a request. The text is its reason."""
+
+
 class Undeliverable(Reject):
     """An output cannot be published, for a reason found after the middleware had returned."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from structlog.contextvars import bind_contextvars
 
-from headrace._calling.function import Function, as_handler
+from headrace._calling.function import Function, as_handler, functions_in
 from headrace._checks import check_instances
 from headrace._context import Context, HandlerFunc, Middleware, running_context
 from headrace._engine.atomic import AtomicOutputs
@@ -45,6 +45,7 @@ class HandlerStats:
         waiting: Messages held that wait for a worker, a key, a back-off or their publish.
         backing_off: Those of them that wait for another attempt, and so hold up their keys.
         longest_call: For how many seconds the oldest call in progress has run.
+        skipped: Those of the acked messages that were events which no function takes.
     """
 
     received: int = 0
@@ -54,6 +55,7 @@ class HandlerStats:
     waiting: int = 0
     backing_off: int = 0
     longest_call: float = 0.0
+    skipped: int = 0
 
 
 class Handler:
@@ -127,13 +129,16 @@ class Handler:
         if (flow := self._flow) is None:
             return HandlerStats()
         if self._ended:
-            return HandlerStats(flow.received, flow.acked, flow.nacked)
+            return HandlerStats(
+                flow.received, flow.acked, flow.nacked, skipped=self._context.skipped
+            )
         running = flow.window.running
         return HandlerStats(
             *(flow.received, flow.acked, flow.nacked, running),
             waiting=max(flow.window.held - running, 0),
             backing_off=len(flow.redelivery),
             longest_call=self._workers.longest_call,
+            skipped=self._context.skipped,
         )
 
     async def backlog(self) -> Backlog | None:
@@ -178,6 +183,8 @@ class Handler:
                 await publisher.check_connection()
             for check in context.start_checks:
                 await check()
+            for function in functions_in(self._function):
+                await function._prepare(context)
             async with (
                 resources.using([*context.middlewares, self._function.func]),
                 context.subscribe() as context.subscription,
@@ -192,9 +199,8 @@ class Handler:
             context, subscription, on_runnable=lambda: workers.wake(), on_health=self._update_state
         )
         outputs = (AtomicOutputs if context.atomic else Outputs)(flow, context)
-        workers: Workers = Workers(
-            flow, handle, outputs, context.log, uses_threads=not self._function.is_async
-        )
+        uses_threads = any(f._runs_here and not f.is_async for f in functions_in(self._function))
+        workers: Workers = Workers(flow, handle, outputs, context.log, uses_threads=uses_threads)
         self._workers, self._flow = workers, flow
         self._changed.notify()
         await self._changed.until(lambda: self._started or self._stopping)

@@ -43,6 +43,12 @@ class Log:
         """Log a fault that somebody must look at, with the traceback of `cause`."""
         self._write("error", event, cause, fields)
 
+    def _anew(self) -> "Log":
+        """A log like this one that has suppressed nothing yet."""
+        log = Log(**self._fields)
+        log._sink = self._sink
+        return log
+
     def _write(
         self, level: str, event: str, cause: BaseException | None, fields: dict[str, Any]
     ) -> None:

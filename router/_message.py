@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar, overload
 from headrace import _json
 from headrace._checks import check_callable, check_duration, check_name, check_seconds
 from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace._events import NAME, marked
 from headrace._loops import fork_safe_lock
 from headrace._uuids import random_uuid
 
@@ -127,9 +128,12 @@ class Message:
         delay: float | timedelta | None = None,
         deliver_at: datetime | None = None,
     ) -> Message:
-        """A message whose payload is `value` as JSON."""
+        """A message whose payload is `value` as JSON. An event also gives its name and its key."""
+        if (event := marked.get(type(value))) is not None:
+            metadata = {**_checked(metadata or {}), NAME: event.name}
+            key = event.key_of(value) if key is None else key
         return cls(
-            _json.encode(value),
+            _json.encode(value) if event is None else event.encode(value),
             uuid=uuid,
             metadata=metadata,
             key=key,

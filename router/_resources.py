@@ -1,12 +1,14 @@
 """Async context managers that several handlers share."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
+from headrace._errors import LifecycleError
 from headrace._loops import Notifier
 
 
@@ -78,3 +80,42 @@ class Resources:
             use.ended = True
             del self._uses[id(resource)]
             self._changed.notify()
+
+
+class RouterScope:
+    """A router's overrides of dependencies, and those that live as long as it does."""
+
+    def __init__(self) -> None:
+        self.overrides: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._kept: dict[Hashable, _Kept] = {}
+        self._resources: Resources | None = None
+        self._exits = AsyncExitStack()
+
+    @asynccontextmanager
+    async def running(self, resources: Resources) -> AsyncIterator[None]:
+        """Allow `keep` during the block. Leaving it ends what was kept, the newest first."""
+        self._resources = resources
+        async with self._exits:
+            yield
+
+    async def keep(
+        self, key: Hashable, make: Callable[[], AbstractAsyncContextManager[Any]]
+    ) -> Any:
+        """The value of the context manager, which is made and entered once for each key."""
+        if self._resources is None:
+            raise LifecycleError("a dependency with scope='router' needs a running router")
+        kept = self._kept.setdefault(key, _Kept(make))
+        await self._exits.enter_async_context(self._resources.using([kept]))
+        return kept.value
+
+
+class _Kept:
+    def __init__(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> None:
+        self._make = make
+
+    async def __aenter__(self) -> None:
+        self._entered = self._make()
+        self.value = await self._entered.__aenter__()
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._entered.__aexit__(*exc_info)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
@@ -19,7 +19,8 @@ from typing import Any, Literal, Self, TypeVar, Unpack, cast
 import anyio
 
 from headrace._backoff import DEFAULT_REDELIVERY, Backoff
-from headrace._calling.function import Function
+from headrace._blueprint import Blueprint
+from headrace._calling.function import Function, functions_in
 from headrace._checks import check_backend, check_instances, check_name, check_seconds
 from headrace._context import Context, Middleware, Options, OrderBy, ReadingOptions, by_key
 from headrace._errors import (
@@ -29,11 +30,12 @@ from headrace._errors import (
     LifecycleError,
     describe,
 )
+from headrace._events import add_events, events_in
 from headrace._handler import CLEAN_UP_GRACE, PLUGIN_GRACE, Handler
 from headrace._log import Log, Logger, Sink, router_sink
 from headrace._loops import Notifier
 from headrace._observer import Observer
-from headrace._resources import Resources
+from headrace._resources import Resources, RouterScope
 from headrace._tasks import Deadline, raise_all, supervised, task_group
 from headrace.backend import Publisher, Start, Subscriber
 
@@ -95,6 +97,7 @@ class Router:
         self._sink = Sink(logger)
         self._context = RouterContext(self._sink.log(router=name))
         self._handlers: dict[str, Handler] = {}
+        self._scope = RouterScope()
         self._observers: list[Observer] = []
         self._backends: dict[int, Publisher | Subscriber] = {}
         self._phase: _Phase = "new"
@@ -115,6 +118,11 @@ class Router:
     def handlers(self) -> Mapping[str, Handler]:
         """A snapshot of the handlers, by name. One that stopped before the close is not in it."""
         return MappingProxyType(dict(self._handlers))
+
+    @property
+    def overrides(self) -> MutableMapping[Callable[..., Any], Callable[..., Any]]:
+        """For tests: by a dependency's factory, another to use in its place."""
+        return self._scope.overrides
 
     @property
     def is_running(self) -> bool:
@@ -201,12 +209,14 @@ class Router:
             router_publisher=self._publisher,
             log=self._sink.log(router=self.name, handler=name, topic=topic),
             observers=list(self._observers),
+            router_scope=self._scope,
         )
         context.check()
         handler = Handler(
             Function(func), context, close_timeout=self._close_timeout, on_end=self._handler_ended
         )
         handler.add_middleware(*middlewares)
+        self._check_event_names(handler)
         self._handlers[name] = handler
         self._own(subscriber)
         self._own(context.publisher)
@@ -230,6 +240,16 @@ class Router:
             return func
 
         return register
+
+    def include(self, *blueprints: Blueprint) -> None:
+        """Add each blueprint's handlers, as `add_handler` would."""
+        for blueprint in blueprints:
+            if not isinstance(blueprint, Blueprint):
+                raise ArgumentTypeError(
+                    f"include takes a Blueprint, not {type(blueprint).__name__}"
+                )
+            for name, (func, topic, options) in blueprint._handlers.items():
+                self.add_handler(name, func, topic=topic, **options)
 
     def add_middleware(self, *middlewares: Middleware) -> None:
         """Wrap every handler that starts from now on. The first added is outermost."""
@@ -357,6 +377,7 @@ class Router:
                     result = await result
                 if isinstance(result, AbstractAsyncContextManager):
                     await entered.enter_async_context(self._resources.using([result]))
+            await entered.enter_async_context(self._scope.running(self._resources))
             self._variables = copy_context()
             if self._phase == "starting":
                 await self._start_handlers()
@@ -490,6 +511,15 @@ class Router:
             )
         return publisher
 
+    def _check_event_names(self, new: Handler) -> None:
+        """Two classes of one name on a topic would each be given the other's events."""
+        if not any(events for _, events in _events_of(new)):
+            return
+        by_topic: defaultdict[str | None, dict[str, type]] = defaultdict(dict)
+        for handler in (*self._handlers.values(), new):
+            for topic, events in _events_of(handler):
+                add_events(by_topic[topic], *events.values())
+
     def _own(self, backend: Publisher | Subscriber | None) -> None:
         if backend is not None and self._close_pubsubs:
             self._backends[id(backend)] = backend
@@ -497,3 +527,9 @@ class Router:
 
 def _publishes(backend: object) -> bool:
     return hasattr(backend, "publish")
+
+
+def _events_of(handler: Handler) -> Iterator[tuple[str | None, Mapping[str, type]]]:
+    for function in functions_in(handler._function):
+        yield handler._context.topic, function.events
+        yield handler._context.publish_to, events_in(function.returns())

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
-from headrace._calling.function import Function
+from headrace._calling.function import Function, functions_in
 from headrace._checks import (
     check_backend,
     check_callable,
@@ -17,9 +17,10 @@ from headrace._checks import (
     check_name,
     check_seconds,
 )
-from headrace._context import Middleware, OrderBy, current_context
+from headrace._context import Middleware, OrderBy, current_context, running_function
 from headrace._engine.held import Held
 from headrace._errors import describe, needs_extra
+from headrace._events import events_in
 from headrace._handler import Handler
 from headrace._log import Log
 from headrace._loops import Notifier, fork_safe_lock
@@ -47,7 +48,9 @@ __all__ = [
     "check_seconds",
     "delivery_of",
     "describe",
+    "events_in",
     "fork_safe_lock",
+    "functions_of",
     "handler_context",
     "is_hopeless",
     "marking",
@@ -105,6 +108,11 @@ def handler_context(handler: Handler | None = None) -> HandlerContext:
     return current_context() if handler is None else handler._context
 
 
+def functions_of(handler: Handler) -> list[Function]:
+    """The users' functions that a handler calls: its own, or those inside a wrapper."""
+    return functions_in(handler._function)
+
+
 def marking(message: Message) -> tuple[str, str, str]:
     """For an inbox that is about to record `message`: the group, topic and uuid to record.
 
@@ -113,7 +121,10 @@ def marking(message: Message) -> tuple[str, str, str]:
     message._marks += 1
     held = message._delivery
     context = held.flow.context if isinstance(held, Held) else current_context()
-    return context.group or context.identity, context.info.subscribe_topic, message.uuid
+    group = context.group or context.identity
+    if function := running_function.get(None):
+        group += f"/{function}"
+    return group, context.info.subscribe_topic, message.uuid
 
 
 def router_context(router: Router) -> RouterContext:

@@ -118,6 +118,11 @@ class RedisPubSub:
         packed = msgpack.packb(self._writer.encode(topic, [message], True), use_bin_type=False)
         await self._server.run(_delay_scripts.DELAY_NEXT, keys, packed, number)
 
+    async def trim(self, topic: str, older_than: float) -> None:
+        """Drop the entries that are older than so many seconds, unless a group needs them."""
+        age = check_seconds("older_than", older_than, allow_zero=True)
+        await self._server.run(_scripts.TRIM, [check_name("topic", topic)], int(age * 1000))
+
     async def check_connection(self) -> None:
         """Raise `BrokerError` if Redis is out of reach or refuses the login."""
         await self._server.call("PING", at="")

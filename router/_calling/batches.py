@@ -16,6 +16,8 @@ from headrace._loops import Notifier
 from headrace._message import Message
 from headrace._tasks import CatchUnexpectedCancel, background
 
+_UNLIMITED = 10_000  # threads; a handler's concurrency limits how many batches run
+
 
 def in_batches(
     func: Callable[..., Any], size: int = 100, wait: float = 1.0
@@ -50,6 +52,7 @@ class _Batch:
 class _InBatches(Wrapper):
     def __init__(self, function: Function, size: int, wait: float) -> None:
         self.handler_defaults = {"concurrency": size, "order_by": None}
+        self.handler_functions = [function]
         self._function = function
         self._size = size
         self._wait = wait
@@ -57,11 +60,14 @@ class _InBatches(Wrapper):
 
     @asynccontextmanager
     async def _run(self) -> AsyncIterator[None]:
+        self._caller = self._function.caller(threads=_UNLIMITED)
         async with background() as self._tasks:
             yield
 
     async def __call__(self, message: Message) -> Any:
         self._require_entered()
+        if self._function._skips(message):
+            return None
         value = self._function.decode(message)
         context = current_context()
         if (batch := self._gathering.get(context)) is None:
@@ -116,7 +122,7 @@ class _InBatches(Wrapper):
     async def _call(self, values: list[object]) -> Sequence[object]:
         try:
             with CatchUnexpectedCancel():
-                results = await self._function.caller(threads=1)(values, None)
+                results = await self._caller(values, None, None)
             if results is None:
                 return [None] * len(values)
             if not isinstance(results, list | tuple) or len(results) != len(values):

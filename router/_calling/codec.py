@@ -1,12 +1,13 @@
 """From a payload to the value that a parameter asks for, and from a result to messages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 from headrace import _json
 from headrace._context import Context
-from headrace._errors import HeadraceError, Reject
+from headrace._errors import ArgumentTypeError, HeadraceError, Reject
+from headrace._events import NAME, marked
 from headrace._message import Message, as_bytes
 
 Reader = Callable[[Message], Any]
@@ -29,15 +30,37 @@ def json_reader_for(kind: Any) -> Reader:
     return lambda message: decode(message.payload)
 
 
+def event_reader_for(kind: Any, events: Mapping[str, type]) -> Reader:
+    """What decodes a message as the event that it names, or with no name as `kind`."""
+    decoders = {name: _json.decoder_for(each) for name, each in events.items()}
+    try:
+        unnamed = _json.decoder_for(kind)
+    except ArgumentTypeError:
+        unnamed = _refuse_unnamed
+    return lambda message: decoders.get(message.metadata.get(NAME, ""), unnamed)(message.payload)
+
+
 def outputs_of(result: object, source: Message, context: Context) -> Sequence[Message]:
     """The messages to publish for what a function returned."""
     if type(result) is not bytes:
-        if isinstance(result, Message):
-            return context.fill_in([result], source)
-        if isinstance(result, (list, tuple)) and all(isinstance(m, Message) for m in result):
-            return context.fill_in(result, source)
+        parts = (
+            result if isinstance(result, (list, tuple)) and type(result) not in marked else [result]
+        )
         try:
+            if not parts or (_is_whole_message(parts[0]) and all(map(_is_whole_message, parts))):
+                messages = [
+                    part if isinstance(part, Message) else Message.of(part) for part in parts
+                ]
+                return context.fill_in(messages, source)
             result = as_bytes(result) if isinstance(result, (bytes, str)) else _json.encode(result)
         except HeadraceError as error:
             raise Reject(f"the function's result cannot be published: {error}") from None
     return [Message.received(result, uuid=context.output_uuid(source, 0), key=source.key)]
+
+
+def _is_whole_message(value: object) -> bool:
+    return isinstance(value, Message) or type(value) in marked
+
+
+def _refuse_unnamed(_payload: bytes) -> Any:
+    raise Reject("the message has no `name` in its metadata to say which event it is")

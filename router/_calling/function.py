@@ -5,26 +5,32 @@ is worked out once, when the function is added, so that a mistake shows before t
 """
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Literal, get_args, get_origin
 
 import anyio.lowlevel
 
-from headrace._calling.codec import Reader, json_reader_for, outputs_of, reader_for
+from headrace._calling.codec import (
+    Reader,
+    event_reader_for,
+    json_reader_for,
+    outputs_of,
+    reader_for,
+)
+from headrace._calling.dependencies import Caller, Plan
+from headrace._calling.signature import POSITIONAL, Needs, Parameter, Signature
 from headrace._calling.threads import in_threads
-from headrace._context import Context, HandlerFunc
+from headrace._context import Context, HandlerFunc, current_context
 from headrace._errors import AlreadyHandled, ArgumentTypeError, Reject
+from headrace._events import NAME, taken_by
 from headrace._message import Message
 from headrace._tasks import is_cancelled
-
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Function:
     """A user's function, plain or async, whose parameters can be filled from a message.
+
+    A handler function that calls others lists them, as these, in its `handler_functions`.
 
     Args:
         func: The function.
@@ -35,6 +41,8 @@ class Function:
     Attributes:
         name: For messages.
         is_async: Whether it runs on the event loop, and not in a thread.
+        takes: The type of its first parameter, or for a batch of each element.
+        events: By name, the event classes that `takes` is a union of, if it is.
     """
 
     def __init__(
@@ -47,35 +55,68 @@ class Function:
         if not callable(func):
             raise ArgumentTypeError(f"a handler needs a function, not {type(func).__name__}")
         self.func = func
-        target = _target_of(func)
-        self.name: str = getattr(target, "__qualname__", repr(target))
-        self.is_async = inspect.iscoroutinefunction(target)
+        self._signature = signature = Signature(func)
+        self.name = signature.name
+        self.is_async = inspect.iscoroutinefunction(target := signature.target)
         if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
             raise ArgumentTypeError(f"{self.name} is a generator: return a list of messages")
-        self._namespace = getattr(inspect.unwrap(target), "__globals__", {})
-        kind, self._takes_second = self._read_parameters(second)
+        self._is_batch = reads == "batch"
+        self._runs_here = True
+        kind, self._takes_second, self._needs = self._read_parameters(second)
+        self._plan({})
+        self.takes: Any = self._element_of(kind) if self._is_batch else kind
+        self.events: Mapping[str, type] = taken_by(self.takes)
         self._reader: Reader | None
-        if reads == "json":
+        if self.events:
+            self._reader = event_reader_for(self.takes, self.events)
+        elif reads == "json":
             self._reader = json_reader_for(Any if kind is Message else kind)
         else:
-            self._reader = reader_for(self._element_of(kind) if reads == "batch" else kind)
+            self._reader = reader_for(self.takes)
 
     def returns(self) -> Any:
         """The return annotation, or `Any` if there is none that can be resolved."""
-        try:
-            annotation = inspect.signature(self.func).return_annotation
-            return Any if annotation is inspect.Signature.empty else self._resolve(annotation)
-        except (NameError, ValueError):
-            return Any
+        return self._signature.returns()
 
     def decode(self, message: Message) -> Any:
         """The first argument, or for a batch one element of it. Raises `Reject`."""
         return message if self._reader is None else self._reader(message)
 
-    def caller(self, threads: int) -> Callable[[Any, Any], Awaitable[Any]]:
-        """Takes both arguments, and passes on those asked for. A plain `def` gets `threads`."""
+    def caller(self, threads: int) -> Callable[[Any, Any, Message | None], Awaitable[Any]]:
+        """Takes both arguments and the message, and calls the function with what it asks for.
+
+        A plain `def` gets `threads`. Dependencies are those of the handler in which it is called.
+        """
         call = self.func if self.is_async else in_threads(self.func, threads)
-        return call if self._takes_second else lambda first, _: call(first)
+        if not self._needs:
+            if self._takes_second:
+                return lambda first, second, _: call(first, second)
+            return lambda first, _second, _: call(first)
+        caller = self._caller(call, threads)
+        if self._takes_second:
+            return lambda first, second, message: caller(message, first, second)
+        return lambda first, _, message: caller(message, first)
+
+    def _caller(self, call: Callable[..., Any], threads: int) -> Caller:
+        # A plain decorator may hide an async function, which must be awaited inside them all.
+        if self.is_async or inspect.iscoroutinefunction(self._signature.inner):
+            return Caller(call, self._plan, None)
+        return Caller(self.func, self._plan, threads)
+
+    async def _prepare(self, context: Context) -> None:
+        """Check the overrides and make what the router keeps, so that a fault fails the start."""
+        if self._needs and self._runs_here:
+            await self._caller(self.func, 1).prepare(context.router_scope)
+
+    def _plan(self, overrides: Mapping[Any, Any]) -> Plan:
+        return Plan(self.name, self._needs, overrides, has_message=not self._is_batch)
+
+    def _skips(self, message: Message) -> bool:
+        """Whether the message is an event that it does not take. If so, that is counted."""
+        name = message.metadata.get(NAME) if self.events else None
+        if skips := bool(name) and name not in self.events:
+            current_context().skip_event(name or "")
+        return skips
 
     def _element_of(self, kind: Any) -> Any:
         if not self._takes_second:
@@ -87,57 +128,41 @@ class Function:
             f"{self.name} must take one parameter, a list such as list[Order] or list[Message]"
         )
 
-    def _read_parameters(self, second: type) -> tuple[Any, bool]:
-        try:
-            parameters = list(inspect.signature(self.func).parameters.values())
-        except ValueError:  # Some built-ins have none to read.
-            return Message, False
-        if not parameters or parameters[0].kind not in (*_POSITIONAL, _VARIADIC[0]):
+    def _read_parameters(self, second: type) -> tuple[Any, bool, Needs]:
+        signature = self._signature
+        if (parameters := signature.parameters) is None:
+            return Message, False, {}
+        if not parameters or parameters[0].kind not in (*POSITIONAL, Parameter.VAR_POSITIONAL):
             raise ArgumentTypeError(
                 f"{self.name} must take the message, or its decoded payload, as its first "
                 "positional parameter"
             )
         first, *others = parameters
         takes_second = False
-        if others and others[0].kind in _POSITIONAL:
-            takes_second = self._annotation(others[0]) in (second, second | None)
-        for extra in others[takes_second:]:
-            if extra.default is extra.empty and extra.kind not in _VARIADIC:
-                raise ArgumentTypeError(
-                    f"{self.name} has a parameter {extra.name!r} that the router cannot fill: "
-                    "give it a default, bind it with functools.partial, or, if it is the second, "
-                    f"annotate it as {second.__name__}"
-                )
-        takes = self._annotation(first)
-        return Message if takes is first.empty else takes, takes_second
+        if others and others[0].kind in POSITIONAL and signature.accepts(first, second):
+            takes_second = signature.annotation(others[0]) in (second, second | None)
+        advice = f". If it is the second, you may annotate it as {second.__name__}"
+        needs = signature.needs(others[takes_second:], advice)
+        takes = signature.annotation(first)
+        return Message if takes is first.empty else takes, takes_second, needs
 
-    def _resolve(self, annotation: object) -> Any:
-        # One at a time: the function's other annotations may exist only for type checkers.
-        holder = SimpleNamespace(__annotations__={"it": annotation})
-        return get_type_hints(holder, self._namespace, include_extras=True)["it"]
 
-    def _annotation(self, parameter: inspect.Parameter) -> Any:
-        try:
-            return self._resolve(parameter.annotation)
-        except NameError as error:
-            if parameter.annotation == "Message":
-                return Message
-            if parameter.default is not parameter.empty:
-                return parameter.empty
-            raise ArgumentTypeError(
-                f"the annotation of {parameter.name!r} in {self.name} cannot be resolved "
-                f"({error}): define or import that type at the top of its module"
-            ) from None
+def functions_in(function: Function) -> list[Function]:
+    """The users' functions behind a handler's function: those that it calls, or else itself."""
+    return list(getattr(function.func, "__dict__", {}).get("handler_functions", [function]))
 
 
 def as_handler(function: Function, context: Context) -> HandlerFunc:
     """Decode, call, and turn the result into messages."""
     call, read = function.caller(context.concurrency), function._reader
+    skips = function._skips if function.events else None
 
     async def handle(message: Message) -> Sequence[Message]:
+        if skips is not None and skips(message):
+            return ()
         message._marks = 0
         try:
-            result = await call(message if read is None else read(message), message)
+            result = await call(message if read is None else read(message), message, message)
         except Exception as error:
             if is_cancelled() and (message.withdrawn or context.overdue.passed):
                 # Middleware must see the cancellation: it could hide an error, and so ack.
@@ -158,10 +183,3 @@ def as_handler(function: Function, context: Context) -> HandlerFunc:
         return outputs
 
     return handle
-
-
-def _target_of(func: Any) -> Any:
-    """The function that runs when `func` is called."""
-    while isinstance(func, partial):
-        func = func.func
-    return func if inspect.isroutine(func) or inspect.iscoroutinefunction(func) else func.__call__

@@ -32,9 +32,11 @@ from headrace._calling.process_frames import (
 )
 from headrace._context import Context, HandlerFunc, running_context
 from headrace._errors import LifecycleError, describe
+from headrace._log import Log
 from headrace._loops import EventLoop
 from headrace._message import Message
 from headrace._observer import HandlerInfo
+from headrace._resources import Resources, RouterScope
 from headrace._tasks import CatchUnexpectedCancel, task_group
 
 EXIT_GRACE = 1.0
@@ -80,13 +82,16 @@ class _Worker:
     def __init__(self, connection: socket.socket, function: Function) -> None:
         self._connection = connection
         self._function = function
+        self._router_scope = RouterScope()
         self._sending = threading.Lock()
         self._scopes: dict[int, anyio.CancelScope] = {}
         self._handlers: dict[Caller, tuple[Context, HandlerFunc]] = {}
 
     async def serve(self) -> None:
         func: Any = self._function.func
-        async with AsyncExitStack() as stack, task_group() as self._tasks:
+        async with task_group() as keepers, AsyncExitStack() as stack, task_group() as self._tasks:
+            resources = Resources(keepers, lambda error: Log().error("a dependency failed", error))
+            await stack.enter_async_context(self._router_scope.running(resources))
             if isinstance(func, AbstractAsyncContextManager):
                 await stack.enter_async_context(func)
             threading.Thread(target=self._listen, args=[EventLoop()], daemon=True).start()
@@ -113,7 +118,10 @@ class _Worker:
         elif number in self._scopes:
             self._scopes[number].cancel()
 
-    async def _call(self, number: int, caller: Caller, packed: Any, last_error: Any) -> None:
+    async def _call(
+        self, number: int, caller: Caller, packed: Any, last_error: Any, overrides: Any
+    ) -> None:
+        self._router_scope.overrides = overrides
         context, handle = self._handler_for(caller)
         message = _RemoteMessage()
         unpack_message(message, packed)
@@ -137,7 +145,9 @@ class _Worker:
     def _handler_for(self, caller: Caller) -> tuple[Context, HandlerFunc]:
         if caller not in self._handlers:
             info, identity, concurrency = caller
-            context = Context(identity=identity, concurrency=concurrency)
+            context = Context(
+                identity=identity, concurrency=concurrency, router_scope=self._router_scope
+            )
             context.info = info
             self._handlers[caller] = context, as_handler(self._function, context)
         return self._handlers[caller]

@@ -48,7 +48,10 @@ class _Pool(Wrapper):
     def __init__(self, function: Function, size: int) -> None:
         each = _ASYNC_CALLS_PER_WORKER if function.is_async else 1
         self.handler_defaults = {"concurrency": size * each}
+        self.handler_functions = [function]
         self.func = function.func
+        self._function = function
+        function._runs_here = False
         self._name = function.name
         self._size = size
         self._numbers = itertools.count()
@@ -59,6 +62,8 @@ class _Pool(Wrapper):
 
     async def __call__(self, message: Message) -> Sequence[Message]:
         self._require_entered()
+        if self._function._skips(message):
+            return ()
         call = await self._dispatch(Call(message))
         if call.crashed_with_others and message._acked is None:
             # Any of that worker's calls may have killed it. Alone, the others lose no attempt.
@@ -79,9 +84,11 @@ class _Pool(Wrapper):
             self._changed.notify()
         worker = min(self._workers_for(call), key=lambda worker: len(worker.calls))
         caller = (replace(context.info, publisher=None), context.identity, context.concurrency)
+        if overrides := context.router_scope.overrides:
+            overrides = self._function._plan(overrides).overridden
         last_error = message.last_error and pack_error(message.last_error)
         number = next(self._numbers)
-        worker.send("call", number, caller, pack_message(message), last_error)
+        worker.send("call", number, caller, pack_message(message), last_error, overrides)
         worker.calls[number] = call
         try:
             await call.ended.wait()

@@ -25,6 +25,7 @@ from headrace.backend._abilities import (
     ReportsStalls,
     SharesKeys,
     SharesWindow,
+    TrimsTopics,
     WatchesFailures,
 )
 from headrace.backend._batching import Merger
@@ -58,6 +59,7 @@ __all__ = [
     "Start",
     "Subscriber",
     "Subscription",
+    "TrimsTopics",
     "WatchesFailures",
     "check_outgoing",
     "check_subscription",

@@ -208,6 +208,14 @@ class KeepsSchedules(Protocol):
 
 
 @runtime_checkable
+class TrimsTopics(Protocol):
+    """A backend whose topics grow until they are trimmed. A `Requester` trims its reply topics."""
+
+    async def trim(self, topic: str, older_than: float) -> None:
+        """Drop the messages that are older than so many seconds, unless a group needs them."""
+
+
+@runtime_checkable
 class ChecksTopicNames(Protocol):
     """A subscriber for which not every name is a topic."""
 

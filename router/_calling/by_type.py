@@ -1,0 +1,79 @@
+"""Giving each event to the functions that take it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from copy import copy
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+from headrace._calling.function import Function, as_handler
+from headrace._context import Context, HandlerFunc, current_context, running_function
+from headrace._errors import ArgumentError, ArgumentTypeError, Reject
+from headrace._events import NAME, add_events
+from headrace._message import Message
+
+_Routes = dict[str, list[tuple[str, HandlerFunc]]]
+
+
+def by_type(
+    *funcs: Callable[..., Any], unknown: Literal["skip", "reject"] = "skip"
+) -> Callable[[Message], Awaitable[Sequence[Message]]]:
+    """A handler function that gives each event to every one of `funcs` that takes it, in order.
+
+    They share one group, so a key's order holds across types. If one fails, all are called again.
+    Each has its own inbox records and output uuids, which go by its name.
+
+    Args:
+        funcs: Handler functions that each take an event class, or a union of them.
+        unknown: What becomes of an event that none takes: it is acked and counted, or rejected.
+    """
+    if unknown not in ("skip", "reject"):
+        raise ArgumentError(f"unknown must be 'skip' or 'reject', not {unknown!r}")
+    if not funcs:
+        raise ArgumentError("by_type needs at least one function")
+    return _ByType([Function(func) for func in funcs], unknown)
+
+
+class _ByType:
+    def __init__(self, functions: list[Function], unknown: str) -> None:
+        self.handler_functions = functions
+        self._unknown = unknown
+        self._routes: WeakKeyDictionary[Context, _Routes] = WeakKeyDictionary()
+        self._events: dict[str, type] = {}
+        for function in functions:
+            if not function.events:
+                raise ArgumentTypeError(
+                    f"by_type cannot tell what to give {function.name}: annotate its first "
+                    "parameter with an @event class, or a union of them"
+                )
+            add_events(self._events, *function.events.values())
+
+    async def __call__(self, message: Message) -> Sequence[Message]:
+        context = current_context()
+        if (routes := self._routes.get(context)) is None:
+            routes = self._routes[context] = self._routes_in(context)
+        if not (name := message.metadata.get(NAME)):
+            if len(routes) > 1:
+                raise Reject("the message has no `name` in its metadata to say which event it is")
+            [name] = routes
+        if name not in routes:
+            if self._unknown == "reject":
+                raise Reject(f"no function takes the event {name[:200]!r}")
+            context.skip_event(name)
+        outputs: list[Message] = []
+        for function, handle in routes.get(name, ()):
+            running_function.set(function)
+            outputs += await handle(message)
+        message._marks = 0  # Each function has been checked by itself.
+        return outputs
+
+    def _routes_in(self, context: Context) -> _Routes:
+        routes: _Routes = {name: [] for name in self._events}
+        names = [function.name for function in self.handler_functions]
+        for index, function in enumerate(self.handler_functions):
+            namesakes = names[:index].count(function.name)
+            name, own = f"{function.name}{'+' * namesakes}", copy(context)
+            own.identity += f"\0{name}"
+            handle = as_handler(function, own)
+            for event in function.events:
+                routes[event].append((name, handle))
+        return routes
