@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import anyio
 
 from headrace import (
+    ArgumentError,
     ArgumentTypeError,
     BrokerError,
     HandlerInfo,
@@ -183,7 +184,7 @@ class Worker(Observer):
         result = await self._call(self.function.decode(message), job, message)
         try:
             return Message.of(result).payload
-        except ArgumentTypeError as error:
+        except (ArgumentError, ArgumentTypeError) as error:
             raise Reject(f"the job's result cannot be stored: {error}") from None
 
     async def _fail(self, job: _Run, reason: str, hopeless: bool) -> Record | None:

@@ -48,6 +48,9 @@ class Reply:
                 return ()
             try:
                 outputs = context.fill_in(await handle(request), request)
+                name = request.metadata.get("name")
+                if name and context.events and name not in context.events:
+                    return outputs  # It was skipped, and is for another handler to answer.
                 answer, *more = [output for output in outputs if output.to is None] or [_nothing()]
                 if more:
                     raise Reject(f"the function returned {len(more) + 1} replies to one request")

@@ -61,6 +61,7 @@ class Context:
 
     Attributes:
         identity: The group, or for a private reader the name that its group would have had.
+        events: The names of the events that its functions take. Empty if they take any message.
         skipped: How many events were acked because no function takes them.
         closing: Passes when the handler begins to stop.
         overdue: Passes when running calls are out of time.
@@ -86,6 +87,7 @@ class Context:
     start_checks: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
     subscription: Subscription | None = None
     router_scope: RouterScope = field(default_factory=RouterScope)
+    events: Collection[str] = ()
     skipped: int = 0
     skipped_names: set[str] = field(default_factory=set)
     closing: Deadline = field(default_factory=Deadline)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin, is_typeddict
 
 from headrace import _json
 from headrace._checks import check_name
@@ -31,7 +31,7 @@ def event(name: str, *, key: str | None = None) -> Callable[[type[T]], type[T]]:
         check_name("key", key)
 
     def mark(kind: type[T]) -> type[T]:
-        if not isinstance(kind, type) or kind.__eq__ is object.__eq__:
+        if not isinstance(kind, type) or kind.__eq__ is object.__eq__ or is_typeddict(kind):
             raise ArgumentTypeError(
                 f"event {name!r} must be a class whose instances compare with ==: put @event "
                 "above @dataclass, a msgspec Struct or a pydantic model"

@@ -1,7 +1,7 @@
 """JSON for any type that msgspec or pydantic knows.
 
 A type is read by the library that owns it. msgspec writes all that it can, and keeps doing so for a
-dataclass that pydantic owns, so long as pydantic reads the same value back.
+dataclass that pydantic owns, unless only pydantic's own JSON would arrive equal.
 """
 
 import codecs
@@ -25,6 +25,7 @@ _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _UNWRITABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
 _HIDDEN = b"**********"  # how pydantic writes a secret
 _MOST_SHAPES = 100
+_SAMPLE = 100
 
 
 def encode(value: object) -> bytes:
@@ -46,6 +47,18 @@ def decoder_for(kind: Any) -> Decoder:
     return _cached_decoder(kind)
 
 
+def json_schema(kind: Any) -> dict[str, Any]:
+    """The JSON Schema of a payload that is read as `kind`, from the library that reads it."""
+    if _pydantic.owns(kind) and (schema := _pydantic.schema_for(kind)) is not None:
+        return schema
+    try:
+        return msgspec.json.schema(kind)
+    except TypeError:
+        if (schema := _pydantic.schema_for(kind)) is None:
+            raise ArgumentTypeError(f"{kind!r} is not a type that JSON can hold") from None
+        return schema
+
+
 def members_of(kind: Any) -> tuple[Any, ...]:
     """The types in a union, or else the one type."""
     return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
@@ -59,16 +72,20 @@ class _Writer:
         self._is_pydantics = _pydantic.owns(kind)
         self._is_container = kind in (list, tuple, dict)
         self._checked_shapes: set[tuple[int, bool]] | None = set()  # None after the warning
+        self._suspects = 0
 
     def write(self, value: object) -> bytes:
         payload = self.dump(value)
-        # What is lost is written as null or as asterisks. So one check serves each count of those.
+        # What is lost is written as null or as asterisks. So each count of those is checked. As
+        # a None looks the same, so are the first values, and a sample of the rest.
         if (checked := self._checked_shapes) is not None and (
             self._is_pydantics or b"null" in payload or _HIDDEN in payload
         ):
             shape = payload.count(b"null"), _HIDDEN in payload
-            if shape not in checked and len(checked) < _MOST_SHAPES:
+            self._suspects += 1
+            if is_new := shape not in checked and len(checked) < _MOST_SHAPES:
                 checked.add(shape)
+            if is_new or self._suspects < _SAMPLE or self._suspects % _SAMPLE == 0:
                 self._check(value, payload)
         return payload
 
@@ -79,24 +96,31 @@ class _Writer:
                 if is_dataclass(first) and _writer_for(type(first))._is_pydantics:
                     return _encode(_each_as_json(value))
             elif self._is_pydantics and is_dataclass(value):
-                with suppress(*_UNWRITABLE):
-                    if self._reads_back(value, payload := _encode(value)):
-                        return payload
-                return _pydantic.dump(value)
+                return self._dump_dataclass(value)
             return _encode(value)
         except _UNWRITABLE as error:
             name = self._kind.__name__
             raise ArgumentTypeError(f"cannot encode {name} as JSON: {error}") from None
 
-    def _reads_back(self, value: object, payload: bytes) -> bool:
+    def _dump_dataclass(self, value: object) -> bytes:
         try:
-            return bool(decoder_for(self._kind)(payload) == value)
+            payload = _encode(value)
+        except _UNWRITABLE:
+            return _pydantic.dump(value)
+        with suppress(Exception):  # It runs users' validators, and must not fail the publish.
+            if self._read(payload) != value and self._read(other := _pydantic.dump(value)) == value:
+                return other
+        return payload
+
+    def _read(self, payload: bytes) -> object:
+        try:
+            return decoder_for(self._kind)(payload)
         except HeadraceError:
-            return False
+            return None
 
     def _check(self, value: object, payload: bytes) -> None:
         with suppress(Exception):  # It runs users' validators, and must not fail the publish.
-            if self._reads_back(value, payload) if self._is_pydantics else _is_whole(value):
+            if self._read(payload) == value if self._is_pydantics else _is_whole(value):
                 return
             self._checked_shapes = None
             Log().warning(
@@ -118,7 +142,9 @@ def _each_as_json(values: Any) -> object:
 
 def _is_whole(value: object) -> bool:
     """Whether msgspec's part of a value has no inf or nan. Pydantic's parts warn for themselves."""
-    plain = msgspec.to_builtins(value, str_keys=True, enc_hook=lambda part: bool(encode(part)))
+    plain = msgspec.to_builtins(
+        value, str_keys=True, enc_hook=lambda part: part is value or bool(encode(part))
+    )
     try:
         json.dumps(plain, allow_nan=False)
     except ValueError:
@@ -137,7 +163,7 @@ def _make_decoder(kind: Any) -> Decoder:
             cause = error
         if not payload and may_be_none:  # as a Kafka tombstone is
             return None
-        if payload.startswith(codecs.BOM_UTF8):
+        if payload.startswith(codecs.BOM_UTF8) and not payload.startswith(codecs.BOM_UTF8 * 2):
             return decode(payload.removeprefix(codecs.BOM_UTF8))
         if b"\\udc" in payload and not _pydantic.owns(kind):
             # Bytes that are not UTF-8, as a foreign Redis entry has them. msgspec refuses those.

@@ -13,7 +13,8 @@ _MODULES = ("pydantic", "annotated_types")
 def owns(kind: Any) -> bool:
     """Whether the type, or one inside it, means something that only pydantic knows."""
     return "pydantic" in sys.modules and any(
-        hasattr(part, "__pydantic_validator__") or type(part).__module__.startswith(_MODULES)
+        _has_validator(part)
+        or (part if isinstance(part, type) else type(part)).__module__.startswith(_MODULES)
         for part in _parts_of(kind, set())
     )
 
@@ -27,6 +28,15 @@ def parser_for(kind: Any) -> Callable[[bytes], Any] | None:
     """What decodes JSON as `kind`, or None if pydantic cannot."""
     adapter = _adapter_for(kind)
     return None if adapter is None else adapter.validate_json
+
+
+def schema_for(kind: Any) -> dict[str, Any] | None:
+    """The JSON Schema of `kind`, or None if pydantic cannot read it."""
+    # In a list, so that a class is referred to by its name, as msgspec does it.
+    if (adapter := _adapter_for(list[kind])) is None:
+        return None
+    listed = adapter.json_schema()
+    return {**listed["items"], "$defs": listed.get("$defs", {})}
 
 
 def dump(value: object) -> bytes:
@@ -46,10 +56,13 @@ def explain(error: Any) -> str:
 
 
 def _adapter_for(kind: Any) -> Any:
-    if (pydantic := sys.modules.get("pydantic")) is None:
+    if (pydantic := sys.modules.get("pydantic")) is None or is_of_version_1(kind):
         return None
     config = None
-    if is_dataclass(kind) and not hasattr(kind, "__pydantic_validator__"):
+    if not _has_validator(kind) and any(
+        isinstance(part, type) and is_dataclass(part) and not _has_validator(part)
+        for part in _parts_of(kind, set())
+    ):
         # msgspec writes a plain dataclass's bytes in base64. Only a NewType can be given a config.
         kind = cast(Any, NewType)("Plain", kind)
         config = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
@@ -60,6 +73,10 @@ def _adapter_for(kind: Any) -> Any:
 
 
 _cached_adapter: Callable[[Any], Any] = lru_cache(maxsize=256)(_adapter_for)
+
+
+def _has_validator(kind: Any) -> bool:
+    return hasattr(kind, "__pydantic_validator__")
 
 
 def _parts_of(kind: Any, seen: set[type]) -> Iterator[Any]:

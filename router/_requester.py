@@ -1,6 +1,7 @@
 """Asking another service, and waiting for its reply."""
 
 import asyncio
+import importlib
 import sys
 import time
 from collections.abc import Callable
@@ -16,14 +17,13 @@ from structlog.contextvars import get_contextvars
 
 from headrace._calling.codec import reader_for
 from headrace._checks import check_backend, check_duration, check_name
-from headrace._engine.broker import Broker
 from headrace._errors import BrokerError, LifecycleError, Reject, RemoteError
 from headrace._log import Log
 from headrace._loops import EventLoop
 from headrace._message import Message
 from headrace._tasks import background
 from headrace._uuids import random_uuid
-from headrace.backend import Publisher, TrimsTopics
+from headrace.backend import Publisher, Subscription, TrimsTopics, retry
 
 T = TypeVar("T")
 
@@ -35,6 +35,7 @@ _DEADLINE = "_headrace_deadline"
 _NO_RESULT = "_headrace_no_result"
 
 _FETCH = 1000
+_PAUSE_AFTER_NOTHING = 0.05
 _KEPT_FOR = 60.0  # seconds; a reply is read at once, unless its reader is cut off
 _TRIM_INTERVAL = 10.0
 
@@ -103,6 +104,7 @@ class Requester:
 
         Raises:
             RemoteError: The handler rejected the request.
+            Reject: The reply cannot be read as `reply`.
             TimeoutError: No reply came in time. The request may still have had its effect.
         """
         seconds = check_duration("timeout", timeout)
@@ -195,7 +197,9 @@ class _Reader:
             with self._scope:
                 async with self._bus.subscribe(self._topic) as subscription, background(self._trim):
                     self._subscribed.set()
-                    await self._read(Broker(subscription, self._log, lambda: None))
+                    await self._read(subscription)
+        except anyio.EndOfStream:
+            pass
         except Exception as error:
             self._error = error
         finally:
@@ -203,13 +207,21 @@ class _Reader:
             for event in (self.ended, self._subscribed, *self._waiting.values()):
                 event.set()
 
-    async def _read(self, broker: Broker) -> None:
-        while (replies := await broker.fetch(_FETCH)) is not None:
+    async def _read(self, subscription: Subscription) -> None:
+        # Not through the engine's `Broker`, which rides out the cancellation that ends a loop.
+        while True:
+            replies = await retry(partial(subscription.fetch, _FETCH), self._failed)
             for reply in replies:  # Most may be for other requesters.
                 if (answered := self._waiting.get(name := reply.metadata.get(_ID, ""))) is not None:
                     self._replies.setdefault(name, reply)
                     answered.set()
-            await broker.commit(replies)
+            if replies:
+                await retry(partial(subscription.commit, replies), self._failed)
+            else:
+                await anyio.sleep(_PAUSE_AFTER_NOTHING)  # A backend that never waits must not spin.
+
+    def _failed(self, error: BrokerError, _failures: int) -> None:
+        self._log.warning("could not read replies; trying again", error=str(error))
 
     async def _trim(self) -> None:
         while isinstance(self._bus, TrimsTopics):
@@ -235,8 +247,8 @@ def _request_of(value: object, key: str | None, timeout: float) -> Message:
     if chain := get_contextvars().get("correlation_id"):
         metadata.setdefault("correlation_id", str(chain))
     # Only a program that has imported OpenTelemetry can be in one of its traces.
-    if (tracing := sys.modules.get("opentelemetry.propagate")) is not None:
-        tracing.inject(metadata)
+    if "opentelemetry.trace" in sys.modules:
+        importlib.import_module("opentelemetry.propagate").inject(metadata)
     return request
 
 
@@ -246,7 +258,7 @@ def _result_of(reply: Message, read: Callable[[Message], Any] | None) -> Any:
     if read is None:
         return reply
     if _NO_RESULT in reply.metadata:  # The function returned None, or an empty list.
-        for payload in (b"null", b"[]"):
-            with suppress(Reject):
-                return None if (result := read(Message(payload))) in (b"null", "null") else result
+        with suppress(Reject):
+            return None if (result := read(Message("null"))) in (b"null", "null") else result
+        return read(Message("[]"))
     return read(reply)

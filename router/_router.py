@@ -212,8 +212,10 @@ class Router:
             router_scope=self._scope,
         )
         context.check()
+        function = Function(func)
+        context.events = {name for each in functions_in(function) for name in each.events}
         handler = Handler(
-            Function(func), context, close_timeout=self._close_timeout, on_end=self._handler_ended
+            function, context, close_timeout=self._close_timeout, on_end=self._handler_ended
         )
         handler.add_middleware(*middlewares)
         self._check_event_names(handler)
@@ -515,7 +517,7 @@ class Router:
         """Two classes of one name on a topic would each be given the other's events."""
         if not any(events for _, events in _events_of(new)):
             return
-        by_topic: defaultdict[str | None, dict[str, type]] = defaultdict(dict)
+        by_topic: defaultdict[str, dict[str, type]] = defaultdict(dict)
         for handler in (*self._handlers.values(), new):
             for topic, events in _events_of(handler):
                 add_events(by_topic[topic], *events.values())
@@ -529,7 +531,8 @@ def _publishes(backend: object) -> bool:
     return hasattr(backend, "publish")
 
 
-def _events_of(handler: Handler) -> Iterator[tuple[str | None, Mapping[str, type]]]:
+def _events_of(handler: Handler) -> Iterator[tuple[str, Mapping[str, type]]]:
     for function in functions_in(handler._function):
         yield handler._context.topic, function.events
-        yield handler._context.publish_to, events_in(function.returns())
+        if handler._context.publish_to is not None:
+            yield handler._context.publish_to, events_in(function.returns())

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
@@ -22,6 +22,7 @@ from headrace._engine.held import Held
 from headrace._errors import describe, needs_extra
 from headrace._events import events_in
 from headrace._handler import Handler
+from headrace._json import json_schema
 from headrace._log import Log
 from headrace._loops import Notifier, fork_safe_lock
 from headrace._message import REQUEUED_FOR, Delivery, Message, delivery_of
@@ -53,6 +54,7 @@ __all__ = [
     "functions_of",
     "handler_context",
     "is_hopeless",
+    "json_schema",
     "marking",
     "needs_extra",
     "router_context",
@@ -66,6 +68,7 @@ class HandlerContext(Protocol):
     """What middleware may know of its handler. It may add to `observers` and `start_checks`.
 
     Attributes:
+        events: The names of the events that it takes. Empty if it takes any message.
         log: Writes to the router's logger, with the handler's name and topic.
         middlewares: Outermost first. The router's are added when the handler starts.
         observers: Those that are told of this handler.
@@ -76,6 +79,7 @@ class HandlerContext(Protocol):
         subscription: Its subscription, once it has one.
     """
 
+    events: Collection[str]
     log: Log
     middlewares: list[Middleware]
     observers: list[Observer]

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
+from types import NoneType
 from typing import Any
 
 from headrace import _json
 from headrace._context import Context
 from headrace._errors import ArgumentTypeError, HeadraceError, Reject
-from headrace._events import NAME, marked
+from headrace._events import NAME, marked, taken_by
 from headrace._message import Message, as_bytes
 
 Reader = Callable[[Message], Any]
@@ -26,18 +27,29 @@ def reader_for(kind: Any) -> Reader | None:
 
 def json_reader_for(kind: Any) -> Reader:
     """What decodes a message's payload from JSON, as a `kind`."""
+    if events := taken_by(kind):
+        return _event_reader_for(kind, events)
     decode = _json.decoder_for(kind)
     return lambda message: decode(message.payload)
 
 
-def event_reader_for(kind: Any, events: Mapping[str, type]) -> Reader:
+def _event_reader_for(kind: Any, events: Mapping[str, type]) -> Reader:
     """What decodes a message as the event that it names, or with no name as `kind`."""
     decoders = {name: _json.decoder_for(each) for name, each in events.items()}
-    try:
-        unnamed = _json.decoder_for(kind)
-    except ArgumentTypeError:
-        unnamed = _refuse_unnamed
-    return lambda message: decoders.get(message.metadata.get(NAME, ""), unnamed)(message.payload)
+    may_be_none = NoneType in _json.members_of(kind)
+
+    def read(message: Message) -> Any:
+        if may_be_none and not message.payload:  # as a Kafka tombstone is
+            return None
+        try:
+            decode = decoders.get(message.metadata.get(NAME, "")) or _json.decoder_for(kind)
+        except ArgumentTypeError:
+            raise Reject(
+                "the message has no `name` in its metadata to say which event it is"
+            ) from None
+        return decode(message.payload)
+
+    return read
 
 
 def outputs_of(result: object, source: Message, context: Context) -> Sequence[Message]:
@@ -52,6 +64,8 @@ def outputs_of(result: object, source: Message, context: Context) -> Sequence[Me
                     part if isinstance(part, Message) else Message.of(part) for part in parts
                 ]
                 return context.fill_in(messages, source)
+            if marked and not marked.keys().isdisjoint(map(type, parts)):
+                raise ArgumentTypeError("it mixes events with other values: return events alone")
             result = as_bytes(result) if isinstance(result, (bytes, str)) else _json.encode(result)
         except HeadraceError as error:
             raise Reject(f"the function's result cannot be published: {error}") from None
@@ -60,7 +74,3 @@ def outputs_of(result: object, source: Message, context: Context) -> Sequence[Me
 
 def _is_whole_message(value: object) -> bool:
     return isinstance(value, Message) or type(value) in marked
-
-
-def _refuse_unnamed(_payload: bytes) -> Any:
-    raise Reject("the message has no `name` in its metadata to say which event it is")

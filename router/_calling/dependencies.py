@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import anyio
+import anyio.from_thread
 import anyio.lowlevel
 
 from headrace._calling.signature import Dependency, Needs, Scope, Signature
@@ -23,6 +24,10 @@ from headrace._resources import RouterScope
 from headrace._tasks import is_cancelled
 
 _CLEAN_UP_GRACE = 1.0  # for generators, after their call is cancelled
+
+# Made once, since decorating a function takes longer than running most generators.
+_async_context: Callable[[Any], Any] = asynccontextmanager(lambda generator: generator)
+_context: Callable[[Any], Any] = contextmanager(lambda generator: generator)
 
 Values = dict["Step | None", Any]
 """What has been made for a call. Under None is its message."""
@@ -47,9 +52,9 @@ class Step:
         """The factory's result. For a generator, it is a context manager."""
         result = self.factory(**{name: values[step] for name, step in self.sources.items()})
         if self.is_generator and inspect.isasyncgen(result):
-            return asynccontextmanager(lambda: result)()
+            return _async_context(result)
         if self.is_generator and inspect.isgenerator(result):
-            return contextmanager(lambda: result)()
+            return _context(result)
         return result
 
 
@@ -146,7 +151,10 @@ class Caller:
             return self._func(*args, **{name: values[step] for name, step in sources.items()})
 
         async def call_plain() -> Any:
-            return call()
+            result = call()  # A lambda may hide an async function, which must end inside them too.
+            return (
+                anyio.from_thread.run(_awaited, result) if inspect.isawaitable(result) else result
+            )
 
         if self._in_thread is not None:
             in_thread = partial(self._in_thread, partial(_within, rest, values, call_plain))
@@ -154,12 +162,17 @@ class Caller:
         if not self._awaits_clean_up:
             return await _within(self._on_loop, values, run)
         with anyio.CancelScope() as clean_up:
-            return await _within(self._on_loop, values, partial(_then_shield, run, clean_up))
+            return await _within(self._on_loop, values, run, clean_up)
         await anyio.lowlevel.checkpoint()  # The clean-up ran out of time: be cancelled after all.
         raise TimeoutError("a dependency did not end in time after its call was cancelled")
 
 
-async def _within(steps: Sequence[Step], values: Values, run: Callable[[], Awaitable[Any]]) -> Any:
+async def _within(
+    steps: Sequence[Step],
+    values: Values,
+    run: Callable[[], Awaitable[Any]],
+    clean_up: anyio.CancelScope | None = None,
+) -> Any:
     """The result of `run`, inside the steps. It suspends only if they or `run` do."""
     for done, step in enumerate(steps, 1):
         made = step.call(values)
@@ -168,22 +181,20 @@ async def _within(steps: Sequence[Step], values: Values, run: Callable[[], Await
             continue
         async with made if step.is_async else _as_async(made) as values[step]:
             try:
-                return await _within(steps[done:], values, run)
+                return await _within(steps[done:], values, run, clean_up)
             except BaseException as error:
                 failure = error
+                # Once a call is cancelled, so would every `await` be with which a generator ends.
+                if clean_up is not None and not clean_up.shield and is_cancelled():
+                    clean_up.shield = True
+                    clean_up.deadline = anyio.current_time() + _CLEAN_UP_GRACE
                 raise
         raise failure  # If a generator could swallow it, the message would be acked.
     return await run()
 
 
-async def _then_shield(run: Callable[[], Awaitable[Any]], clean_up: anyio.CancelScope) -> Any:
-    """Once a call is cancelled, so would every `await` be with which a generator lets go."""
-    try:
-        return await run()
-    except BaseException:
-        if is_cancelled():
-            clean_up.shield, clean_up.deadline = True, anyio.current_time() + _CLEAN_UP_GRACE
-        raise
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return await result
 
 
 class _as_async(AbstractAsyncContextManager[Any]):  # noqa: N801

@@ -12,7 +12,6 @@ import anyio.lowlevel
 
 from headrace._calling.codec import (
     Reader,
-    event_reader_for,
     json_reader_for,
     outputs_of,
     reader_for,
@@ -41,6 +40,7 @@ class Function:
     Attributes:
         name: For messages.
         is_async: Whether it runs on the event loop, and not in a thread.
+        reads: As it was given.
         takes: The type of its first parameter, or for a batch of each element.
         events: By name, the event classes that `takes` is a union of, if it is.
     """
@@ -60,6 +60,7 @@ class Function:
         self.is_async = inspect.iscoroutinefunction(target := signature.target)
         if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
             raise ArgumentTypeError(f"{self.name} is a generator: return a list of messages")
+        self.reads = reads
         self._is_batch = reads == "batch"
         self._runs_here = True
         kind, self._takes_second, self._needs = self._read_parameters(second)
@@ -67,9 +68,7 @@ class Function:
         self.takes: Any = self._element_of(kind) if self._is_batch else kind
         self.events: Mapping[str, type] = taken_by(self.takes)
         self._reader: Reader | None
-        if self.events:
-            self._reader = event_reader_for(self.takes, self.events)
-        elif reads == "json":
+        if reads == "json":
             self._reader = json_reader_for(Any if kind is Message else kind)
         else:
             self._reader = reader_for(self.takes)
@@ -132,7 +131,11 @@ class Function:
         signature = self._signature
         if (parameters := signature.parameters) is None:
             return Message, False, {}
-        if not parameters or parameters[0].kind not in (*POSITIONAL, Parameter.VAR_POSITIONAL):
+        if (
+            not parameters
+            or parameters[0].kind not in (*POSITIONAL, Parameter.VAR_POSITIONAL)
+            or signature.dependency_of(parameters[0])
+        ):
             raise ArgumentTypeError(
                 f"{self.name} must take the message, or its decoded payload, as its first "
                 "positional parameter"

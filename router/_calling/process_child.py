@@ -83,6 +83,7 @@ class _Worker:
         self._connection = connection
         self._function = function
         self._router_scope = RouterScope()
+        self._overrides: bytes | None = None  # pickled
         self._sending = threading.Lock()
         self._scopes: dict[int, anyio.CancelScope] = {}
         self._handlers: dict[Caller, tuple[Context, HandlerFunc]] = {}
@@ -121,7 +122,9 @@ class _Worker:
     async def _call(
         self, number: int, caller: Caller, packed: Any, last_error: Any, overrides: Any
     ) -> None:
-        self._router_scope.overrides = overrides
+        if overrides != self._overrides:  # A fresh copy of a factory would count as another.
+            self._router_scope.overrides = pickle.loads(overrides) if overrides else {}
+            self._overrides = overrides
         context, handle = self._handler_for(caller)
         message = _RemoteMessage()
         unpack_message(message, packed)

@@ -84,8 +84,8 @@ class _Pool(Wrapper):
             self._changed.notify()
         worker = min(self._workers_for(call), key=lambda worker: len(worker.calls))
         caller = (replace(context.info, publisher=None), context.identity, context.concurrency)
-        if overrides := context.router_scope.overrides:
-            overrides = self._function._plan(overrides).overridden
+        given = context.router_scope.overrides
+        overrides = pickle.dumps(self._function._plan(given).overridden) if given else None
         last_error = message.last_error and pack_error(message.last_error)
         number = next(self._numbers)
         worker.send("call", number, caller, pack_message(message), last_error, overrides)

@@ -1,7 +1,7 @@
 """Reading what a user's function or factory asks for."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -41,6 +41,8 @@ def Depends(factory: Callable[..., Any], *, scope: Scope = "call") -> Any:  # no
             makes one, which lives as long as the router.
     """
     check_callable("a dependency's factory", factory)
+    if not isinstance(factory, Hashable):
+        raise ArgumentTypeError("a dependency's factory must be hashable: pass its __call__ method")
     if scope not in ("call", "router"):
         raise ArgumentError(f"scope must be 'call' or 'router', not {scope!r}")
     return Dependency(factory, scope)
@@ -115,7 +117,7 @@ class Signature:
                 continue
             annotation, name = self.annotation(parameter), parameter.name
             by_keyword = parameter.kind != Parameter.POSITIONAL_ONLY and self.accepts(**{name: 0})
-            if (dependency := self._dependency_of(parameter, annotation)) and by_keyword:
+            if (dependency := self.dependency_of(parameter)) and by_keyword:
                 needs[name] = dependency
             elif annotation is Message and parameter.default is parameter.empty and by_keyword:
                 needs[name] = None
@@ -135,7 +137,10 @@ class Signature:
     def _may_supply(self, name: str) -> bool:
         return self._outer is not None and name not in self._outer.parameters
 
-    def _dependency_of(self, parameter: Parameter, annotation: Any) -> Dependency | None:
+    def dependency_of(self, parameter: Parameter) -> Dependency | None:
+        """What the parameter's `Depends` was given, if it has one."""
+        annotation = self.annotation(parameter)
+        annotation = getattr(annotation, "__value__", annotation)  # of a `type` statement
         marks = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
         for mark in (parameter.default, *reversed(marks)):
             if isinstance(mark, Dependency):

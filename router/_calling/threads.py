@@ -22,14 +22,14 @@ def in_threads(func: Callable[..., Any], limit: int) -> Callable[..., Awaitable[
     """
     limiter = anyio.CapacityLimiter(limit)
 
-    async def call(*args: object) -> Any:
+    async def call(*args: object, **kwargs: object) -> Any:
         running = threading.Lock()
         cancelled, cancellation = False, anyio.get_cancelled_exc_class()
 
         def run() -> tuple[Any]:  # Boxed, since trio refuses a coroutine as a thread's result.
             with running:
                 try:
-                    return (None if cancelled else func(*args),)
+                    return (None if cancelled else func(*args, **kwargs),)
                 except BaseException as error:
                     # A future refuses to carry StopIteration, and SystemExit ends only a thread.
                     if isinstance(error, Exception) and not isinstance(error, StopIteration):
