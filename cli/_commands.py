@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import anyio
 import click
 
-from headrace.cli import _graph, _logs, _poison, _publish, _run, _stats, _tail
+from headrace.cli import _asyncapi, _graph, _logs, _poison, _publish, _run, _stats, _tail
 from headrace.cli._exit import reported
 from headrace.cli._json_lines import Envelope
 from headrace.cli._poison import Choice
@@ -197,6 +197,16 @@ def graph(reference: str, as_json: bool) -> None:
     The router is imported as for `run`, but not started.
     """
     _graph.graph(reference, as_json)
+
+
+@headrace.command()
+@_router
+def asyncapi(reference: str) -> None:
+    """Describe a router's topics and payloads in AsyncAPI 3.
+
+    The router is imported as for `run`, but not started.
+    """
+    _asyncapi.asyncapi(reference)
 
 
 @headrace.group()
