@@ -20,7 +20,7 @@ local hot_every = tonumber(ARGV[5])
 math.randomseed(first)
 for number = first, last do
   local uuid = string.format('00000000-0000-4000-8000-%012d', number)
-  local entry = {'_watermill_message_uuid', uuid, 'metadata', '', 'payload', payload}
+  local entry = {'_watermill_message_uuid', uuid, 'metadata', ARGV[6], 'payload', payload}
   if keys > 0 then entry[7], entry[8] = 'key', 'customer-' .. math.random(keys) end
   if hot_every > 0 and number % hot_every == 0 then entry[8] = 'hot' end
   redis.call('XADD', KEYS[1], '*', unpack(entry))
@@ -43,7 +43,13 @@ class RedisBacklog:
         self._unfinished: list[tuple[str, bytes]] = []
 
     def add(
-        self, count: int, payload: bytes = PAYLOAD, *, keys: int = 0, hot_every: int = 0
+        self,
+        count: int,
+        payload: bytes = PAYLOAD,
+        *,
+        keys: int = 0,
+        hot_every: int = 0,
+        metadata: bytes = b"",
     ) -> None:
         """Append entries in Watermill's format to every stream, with one of `keys` at random.
 
@@ -54,7 +60,7 @@ class RedisBacklog:
             end = (start := self._client.xlen(topic)) + count
             for first in range(start, end, step):
                 last = min(first + step, end) - 1
-                self._client.eval(_FILL, 1, topic, first, last, payload, keys, hot_every)
+                self._client.eval(_FILL, 1, topic, first, last, payload, keys, hot_every, metadata)
 
     def rewind(self) -> None:
         client = self._client
@@ -93,6 +99,7 @@ def redis_backlog(
     payload: bytes = PAYLOAD,
     *,
     keys: int = 0,
+    metadata: bytes = b"",
     topics: Sequence[str] = (INPUT,),
     group: str = GROUP,
     relay: bool = False,
@@ -100,7 +107,7 @@ def redis_backlog(
     """A new Redis with `count` entries in each of `topics`."""
     with RedisServer() as server, Redis.from_url(server.url) as client:
         backlog = RedisBacklog(server.url, client, topics, group, relay=relay)
-        backlog.add(count, payload, keys=keys)
+        backlog.add(count, payload, keys=keys, metadata=metadata)
         yield backlog
 
 

@@ -47,16 +47,19 @@ async def faststream(
     relay: bool = False,
     decode: Callable[[bytes], object] = bytes,
     max_workers: int = 1,
+    inject: bool = False,
 ) -> None:
     """The fastest settings found for a per-message handler.
 
     Type casting is off. A parser of our own spares it turning a foreign entry into JSON, and is
     quicker than its native format too. `max_workers` is 1, since 8 to 64 measured slower.
+    `inject` turns on `Depends`, still without casting.
     """
     from faststream import AckPolicy
     from faststream.redis import RedisBroker, RedisStreamMessage, StreamSub
 
-    broker = RedisBroker(url, logger=None, apply_types=False)
+    options = {"serializer": None} if inject else {"apply_types": False}
+    broker = RedisBroker(url, logger=None, **options)
     client = await broker.connect()
 
     async def parser(raw: dict) -> RedisStreamMessage:
