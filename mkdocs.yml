@@ -12,7 +12,7 @@ nav:
   - publishing.md
   - outbox.md
   - Backends: [sqlite.md, postgres.md, sql.md, redis.md, kafka.md, telegram.md]
-  - Building: [time.md, middlewares.md, plugins.md, wrappers.md, jobs.md, testing.md, migrating.md]
+  - Building: [applications.md, time.md, middlewares.md, plugins.md, wrappers.md, jobs.md, testing.md, migrating.md]
   - Operating: [cli.md, slow-service.md]
   - Inside: [architecture.md, backends.md, benchmarks.md, chaos.md]
   - Reference: [reference.md, backend-api.md, lowlevel.md]
