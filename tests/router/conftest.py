@@ -18,6 +18,13 @@ def router(bus):
 
 
 @pytest.fixture
+def url(request, broker):
+    """For a test with the parameter `broker`. Kafka creates the topics that it is asked for."""
+    url = "memory://" if broker == "memory" else request.getfixturevalue(f"{broker}_url")
+    return f"{url.partition('?')[0]}?create_topics=true" if broker == "kafka" else url
+
+
+@pytest.fixture
 def no_task_survives():
     """A function to call before a router starts; it returns the check to make afterwards."""
 

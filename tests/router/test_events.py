@@ -353,8 +353,8 @@ async def test_a_job_takes_an_event_and_fails_at_once_for_one_that_would_change(
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("broker", ["redis", "kafka"])
-async def test_two_handlers_of_one_event_both_run_on_a_broker(request, broker, topic):
-    url, seen = request.getfixturevalue(f"{broker}_url"), []
+async def test_two_handlers_of_one_event_both_run_on_a_broker(url, topic):
+    seen = []
     router = Router(topic, bus := from_url(url))
 
     async def handle(event: Paid, message: Message):

@@ -313,16 +313,17 @@ async def first_value(url, topic, kind):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_kafka_tombstone_is_none(kafka_url, topic):
+@pytest.mark.parametrize("broker", ["kafka"])
+async def test_a_kafka_tombstone_is_none(url, topic):
     from aiokafka import AIOKafkaProducer
 
-    async with from_url(kafka_url) as bus:
+    async with from_url(url) as bus:
         async with bus.subscribe(topic):  # which creates the topic
             pass
-    servers = kafka_url.partition("://")[2].partition("?")[0]
+    servers = url.partition("://")[2].partition("?")[0]
     async with AIOKafkaProducer(bootstrap_servers=servers) as producer:
         await producer.send_and_wait(topic, None, key=b"parcel")
-    assert await first_value(kafka_url, topic, Parcel | None) is None
+    assert await first_value(url, topic, Parcel | None) is None
 
 
 @pytest.mark.anyio

@@ -337,8 +337,7 @@ async def test_under_trio_it_needs_its_block(bus):
 @pytest.mark.slow
 @asyncio_only
 @pytest.mark.parametrize("broker", ["memory", "redis", "kafka"])
-async def test_one_requester_serves_many_threads_and_lets_their_loops_end(request, broker, topic):
-    url = "memory://" if broker == "memory" else request.getfixturevalue(f"{broker}_url")
+async def test_one_requester_serves_many_threads_and_lets_their_loops_end(url, topic):
     router = Router(topic, bus := from_url(url))
     requester = Requester(bus)
 
@@ -358,8 +357,8 @@ async def test_one_requester_serves_many_threads_and_lets_their_loops_end(reques
 
 @asyncio_only
 @pytest.mark.parametrize("broker", ["redis", "kafka"])
-async def test_two_requesters_share_a_new_reply_topic_on_a_broker(request, broker, topic, logs):
-    bus = from_url(request.getfixturevalue(f"{broker}_url"))
+async def test_two_requesters_share_a_new_reply_topic_on_a_broker(url, topic, logs):
+    bus = from_url(url)
     serve(router := Router(topic, bus), topic=topic, concurrency=8)
     async with router, Requester(bus) as one, Requester(bus) as other:
         async with task_group() as tasks:
