@@ -3,6 +3,7 @@
 import json
 
 import msgpack
+import msgspec
 
 from headrace import Message
 from headrace.backend import derived_uuid
@@ -18,6 +19,7 @@ Entry = tuple[bytes, bytes, bytes, bytes]
 """The uuid, metadata, payload and key. An empty key is not stored."""
 
 _packer = msgpack.Packer(unicode_errors="surrogateescape")
+_decode_metadata = msgspec.msgpack.Decoder(dict[str, str]).decode
 
 
 def encode(message: Message) -> Entry:
@@ -90,16 +92,22 @@ def _any_layout(fields: list[bytes]) -> tuple[bytes, dict[str, str] | None, byte
 
 def _unpack(packed: bytes) -> dict[str, str]:
     try:
+        return _decode_metadata(packed)
+    except (ValueError, msgspec.DecodeError):
+        return _unpack_any(packed)
+
+
+def _unpack_any(packed: bytes) -> dict[str, str]:
+    try:
         metadata = msgpack.unpackb(packed, unicode_errors="surrogateescape")
     except (ValueError, TypeError, msgpack.UnpackException):
         metadata = packed
     if metadata is None:
         return {}
-    if isinstance(metadata, dict):
-        if all(type(name) is str and type(value) is str for name, value in metadata.items()):
-            return metadata
-        if all(isinstance(value, str | bytes | int | float) for value in metadata.values()):
-            return {_loose_text(name): _loose_text(value) for name, value in metadata.items()}
+    if isinstance(metadata, dict) and all(
+        isinstance(value, str | bytes | int | float) for value in metadata.values()
+    ):
+        return {_loose_text(name): _loose_text(value) for name, value in metadata.items()}
     return {UNREADABLE_METADATA: _text(packed)}
 
 
