@@ -26,6 +26,7 @@ from headrace.pubsub.kafka._reader import Reader
 
 _LANES_BYTES, _FEWEST_LANES = 8 * 1024 * 1024, 8
 _CATCH_UP_FETCH, _CATCH_UP_BYTES = 256 * 1024, 4 * 1024 * 1024
+_PLENTY, _COMMIT_INTERVAL = 200, 0.01
 _BEAT = 0.25
 _HAND_OVER_POLL = 0.01
 
@@ -55,6 +56,11 @@ class Member(Reader):
     async def commit(self, messages: Sequence[Message]) -> None:
         """Commit each partition up to its lowest unfinished offset. Late acks are ignored."""
         await self._store(self._finish(messages))
+        # A commit costs as much as fifty calls. With plenty in hand, and no key that waits for its
+        # acks, the next one is left to gather more.
+        has_plenty = self.pending >= _PLENTY + 4 * len(messages)
+        if has_plenty and not any(partition.lanes for partition in self._partitions.values()):
+            await anyio.sleep(_COMMIT_INTERVAL)
 
     async def hand_back(self, keys: Sequence[HandBack]) -> None:
         """Set the keys aside, as far as the notes have room for them. The others stay held."""
