@@ -44,7 +44,7 @@ chaos: install
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 chaos-cluster: install
-	$(BIN)/python -m tests.chaos.kafka_cluster $(ARGS)
+	$(BIN)/python -m tests.chaos --backend kafka-cluster --faults 4 --messages 20000 $(ARGS)
 
 brokers: install
 	@$(BIN)/python -m tests.support.brokers

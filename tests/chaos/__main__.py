@@ -26,7 +26,9 @@ def main() -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     add = parser.add_argument
-    add("--backend", nargs="+", choices=TARGETS, default=list(TARGETS))
+    # Each fault of a Kafka cluster takes half a minute, so that has a shorter run of its own.
+    usual = [name for name in TARGETS if name != "kafka-cluster"]
+    add("--backend", nargs="+", choices=TARGETS, default=usual)
     add("--seed", type=int, default=Plan.seed)
     add("--messages", type=_count, default=Plan.messages)
     add("--faults", type=_count, default=Plan.faults)

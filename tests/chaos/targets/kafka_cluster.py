@@ -1,26 +1,17 @@
-"""The pipeline on three Kafka brokers with replication, of which one at a time is killed."""
+"""Three Kafka brokers with replication, of which one at a time is killed."""
 
-import argparse
 import logging
-import sys
-import tempfile
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from unittest.mock import patch
 
 import anyio
 from aiokafka.errors import KafkaError
 
-from tests.chaos import record
-from tests.chaos.brokers import BROKERS, LEASE, Broker
-from tests.chaos.checker import check
-from tests.chaos.faults import FAULTS, Scene
+from tests.chaos.load import LEASE
 from tests.chaos.record import TOPICS, Stored, number_in
-from tests.chaos.report import report
-from tests.chaos.run import Plan, run
-from tests.support import KafkaBroker, Proxy
+from tests.chaos.target import Scene, Target
+from tests.support import KafkaBroker
 from tests.support.kafka_clients import OtherClients
 from tests.support.waiting import until
 
@@ -32,20 +23,28 @@ _SETTINGS = {
 }
 
 
-class Cluster:
-    """The brokers, and the faults that strike them."""
+@contextmanager
+def kafka_cluster() -> Iterator[Target]:
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # It logs each try at a dead broker.
+    with KafkaBroker.cluster(_SIZE, _SETTINGS) as servers:
+        cluster = _Cluster(servers)
+        yield Target(
+            cluster.url,
+            options={"session_timeout": LEASE, "timeout": LEASE},
+            replicas=2,
+            faults={
+                "leader crash": cluster.kill_leader,
+                "coordinator crash": cluster.kill_coordinator,
+            },
+            read=cluster.read,
+        )
 
-    servers: list[KafkaBroker]
-    url: str
 
-    @contextmanager
-    def running(self) -> Iterator[Broker]:
-        with KafkaBroker.cluster(_SIZE, _SETTINGS) as self.servers:
-            self.url = f"kafka://{','.join(server.bootstrap for server in self.servers)}"
-            self._ask(_create_topics)
-            options = {"session_timeout": LEASE, "timeout": LEASE}
-            unused = Proxy(self.servers[0].port)  # These faults need none.
-            yield Broker(self.servers[0], unused, self.url, options, 2, b"", b"", self._read)
+class _Cluster:
+    def __init__(self, servers: list[KafkaBroker]) -> None:
+        self.servers = servers
+        self.url = f"kafka://{','.join(server.bootstrap for server in servers)}"
+        self._ask(_create_topics)
 
     def kill_leader(self, scene: Scene) -> None:
         """Kills the broker that leads most partitions of one of the topics."""
@@ -76,7 +75,7 @@ class Cluster:
         self.servers[node - 1].start()
         self._ask(has_replicas_in_sync(_SIZE))
 
-    def _read(self, topic: str) -> list[Stored]:
+    def read(self, topic: str) -> list[Stored]:
         return [
             Stored(each.timestamp / 1000, topic, each.key.decode(), number_in(each.value))
             for each in self._ask(lambda clients: clients.records(topic))
@@ -99,22 +98,3 @@ async def _create_topics(clients: OtherClients) -> bool:
     for topic in TOPICS:
         await clients.create(topic, _PARTITIONS, replicas=_SIZE)
     return True
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
-    parser.add_argument("--seed", type=int, default=Plan.seed)
-    parser.add_argument("--messages", type=int, default=60_000)
-    parser.add_argument("--faults", type=int, default=6)
-    cluster, directory = Cluster(), Path(tempfile.mkdtemp(prefix="chaos-kafka-cluster-"))
-    faults = {"leader killed": cluster.kill_leader, "coordinator killed": cluster.kill_coordinator}
-    print(f"recording in {directory}", file=sys.stderr)
-    with patch.dict(BROKERS, kafka=cluster.running), patch.dict(FAULTS, faults):
-        run(Plan("kafka", kinds=list(faults), **vars(parser.parse_args())), directory)
-        print(report(verdict := check(record.read(directory))))
-    return 0 if verdict.passed else 1
-
-
-if __name__ == "__main__":
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # It logs each try at a dead broker.
-    sys.exit(main())
