@@ -417,7 +417,7 @@ async def test_a_hanging_key_that_fills_the_window_is_made_to_leave_it(bus, topi
             await go_on.wait()
         calls.append((message.key, int(message.uuid)))
 
-    size, count = (2**20, 80) if how == "large messages" else (1, 1500)
+    size, count = (10**6, 80) if how == "large messages" else (1, 1500)
     options = {"order_by": lambda m: (m.key, m.uuid)} if how == "a second key" else {}
     for number in range(count):
         small = [Message(uuid=str(20 * number + n), key="goes") for n in range(20 * (size > 1))]
