@@ -1,4 +1,4 @@
-"""SQL: 1,000,000 messages with 1,000 keys pass through a topic that keeps them for a second"""
+"""SQL, in one round: 1,000,000 messages with 1,000 keys pass through a retention of a second"""
 
 import asyncio
 from collections.abc import Iterator
