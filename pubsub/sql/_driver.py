@@ -33,7 +33,7 @@ class Sql(Protocol):
         """Insert the rows in order. `shared` are further columns, with one value for all."""
 
     def announce(self, topic: bytes) -> None:
-        """At the commit, tell those who listen that the topic has a new message."""
+        """At the commit, tell those who listen that the topic has something to fetch."""
 
 
 class Connection(Protocol):

@@ -112,6 +112,8 @@ class Member:
                     by_topic[topic].append(row)
             for topic in sorted(by_topic):  # in one order everywhere, so that none deadlock
                 _log.append(sql, topic, by_topic[topic])
+            if freed:  # An idle member's poll would mostly come after a busy one's next fetch.
+                sql.announce(self._seat.topic)
             return freed
 
         async with self._turn:
@@ -119,6 +121,7 @@ class Member:
             held = self._held
             if positions := [m.receipt for m, _ in batch if m.receipt in held and not m.withdrawn]:
                 if await self._run(commit):
+                    self._topics.published(self._seat.topic)
                     self._watch.wake()
                 self._drop(positions)
         for topic in {topic for _, topic, _ in outputs}:

@@ -59,7 +59,7 @@ class Topics:
         return await self.database.write(cancel)
 
     def published(self, topic: bytes) -> None:
-        """Act on a commit that has added to the topic."""
+        """Act on a commit that has given the topic something to fetch."""
         self._watchers.get().published(topic)
         self._trim(topic)
 

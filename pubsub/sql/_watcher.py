@@ -67,7 +67,7 @@ class Watcher:
                     task.cancel()
 
     def published(self, topic: bytes) -> None:
-        """This loop has added to the topic."""
+        """This loop has given the topic something to fetch."""
         if not self._listening:
             self._wake(topic)
 
