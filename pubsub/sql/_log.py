@@ -11,6 +11,7 @@ A delayed message passes through the outbox too, to a table of its own, and from
 So that table changes only under the topic's lock, and a cancellation is exact.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -88,14 +89,16 @@ def empty_outbox(sql: Sql, name: bytes) -> tuple[int, bool]:
     Returns `written`, and whether more may be left.
     """
     topic, _, written = before = lock_topic(sql, name)
-    batch, has_more = _batch(sql, f"SELECT id, size, due {IN_OUTBOX}", name=name)
+    batch, has_more = _batch(sql, f"SELECT id, size, due, published_at {IN_OUTBOX}", name=name)
+    # What is left in the outbox may replace a message, or be due before it, from this time on.
+    known_until = batch[-1][3] if has_more else math.inf
     # By id, since the next statement may see rows that have been committed since.
-    if ids := [row_id for row_id, _, due in batch if due]:
+    if ids := [row_id for row_id, _, due, _ in batch if due]:
         _delayed.take_in(sql, topic, ids)
-    if ids := [row_id for row_id, _, due in batch if not due]:
+    if ids := [row_id for row_id, _, due, _ in batch if not due]:
         written = _move(sql, "{outbox}", ids, topic, written, "id", "published_at")
-    batch, has_more_due = _batch(sql, f"SELECT id, size {_delayed.DUE}", topic=topic)
-    if ids := [row[0] for row in batch]:
+    batch, has_more_due = _batch(sql, f"SELECT id, size, due {_delayed.DUE}", topic=topic)
+    if ids := [row_id for row_id, _, due in batch if due <= known_until]:
         written = _move(sql, "{delayed}", ids, topic, written, "due, id", ":now")
     if written != before[2]:
         sql("UPDATE {topics} SET written = :n WHERE id = :topic", topic=topic, n=written)
