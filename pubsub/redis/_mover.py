@@ -1,6 +1,5 @@
 """Adding delayed messages to their stream when they are due."""
 
-import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from time import monotonic
@@ -14,7 +13,7 @@ from headrace.pubsub.redis._names import delay_keys
 from headrace.pubsub.redis._server import RefusedError, Server
 
 _SHORTEST_SLEEP = 0.002
-_LONGEST_SLEEP = 60.0  # The server's clock may be set meanwhile.
+_LONGEST_SLEEP = 60.0  # Meanwhile the server's clock may be set, or `wake` expire unseen.
 _AFTER_FAILURE = 1.0
 _LONGEST_UNWATCHED = 0.25
 
@@ -23,7 +22,7 @@ class Mover:
     """Every subscription has one, and any may move a message, since that is one script.
 
     It sleeps until the first message is due. Of an earlier one it learns through the subscription,
-    whose blocking read also watches `wake`. So it needs no connection, and costs nothing when idle.
+    whose blocking read also watches `wake`. So it needs no connection, and is cheap when idle.
 
     Attributes:
         wake: The stream to watch, with the last id seen there. Empty if this user may not move.
@@ -85,8 +84,8 @@ class Mover:
             await anyio.sleep(_SHORTEST_SLEEP)
 
     async def _move(self) -> None:
-        self._move_at = math.inf
+        self._move_at = monotonic() + _LONGEST_SLEEP
         woken_by, *due_in = await self._server.run(scripts.MOVE, self._keys)
         self.wake[self._keys[3]] = woken_by
         if due_in:
-            self._move_at = min(self._move_at, monotonic() + min(due_in[0] / 1e6, _LONGEST_SLEEP))
+            self._move_at = min(self._move_at, monotonic() + due_in[0] / 1e6)
