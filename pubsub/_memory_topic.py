@@ -70,6 +70,7 @@ class Group:
         due: A heap of the waiting lanes that have no owner, by when they may go on.
         handed_back: What was stored with each message that was handed back.
         failures: The last error of each failing message, its attempts, and whether it is hopeless.
+        finished: How many times a member has let go of a message.
     """
 
     def __init__(self, position: int) -> None:
@@ -80,7 +81,7 @@ class Group:
         self.due: list[tuple[float, int, Lane]] = []
         self.handed_back: dict[int, tuple[float, int, Exception | None]] = {}
         self.failures: dict[int, tuple[Exception, int, bool]] = {}
-        self.members = 0
+        self.members = self.finished = 0
         self.ended = False
         self._turns = count()
 
@@ -307,6 +308,7 @@ class Member:
 
     def _let_go(self, offset: int, due: float) -> Message:
         message, lane = self._held.pop(offset)
+        self._group.finished += 1
         if lane is not None:
             self._lanes[lane].remove(offset)
             if not self._lanes[lane]:

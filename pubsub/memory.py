@@ -117,15 +117,17 @@ class MemoryPubSub:
         """
         clock = self._clock
         skipped = clock.skipped + check_duration("seconds", seconds, allow_zero=True)
+        stuck: dict[Group, int] = {}
         while clock.skipped < skipped:
-            await self._let_handlers_work()
+            await self._let_handlers_work(stuck)
             with lock:
                 now, attended = clock.now(), self._attended()
                 times = [
                     due for log, group in attended for due in (log.next_due(), group.next_due())
                 ]
                 step = min([due - now for due in times if due > now], default=math.inf)
-                clock.skipped = min(clock.skipped + step + 1e-6, skipped)
+                # Another call may have moved the clock further meanwhile.
+                clock.skipped = max(min(clock.skipped + step + 1e-6, skipped), clock.skipped)
             for log, _ in self._attended():
                 log.changed.notify()
 
@@ -210,19 +212,24 @@ class MemoryPubSub:
             log.add_due()
         return attended
 
-    async def _let_handlers_work(self) -> None:
+    async def _let_handlers_work(self, stuck: dict[Group, int]) -> None:
+        """Wait until no group has work. `stuck` has those given up on, and their `finished`."""
+
         def has_work(log: Topic, group: Group) -> bool:
             is_held = len(group.unacked) > sum(map(len, group.waiting.values()))
             return is_held or group.next < log.end or group.next_due() <= self._clock.now()
 
-        def is_quiet() -> bool:
-            scope.deadline = anyio.current_time() + _PATIENCE
+        def working() -> dict[Group, int]:
             with lock:
-                return not any(has_work(log, group) for log, group in self._attended())
+                busy = [group for log, group in self._attended() if has_work(log, group)]
+                return {g: g.finished for g in busy if stuck.get(g) != g.finished}
 
         await anyio.lowlevel.checkpoint()
-        with anyio.CancelScope() as scope:
-            await self._progress.until(is_quiet)
+        while before := working():
+            with anyio.move_on_after(_PATIENCE) as waiting:
+                await self._progress.until(lambda: working() != before)
+            if waiting.cancelled_caught:
+                stuck.update(before)
 
     def _is_idle(self, max_failures: int) -> bool:
         with lock:

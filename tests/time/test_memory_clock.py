@@ -73,3 +73,34 @@ async def test_a_full_topic_keeps_what_is_due_until_it_has_room(topic, reader, l
         await bus.advance(60)
         await bus.join()
     assert numbers(router.got) == list(range(20))
+
+
+@pytest.mark.slow
+async def test_the_clock_goes_on_without_a_message_that_keeps_failing(memory):
+    async def fail(_: bytes):
+        raise ValueError
+
+    router = Router("app", memory)
+    router.add_handler("h", fail, topic="in", redelivery=Backoff(0.2, 0.2))
+    async with router:
+        await memory.publish("in", Message())
+        with anyio.fail_after(6):
+            await memory.advance(60)
+
+
+@pytest.mark.slow
+async def test_the_clock_waits_only_once_for_a_reader_that_is_stuck(memory, topic, reader):
+    async with memory.subscribe("stuck", group="g"), reader(memory) as router:
+        await memory.publish("stuck", Message())
+        await memory.publish(topic, *(Message(str(n), delay=60 * n) for n in range(50)))
+        with anyio.fail_after(6):
+            await memory.advance(3600)
+    assert numbers(router.got) == list(range(50))
+
+
+async def test_the_clock_never_goes_back_when_two_tasks_move_it(memory):
+    await memory.publish("t", Message(delay=1000))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(memory.advance, 1000)
+        tasks.start_soon(memory.advance, 1)
+    assert len(memory.messages("t")) == 1
