@@ -28,7 +28,7 @@ from headrace.backend import (
     check_subscription,
     derived_uuid,
 )
-from headrace.lowlevel import background, check_backend, check_name, needs_extra
+from headrace.lowlevel import Log, background, check_backend, check_name, needs_extra
 from headrace.pubsub._schemes import PubSub
 from headrace.pubsub.memory import MemoryPubSub
 
@@ -198,6 +198,10 @@ class _Ticks:
 
     def _make_tick(self, message: Message) -> bool:
         """Put in the message the last tick that it accounts for. Returns whether to deliver it."""
+        if message.key != _KEY:
+            Log().warning("dropped a message that is no tick", topic=self._topic, uuid=message.uuid)
+            message.payload = b""
+            return False
         tick = now = datetime.fromtimestamp(message.published_at or 0, UTC)
         if is_given := bool(message.payload):
             tick, is_given = self._schedule.to_give(message.json(datetime).astimezone(UTC), now)
@@ -206,7 +210,7 @@ class _Ticks:
         return is_given
 
     async def _store_next(self, messages: Sequence[Message]) -> None:
-        for message in messages:
+        for message in (each for each in messages if each.payload):
             tick = self._schedule.after(message.json(datetime).astimezone(UTC))
             following = Message.of(tick, uuid=self._uuid_of(tick), key=_KEY, deliver_at=tick)
             await self._store.publish_next(self._topic, int(tick.timestamp()), following)

@@ -14,7 +14,7 @@ from headrace import ArgumentError, ArgumentTypeError, Backoff, Message, Router
 from headrace.middlewares import PoisonQueue
 from headrace.pubsub import from_url
 from headrace.pubsub.cron import Cron
-from tests.support.waiting import until
+from tests.support.waiting import lines, until
 
 pytestmark = pytest.mark.anyio
 
@@ -196,3 +196,12 @@ async def test_no_tick_is_skipped_or_stored_twice_when_replicas_are_killed(url, 
             replica.kill()
             replica.wait()
     assert steps(await stored()) == {SECOND}
+
+
+@pytest.mark.slow
+async def test_a_stray_message_in_its_topic_does_not_stop_a_schedule(bus, ticking, topic, logs):
+    async with ticking(Cron(bus, missed="all"), EVERY_SECOND) as router:
+        [stored_in] = [name for name in await bus.topics() if topic in name]
+        await bus.publish(stored_in, Message("run now"), Message.of(next_year(1, 1)))
+        await until(lambda: len(router.ticks) >= 2, 8)
+    assert (steps(router.ticks), len(lines(logs, "no tick"))) == ({SECOND}, 2)
