@@ -11,7 +11,7 @@ let it out. Those two say which ticks were missed, by the store's clock and alik
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import partial
 from typing import Any, Literal
 from uuid import uuid4
@@ -61,7 +61,7 @@ class Cron:
     """
 
     def __init__(
-        self, store: PubSub, *, tz: str | tzinfo = "UTC", missed: Missed = "latest"
+        self, store: PubSub, *, tz: str | ZoneInfo | timezone = "UTC", missed: Missed = "latest"
     ) -> None:
         check_backend("store", store, "subscribe")
         if not isinstance(store, KeepsSchedules):
@@ -71,7 +71,7 @@ class Cron:
         if missed not in ("latest", "all", "none"):
             raise ArgumentError(f"missed must be 'latest', 'all' or 'none', not {missed!r}")
         self._store: PubSub = store
-        self.tz = tz if isinstance(tz, tzinfo) else _zone_named(check_name("tz", tz))
+        self.tz = _checked_zone(tz)
         self._missed = missed
 
     def check_topic_name(self, topic: str) -> None:
@@ -219,7 +219,14 @@ class _Ticks:
         return derived_uuid(f"{self._topic}\0{tick.isoformat()}")
 
 
-def _zone_named(name: str) -> tzinfo:
+def _checked_zone(zone: str | tzinfo) -> tzinfo:
+    if isinstance(zone, timezone) or (isinstance(zone, ZoneInfo) and zone.key):
+        return zone
+    if isinstance(zone, tzinfo):  # Its text names the schedule, and may differ between replicas.
+        raise ArgumentTypeError(
+            f"tz must name a zone, such as 'Europe/Berlin', and not be a {type(zone).__name__}"
+        )
+    name = check_name("tz", zone)
     try:
         return UTC if name == "UTC" else ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from contextlib import AsyncExitStack
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
@@ -205,3 +205,16 @@ async def test_a_stray_message_in_its_topic_does_not_stop_a_schedule(bus, tickin
         await bus.publish(stored_in, Message("run now"), Message.of(next_year(1, 1)))
         await until(lambda: len(router.ticks) >= 2, 8)
     assert (steps(router.ticks), len(lines(logs, "no tick"))) == ({SECOND}, 2)
+
+
+async def test_a_zone_that_replicas_could_name_differently_is_refused(memory):
+    class Local(tzinfo):
+        def utcoffset(self, _):
+            return HOUR
+
+    with pytest.raises(ArgumentTypeError, match="tz must name a zone"):
+        Cron(memory, tz=Local())
+    assert [Cron(memory, tz=zone).tz for zone in (UTC, ZoneInfo("Asia/Tokyo"))] == [
+        UTC,
+        ZoneInfo("Asia/Tokyo"),
+    ]
