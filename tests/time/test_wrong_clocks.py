@@ -1,17 +1,24 @@
 """Delays and ticks go by the broker's clock, whatever the zones and the other clocks say."""
 
 import time
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import anyio
 import pytest
 import redis
 
-from headrace import Message
+from headrace import Message, Router
+from headrace.pubsub import from_url
+from headrace.pubsub.cron import Cron
 from headrace.pubsub.redis import RedisPubSub, _mover
 from headrace.pubsub.redis._names import delay_keys
+from tests.support.databases import connect
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
+
+MINUTE = timedelta(minutes=1)
 
 
 async def test_a_redis_reader_that_misses_its_wake_up_still_delivers(
@@ -25,3 +32,52 @@ async def test_a_redis_reader_that_misses_its_wake_up_still_delivers(
         await anyio.sleep(0.2)
         await bus.publish(topic, Message(delay=0.1))
         await until(lambda: router.got, 8)
+
+
+@pytest.fixture
+def far_zone():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "XYZ+11")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("url", "error"),
+    # SQLite has no clock but its clients'.
+    [("redis", -3600), ("redis", 3600), ("postgres", -3600), ("postgres", 3600), ("sqlite", 0)],
+    indirect=["url"],
+)
+async def test_messages_and_ticks_come_when_due(url, error, topic, far_zone, monkeypatch, logs):
+    if url.startswith("postgres"):
+        with closing(connect(url)) as admin:
+            admin.execute(f"ALTER DATABASE {admin.info.dbname} SET timezone = 'Asia/Kathmandu'")
+    right_time, came, ticks = time.time, {}, []
+    monkeypatch.setattr(time, "time", lambda: right_time() + error)
+
+    async def note(message: Message):
+        came[int(message.payload)] = right_time()
+
+    async def tick(at: datetime):
+        ticks.append(right_time() - at.timestamp())
+
+    async with from_url(url) as bus:
+        router = Router(topic, bus, close_pubsubs=False)
+        router.add_handler("note", note, topic=topic)
+        router.add_handler("tick", tick, topic="* * * * * *", subscriber=Cron(bus))
+        async with router:
+            due = right_time() + 1
+            at = datetime.fromtimestamp(due, UTC)
+            await bus.publish(topic, Message("0", delay=1), Message("1", deliver_at=at))
+            await bus.publish(topic, Message("2", delay=600), Message("3", deliver_at=at + MINUTE))
+            if not url.startswith("redis"):
+                with closing(connect(url)) as connection:
+                    connection.execute("BEGIN")
+                    await bus.publish_in(connection, topic, Message("4", delay=1))
+                    connection.execute("COMMIT")
+            expected = {0, 1} if url.startswith("redis") else {0, 1, 4}
+            await until(lambda: came.keys() >= expected and ticks)
+        assert (set(came), await bus.count_delayed(topic)) == (expected, 2)
+    assert min(came.values()) >= due
+    assert all(0 <= lateness < 20 for lateness in ticks)
