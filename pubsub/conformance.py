@@ -15,13 +15,14 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import anyio
 import pytest
 
 from headrace import Backoff, Message, Router, Subscription, consume
-from headrace.backend import ReportsBacklog, SharesKeys
+from headrace.backend import DelaysMessages, ReportsBacklog, SharesKeys
 from headrace.lowlevel import background, task_group
 
 __all__ = ["PubSubConformance"]
@@ -450,6 +451,37 @@ class PubSubConformance:
         backlog = await pubsub.backlog(topic, "g")
         assert backlog is not None
         assert (backlog.waiting, backlog.pending, backlog.oldest_age) == (0, 0, None)
+
+    async def test_delayed_messages_join_when_due_unless_replaced_or_cancelled(
+        self, pubsub: Any, topic: str
+    ) -> None:
+        if not isinstance(pubsub, DelaysMessages):
+            pytest.skip("the backend cannot delay messages")
+        backend: Any = pubsub
+        tomorrow = datetime.now(UTC) + timedelta(days=1)
+        async with backend.subscribe(topic, group="g") as subscription:
+            await backend.publish(
+                topic,
+                Message("replaced", uuid="moved", key="k", deliver_at=tomorrow),
+                Message("cancelled", uuid="cancelled", key="k", delay=3600),
+                Message("kept", key="k", deliver_at=tomorrow),
+                Message("plain", key="k"),
+            )
+            await subscription.commit(plain := await self._fetch(subscription, 1))
+            assert (plain[0].payload, await pubsub.count_delayed(topic)) == (b"plain", 3)
+            assert await pubsub.cancel_delayed(topic, "cancelled")
+            assert not await pubsub.cancel_delayed(topic, "cancelled")
+            began = time.monotonic()
+            sooner = Message("due", uuid="moved", key="k", metadata={"a": "b"}, delay=0.5)
+            await backend.publish(topic, sooner)
+            (due,) = await self._fetch(subscription, 1)
+            assert time.monotonic() - began > 0.49
+            await subscription.commit([due])
+            await self._assert_silent(subscription)
+        assert (due.payload, due.uuid, due.key, due.metadata["a"]) == (b"due", "moved", "k", "b")
+        assert (due.delay, due.deliver_at) == (None, None)
+        assert not await pubsub.cancel_delayed(topic, "moved")
+        assert await pubsub.count_delayed(topic) == 1
 
     async def test_a_deleted_group_starts_afresh(self, pubsub: Any, topic: str) -> None:
         if not hasattr(pubsub, "delete_group"):
