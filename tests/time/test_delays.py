@@ -80,12 +80,12 @@ async def test_it_joins_when_due_and_holds_up_no_key_meanwhile(bus, topic, reade
 
 
 async def test_replicas_move_each_once_by_due_time_and_then_in_order(bus, topic, reader):
-    start, dice = in_seconds(1.5), random.Random(1)
     messages = numbered(1500)
-    for message in messages:
-        message.deliver_at = start + timedelta(seconds=dice.randrange(5) / 10)
     async with AsyncExitStack() as stack:
         routers = [await stack.enter_async_context(reader(bus)) for _ in range(3)]
+        start, dice = in_seconds(2), random.Random(1)  # All must be stored before one is due.
+        for message in messages:
+            message.deliver_at = start + timedelta(seconds=dice.randrange(5) / 10)
         await bus.publish(topic, *messages)
         await until(lambda: sum(len(router.got) for router in routers) >= 1500)
     stored = [message async for batch in bus.history(topic) for message in batch]

@@ -41,3 +41,10 @@ async def test_a_long_outbox_joins_in_order_of_due_time(url, bus, topic):
     await commit(url, bus, topic, *messages)
     await anyio.sleep((due - datetime.now(UTC)).total_seconds() + 0.01)
     assert numbers(await stored(bus, topic)) == list(reversed(range(2500)))
+
+
+async def test_every_message_of_a_large_publish_is_replaced(bus, topic):
+    for delay in (3600, 0):
+        await bus.publish(topic, *(Message(str(n), uuid=str(n), delay=delay) for n in range(123)))
+    assert numbers(await stored(bus, topic)) == list(range(123))
+    assert await bus.count_delayed(topic) == 0
