@@ -115,7 +115,7 @@ class Cron:
         async with store.subscribe(topic, group=group, start="earliest") as inner:
             ticks = _Ticks(store, topic, inner, _Schedule(expression, self.tz, self._missed))
             await ticks.begin()
-            async with background(ticks.keep_beginning):
+            async with background(partial(ticks.keep_alive, group)):
                 yield ticks
 
 
@@ -148,9 +148,7 @@ class _Schedule:
 class _Ticks:
     """The store's subscription, with all its abilities, and its messages turned into ticks."""
 
-    def __init__(
-        self, store: KeepsSchedules, topic: str, inner: Subscription, schedule: _Schedule
-    ) -> None:
+    def __init__(self, store: Any, topic: str, inner: Subscription, schedule: _Schedule) -> None:
         self._store = store
         self._topic = topic
         self._inner = inner
@@ -171,12 +169,28 @@ class _Ticks:
         """Unless the schedule exists, store a message with no tick, to learn the store's time."""
         await self._store.publish_next(self._topic, 0, Message(key=_KEY, delay=0))
 
-    async def keep_beginning(self) -> None:
-        """A Redis that restarts may have forgotten the schedule."""
+    async def keep_alive(self, group: str | None) -> None:
+        """A Redis that restarts may have forgotten the schedule, or its message may be deleted."""
+        is_lost = False
         while True:
             await anyio.sleep(_REPAIR_INTERVAL)
             with suppress(BrokerError):
                 await self.begin()
+                was_lost, is_lost = is_lost, group is not None and await self._is_lost(group)
+                if is_lost and not was_lost:
+                    Log().error("a schedule's next tick was deleted", topic=self._topic)
+                if is_lost:  # That tick's number is spent, so this works once its time has passed.
+                    await self._store.publish(self._topic, Message(key=_KEY))
+
+    async def _is_lost(self, group: str) -> bool:
+        """Whether it has no message. One that moves between the looks changes `written`."""
+        store, topic = self._store, self._topic
+        if await store.count_delayed(topic):
+            return False
+        written, backlog = await store.written(topic), await store.backlog(topic, group)
+        if backlog is None or backlog.waiting or backlog.pending:
+            return False
+        return not await store.count_delayed(topic) and await store.written(topic) == written
 
     async def fetch(self, limit: int) -> Sequence[Message]:
         while True:

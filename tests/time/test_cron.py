@@ -11,7 +11,9 @@ import anyio
 import pytest
 
 from headrace import ArgumentError, ArgumentTypeError, Backoff, Message, Router
+from headrace.backend import derived_uuid
 from headrace.middlewares import PoisonQueue
+from headrace.pubsub import cron as cron_module
 from headrace.pubsub import from_url
 from headrace.pubsub.cron import Cron
 from tests.support.waiting import lines, until
@@ -218,3 +220,24 @@ async def test_a_zone_that_replicas_could_name_differently_is_refused(memory):
         UTC,
         ZoneInfo("Asia/Tokyo"),
     ]
+
+
+@pytest.mark.slow
+async def test_a_schedule_whose_tick_is_deleted_says_so_and_goes_on(
+    bus, ticking, topic, logs, monkeypatch
+):
+    async def cancel_next():
+        following = (datetime.now(UTC) + SECOND).replace(microsecond=0)
+        uuid = derived_uuid(f"{stored_in}\0{following.isoformat()}")
+        return await bus.cancel_delayed(stored_in, uuid)
+
+    monkeypatch.setattr(cron_module, "_REPAIR_INTERVAL", 0.05)
+    async with ticking(Cron(bus, missed="all"), EVERY_SECOND) as router:
+        [stored_in] = [name for name in await bus.topics() if topic in name]
+        await until(lambda: len(router.ticks) >= 2)
+        assert lines(logs, "was deleted") == []
+        await until(cancel_next)
+        count = len(router.ticks)
+        await until(lambda: len(router.ticks) >= count + 2)
+    assert lines(logs, "next tick was deleted")
+    assert min(steps(router.ticks)) == SECOND
