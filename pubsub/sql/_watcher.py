@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from functools import partial
+from time import monotonic
 
 from headrace import BrokerError
 from headrace.backend import retry
@@ -18,6 +19,9 @@ from headrace.pubsub.sql._database import Database
 from headrace.pubsub.sql._driver import Sql
 from headrace.pubsub.sql._group import NEXT_EXPIRY, NEXT_TURN
 from headrace.pubsub.sql._log import FIRST_TO_MOVE, find
+
+# So that an idle process takes under 1% of a core.
+_QUIET_AFTER, _QUIET_SLOWDOWN = 5.0, 5
 
 
 class Watch:
@@ -83,8 +87,10 @@ class Watcher:
             watch.wake()
 
     async def _keep_polling(self) -> None:
+        found_at = monotonic()
         while True:
-            await asyncio.sleep(self._database.driver.poll_interval)
+            slowdown = _QUIET_SLOWDOWN if monotonic() > found_at + _QUIET_AFTER else 1
+            await asyncio.sleep(self._database.driver.poll_interval * slowdown)
             idle = [w for each in self._watches.values() for w in each if not w.ready.is_set()]
             try:
                 self._database.check_usable()
@@ -92,6 +98,7 @@ class Watcher:
             except Exception:
                 due = idle  # Each must meet the error for itself, to report it.
             for watch in due:
+                found_at = monotonic()
                 watch.wake()
 
     async def _keep_listening(self) -> None:
