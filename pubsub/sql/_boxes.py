@@ -27,7 +27,9 @@ class Boxes:
         self._driver = database.driver
         self._inbox_ttl = inbox_ttl
         self._sweeper = Sweeper(database, inbox_ttl)
-        self._has_tables = False
+        self._name_on_server: str | None = None
+        # On Postgres our statement itself says where it ran, which saves a round trip.
+        self._returning = "1" if self._driver.vendor == "sqlite" else "current_database()"
 
     async def publish(
         self, given: object, topic: str, messages: Sequence[Message], *, block: bool = False
@@ -39,11 +41,12 @@ class Boxes:
             some = rows[start : start + _ROWS_AT_ONCE]
             dues = [f"{now} + ?" if row[WIDTH + 1 :] == (False,) else "?" for row in some]
             marks = ", ".join([f"(?, ?, ?, ?, ?, ?, {due})" for due in dues])
-            await transaction.run(
+            inserted = await transaction.run(
                 f"INSERT INTO {self._driver.prefix}outbox (topic, {COLUMNS}, due) VALUES {marks} "
-                "RETURNING 1",
+                f"RETURNING {self._returning}",
                 *[value for row in some for value in (name, *(*row, 0.0)[: WIDTH + 1])],
             )
+            self._check_server(inserted)
 
     async def mark(self, given: object, message: Message, *, block: bool = False) -> None:
         """Put a record of the message in the inbox, or raise `AlreadyHandled`."""
@@ -57,10 +60,11 @@ class Boxes:
         is_new = await transaction.run(
             f"INSERT INTO {self._driver.prefix}inbox (digest, expires) "
             f"VALUES (?, {_tables.NOW[self._driver.vendor]} + ?) "
-            "ON CONFLICT DO NOTHING RETURNING 1",
+            f"ON CONFLICT DO NOTHING RETURNING {self._returning}",
             sha256(json.dumps(marking(message)).encode()).digest()[:16],
             self._inbox_ttl,
         )
+        self._check_server(is_new)
         self._sweeper.sweep("inbox", _forget_expired)
         if not is_new:
             raise AlreadyHandled(message)
@@ -74,13 +78,20 @@ class Boxes:
             raise ArgumentError(f"the transaction is on {transaction.vendor}, not on {driver.name}")
         if driver.vendor == "sqlite":
             await self._check_file(transaction)
-        elif not self._has_tables:  # Opening a connection of our own checks them, or makes them.
+        elif self._name_on_server is None:  # Our own connection also makes the tables if need be.
             if block:
-                self._database.write_blocking(lambda _: None)
+                self._name_on_server = self._database.write_blocking(_name_on_server)
             else:
-                await self._database.write(lambda _: None)
-            self._has_tables = True
+                self._name_on_server = await self._database.write(_name_on_server)
         return transaction
+
+    def _check_server(self, inserted: list[Row]) -> None:
+        if inserted and self._name_on_server is not None:
+            name = inserted[0][0]
+            if name != self._name_on_server:
+                raise ArgumentError(
+                    f"the transaction is on the database {name!r}, not on {self._driver.name}"
+                )
 
     async def _check_file(self, transaction: Transaction) -> None:
         """Check the tables, or make them, in the transaction: it may have the file's only lock."""
@@ -118,6 +129,11 @@ def run_here(call: Coroutine[Any, Any, None]) -> None:
     except StopIteration:
         return
     raise AssertionError("a blocking call waited for an event loop")
+
+
+def _name_on_server(sql: Sql) -> str:
+    """A pooler may know the database by another name."""
+    return str(sql("SELECT current_database()")[0][0])
 
 
 def _forget_expired(sql: Sql) -> bool:

@@ -16,6 +16,7 @@ from headrace.pubsub import from_url
 from headrace.pubsub.sql import PostgresPubSub, SqlitePubSub
 from tests.support.databases import connect, stored
 from tests.support.messages import numbered, numbers
+from tests.support.postgres_server import new_database
 from tests.support.waiting import drained, until
 
 pytestmark = pytest.mark.anyio
@@ -217,3 +218,13 @@ def test_urls_are_read_as_sqlalchemy_reads_them(tmp_path, monkeypatch):
         assert repr(from_url(f"{scheme}://h/d")) == repr(PostgresPubSub("postgresql://h/d"))
     with pytest.raises(ArgumentError, match="schema"):
         PostgresPubSub("postgresql://h/d", schema='x"; DROP')
+
+
+@on_postgres
+async def test_a_transaction_on_another_database_that_has_the_tables_is_refused(bus, postgres):
+    with new_database(postgres) as other_url, closing(connect(other_url)) as connection:
+        async with from_url(other_url) as other:
+            await other.create_tables()
+            with pytest.raises(ArgumentError, match="transaction is on"), connection.transaction():
+                await bus.publish_in(connection, "t", Message())
+            assert await other.written("t") == 0
