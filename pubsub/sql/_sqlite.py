@@ -61,6 +61,7 @@ class _Connection:
         self._path = path
         self._name = name
         self._open: sqlite3.Connection | None = None
+        self._inode: int | None = None
         with _registering:
             _connections.add(self)
 
@@ -94,7 +95,15 @@ class _Connection:
     def _begin(self, statement: str, check: Callable[[], None]) -> sqlite3.Connection:
         while True:
             try:
-                self._open = self._open or self._connect()
+                if self._open is None:
+                    self._open, self._inode = self._connect(), _inode_of(self._path)
+                elif _inode_of(self._path) != self._inode:
+                    # SQLite would go on committing to a file that nobody can open again.
+                    raise BrokerError(
+                        f"{self._name} was deleted, moved or replaced while in use: stop every "
+                        "process that has it open, then start them again",
+                        permanent=True,
+                    )
                 self._open.execute(statement)
                 return self._open
             except sqlite3.OperationalError as error:
@@ -182,6 +191,13 @@ def _translated(statement: str) -> str:
     statement = re.sub(r"= ANY\((:\w+)\)", r"IN (SELECT value FROM json_each(\1))", statement)
     statement = re.sub(r"unnest\((:\w+)\) AS given \(value\)", r"json_each(\1) AS given", statement)
     return _tables.with_tables(statement.replace("string_agg(", "group_concat("), _PREFIX)
+
+
+def _inode_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
 
 
 def _code_of(error: sqlite3.Error) -> int:

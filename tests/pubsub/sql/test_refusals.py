@@ -228,3 +228,15 @@ async def test_a_transaction_on_another_database_that_has_the_tables_is_refused(
             with pytest.raises(ArgumentError, match="transaction is on"), connection.transaction():
                 await bus.publish_in(connection, "t", Message())
             assert await other.written("t") == 0
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+async def test_nothing_is_confirmed_into_a_file_that_is_gone(tmp_path, is_replaced):
+    async with SqlitePubSub(path := tmp_path / "bus.db") as bus:
+        await bus.publish("t", Message())
+        path.unlink()
+        if is_replaced:
+            path.touch()
+        for _ in range(2):
+            with pytest.raises(PublishError, match=r"bus\.db.*deleted, moved or replaced"):
+                await bus.publish("t", Message())
