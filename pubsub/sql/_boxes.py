@@ -29,7 +29,8 @@ class Boxes:
         self._sweeper = Sweeper(database, inbox_ttl)
         self._name_on_server: str | None = None
         # On Postgres our statement itself says where it ran, which saves a round trip.
-        self._returning = "1" if self._driver.vendor == "sqlite" else "current_database()"
+        where = f"current_database(), (SELECT max(version) FROM {self._driver.prefix}version)"
+        self._returning = "1" if self._driver.vendor == "sqlite" else where
 
     async def publish(
         self, given: object, topic: str, messages: Sequence[Message], *, block: bool = False
@@ -87,11 +88,12 @@ class Boxes:
 
     def _check_server(self, inserted: list[Row]) -> None:
         if inserted and self._name_on_server is not None:
-            name = inserted[0][0]
+            name, version = inserted[0]
             if name != self._name_on_server:
                 raise ArgumentError(
                     f"the transaction is on the database {name!r}, not on {self._driver.name}"
                 )
+            _tables.check_version([(version,)], self._driver.name)
 
     async def _check_file(self, transaction: Transaction) -> None:
         """Check the tables, or make them, in the transaction: it may have the file's only lock."""

@@ -115,8 +115,14 @@ class _Connection:
         self, writes: bool, lock: bytes | None, check: Callable[[], None]
     ) -> Iterator[Sql]:
         try:
-            cursor = self._begin(lock)
+            # A later release may have migrated the tables since we connected.
+            look = f"; SELECT * FROM {self._driver.prefix}version" if writes else ""
+            cursor = self._begin(lock, look)
             try:
+                if writes:
+                    while cursor.nextset():
+                        pass
+                    _tables.check_version(cursor.fetchall(), self._driver.name)
                 yield (sql := _Sql(cursor, self._driver, prepare=not self._is_pooled))
             except BaseException:
                 with suppress(psycopg.Error):
@@ -139,16 +145,16 @@ class _Connection:
         if session is not None:
             session.close()
 
-    def _begin(self, lock: bytes | None) -> psycopg.Cursor[Row]:
+    def _begin(self, lock: bytes | None, then: str) -> psycopg.Cursor[Row]:
         if self._session is not None:
             try:
-                return self._session.execute(self._opening(lock), prepare=False)
+                return self._session.execute(self._opening(lock) + then, prepare=False)
             except psycopg.OperationalError:
                 if not self._session.broken:
                     raise
                 self.close()  # The server had dropped it, perhaps long ago.
         try:
-            return self._connect().execute(self._opening(lock), prepare=False)
+            return self._connect().execute(self._opening(lock) + then, prepare=False)
         except BaseException:
             self.close()
             raise

@@ -73,6 +73,8 @@ class _Connection:
             try:
                 database = self._begin("BEGIN IMMEDIATE" if writes else "BEGIN", check)
                 with database:
+                    if writes:  # A later release may have migrated the tables since we connected.
+                        self._check_version(database)
                     yield _Sql(database)
             except sqlite3.Error as error:
                 self.close()
@@ -142,11 +144,14 @@ class _Connection:
     def _has_tables(self, database: sqlite3.Connection) -> bool:
         names = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
         if f"{_PREFIX}version" in names:
-            _tables.check_version(database.execute(f"SELECT * FROM {_PREFIX}version"), self._name)
+            self._check_version(database)
             return True
         if any(_PREFIX + name in names for name in _tables.NAMES):
             raise _tables.not_ours(self._name)
         return False
+
+    def _check_version(self, database: sqlite3.Connection) -> None:
+        _tables.check_version(database.execute(f"SELECT * FROM {_PREFIX}version"), self._name)
 
     def _checkpoint(self, database: sqlite3.Connection) -> None:
         """Copy a long write-ahead log into the file, while nobody can write.

@@ -240,3 +240,20 @@ async def test_nothing_is_confirmed_into_a_file_that_is_gone(tmp_path, is_replac
         for _ in range(2):
             with pytest.raises(PublishError, match=r"bus\.db.*deleted, moved or replaced"):
                 await bus.publish("t", Message())
+
+
+async def test_tables_that_are_migrated_while_in_use_are_written_to_no_more(bus, url, query):
+    with closing(connect(url)) as connection:
+        connection.execute("BEGIN")
+        await bus.publish_in(connection, "t", Message())
+        connection.execute("COMMIT")
+        async with bus.subscribe("t", group="g") as subscription:
+            query("UPDATE {}version SET version = 2")
+            with pytest.raises(PublishError, match="upgrade headrace"):
+                await bus.publish("t", Message())
+            with pytest.raises(BrokerError, match="upgrade headrace") as refusal:
+                await subscription.fetch(1)
+        connection.execute("BEGIN")
+        with pytest.raises(BrokerError, match="upgrade headrace"):
+            await bus.publish_in(connection, "t", Message())
+    assert refusal.value.permanent
