@@ -269,7 +269,9 @@ def _options_of(url: str) -> dict[str, Any]:
     if found and scheme.partition("+")[0] in ("postgresql", "postgres") and not splits_login(url):
         with suppress(psycopg.Error, UnicodeError):
             options = conninfo_to_dict(f"postgresql://{rest}")
-            if "@" not in f"{options.get('host')}{options.get('port')}":
+            # In a URL that lacks its host, the password is where the port should be.
+            is_port = re.fullmatch(r"[\d,]*", str(options.get("port", "")))
+            if is_port and "@" not in str(options.get("host")):
                 return options
     raise ArgumentError(
         "the Postgres URL is malformed or has an option that libpq does not know: write "
