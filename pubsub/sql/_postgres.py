@@ -263,11 +263,20 @@ def _milliseconds(seconds: float) -> int:
     return min(max(round(seconds * 1000), 1), 2**31 - 1)
 
 
+def _without_asyncpg_options(url: str) -> str:
+    """SQLAlchemy's URL for asyncpg has its own name for `sslmode`, and a setting for poolers."""
+    address, _, query = url.partition("?")
+    options = [re.sub(r"^ssl=(?!true$)", "sslmode=", option) for option in query.split("&")]
+    kept = [option for option in options if not option.startswith("prepared_statement_cache_size=")]
+    return f"{address}?{'&'.join(kept)}"
+
+
 def _options_of(url: str) -> dict[str, Any]:
     scheme, found, rest = check_name("url", url).partition("://")
     # Neither the URL nor libpq's complaint is quoted: they may hold the password.
     if found and scheme.partition("+")[0] in ("postgresql", "postgres") and not splits_login(url):
         with suppress(psycopg.Error, UnicodeError):
+            rest = _without_asyncpg_options(rest) if scheme.endswith("+asyncpg") else rest
             options = conninfo_to_dict(f"postgresql://{rest}")
             # In a URL that lacks its host, the password is where the port should be.
             is_port = re.fullmatch(r"[\d,]*", str(options.get("port", "")))

@@ -258,3 +258,13 @@ async def test_tables_that_are_migrated_while_in_use_are_written_to_no_more(bus,
         with pytest.raises(BrokerError, match="upgrade headrace"):
             await bus.publish_in(connection, "t", Message())
     assert refusal.value.permanent
+
+
+@on_postgres
+async def test_the_options_of_a_url_for_asyncpg_are_understood(url):
+    url = url.replace("postgresql:", "postgresql+asyncpg:")
+    async with from_url(f"{url}?prepared_statement_cache_size=0&ssl=disable") as bus:
+        await bus.check_connection()
+    async with from_url(f"{url}?ssl=verify-full") as bus:
+        with pytest.raises(BrokerError, match=r"SSL|certificate"):
+            await bus.check_connection()
