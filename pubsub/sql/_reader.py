@@ -7,8 +7,10 @@ from typing import Self
 
 from headrace import Message
 from headrace.backend import Start
+from headrace.lowlevel import Log
 from headrace.pubsub.sql import _log
 from headrace.pubsub.sql._driver import Sql
+from headrace.pubsub.sql._rows import text_of
 from headrace.pubsub.sql._topics import Topics
 from headrace.pubsub.sql._watcher import Watch
 
@@ -19,7 +21,8 @@ class PrivateReader:
     def __init__(self, topics: Topics, topic: bytes) -> None:
         self._topics = topics
         self._watch = Watch(topic)
-        self._failed = False
+        self._failed = self._has_place = False
+        self._log = Log(topic=text_of(topic))
 
     @asynccontextmanager
     async def opened(self, start: Start) -> AsyncIterator[Self]:
@@ -27,6 +30,7 @@ class PrivateReader:
         self._topics.database.check_usable()
         written = await self._topics.catch_up(self._watch.topic)
         self._watch.seen = written if start == "latest" else 0
+        self._has_place = start == "latest"
         with self._topics.watching(self._watch):
             yield self
 
@@ -44,7 +48,11 @@ class PrivateReader:
                 self._failed = isinstance(error, Exception)
                 watch.wake()
                 raise
-            watch.seen = seen
+            if self._has_place and (missed := seen - watch.seen - len(messages)) > 0:
+                self._log.warning(
+                    "messages were trimmed before this reader read them", messages=missed
+                )
+            watch.seen, self._has_place = seen, True
             if in_outbox or seen < written:
                 watch.wake()
             if messages or has_failed:

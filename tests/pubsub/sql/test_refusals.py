@@ -17,7 +17,7 @@ from headrace.pubsub.sql import PostgresPubSub, SqlitePubSub
 from tests.support.databases import connect, stored
 from tests.support.messages import numbered, numbers
 from tests.support.postgres_server import new_database
-from tests.support.waiting import drained, until
+from tests.support.waiting import drained, lines, until
 
 pytestmark = pytest.mark.anyio
 
@@ -268,3 +268,19 @@ async def test_the_options_of_a_url_for_asyncpg_are_understood(url):
     async with from_url(f"{url}?ssl=verify-full") as bus:
         with pytest.raises(BrokerError, match=r"SSL|certificate"):
             await bus.check_connection()
+
+
+async def test_a_private_reader_logs_what_was_trimmed_ahead_of_it(bus, logs):
+    async with bus.subscribe("t") as reader:
+        await bus.publish("t", *numbered(2))
+        await until(lambda: is_trimmed(bus))
+        await bus.publish("t", Message("2"))
+        assert numbers(await reader.fetch(10)) == [2]
+    async with bus.subscribe("t", start="earliest") as newcomer:
+        assert numbers(await newcomer.fetch(10)) == [2]
+    assert [line["messages"] for line in lines(logs, "were trimmed")] == [2]
+
+
+async def is_trimmed(bus):
+    await bus.trim("t", 0)
+    return not await stored(bus, "t")
