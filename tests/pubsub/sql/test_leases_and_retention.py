@@ -28,7 +28,7 @@ async def hold():
         held = await member.fetch(4)
         if sys.argv[2]:
             await member.blame(held[1])
-        print(flush=True)
+        print("holding", flush=True)
         await anyio.sleep_forever()
 
 anyio.run(hold)
@@ -40,7 +40,7 @@ def holder(url, blames=""):
     command = [sys.executable, "-c", HOLDER, url, blames]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
-            assert process.stdout.readline()
+            assert b"holding\n" in process.stdout  # Log lines come before it.
             yield process
         finally:
             process.kill()
