@@ -31,6 +31,10 @@ Marks = dict[int, tuple[int, str]]
 _HAS_MEMBERS = (68, 86)  # NON_EMPTY_GROUP and GROUP_SUBSCRIBED_TO_TOPIC
 
 
+class _UncommittedConsumer(AIOKafkaConsumer):  # type: ignore[misc]
+    """Its end offsets lie beyond open transactions."""
+
+
 class Cluster:
     """Its coroutines must all run on one `LoopThread`."""
 
@@ -44,6 +48,8 @@ class Cluster:
     def client(self, kind: type, **defaults: object) -> Any:
         """A new client of one of aiokafka's classes, for the running loop."""
         servers = list(map(str, self.brokers.contacts))
+        if kind is _UncommittedConsumer:
+            defaults["isolation_level"] = "read_uncommitted"
         return kind(bootstrap_servers=servers, **self.options.for_client(kind, **defaults))
 
     async def stop(self) -> None:
@@ -85,6 +91,11 @@ class Cluster:
     async def ends(self, topic: str, numbers: Collection[int]) -> dict[int, int]:
         """The offset after each partition's newest readable record."""
         return await self._offsets(AIOKafkaConsumer.end_offsets, topic, numbers)
+
+    async def log_end(self, topic: str, number: int) -> int:
+        """The offset after a partition's newest record, even if its transaction is open."""
+        method = AIOKafkaConsumer.end_offsets
+        return (await self._offsets(method, topic, [number], _UncommittedConsumer))[number]
 
     async def marks(self, group: str, topic: str, numbers: Collection[int]) -> Marks:
         """What the group has committed on those partitions."""
@@ -140,9 +151,11 @@ class Cluster:
         require(code, f"describe topic {topic!r}")
         return {number: leader for _, number, leader, *_ in partitions}
 
-    async def _offsets(self, method: Any, topic: str, numbers: Collection[int]) -> dict[int, int]:
+    async def _offsets(
+        self, method: Any, topic: str, numbers: Collection[int], kind: type = AIOKafkaConsumer
+    ) -> dict[int, int]:
         async def ask() -> dict[int, int]:
-            consumer = await self._started(AIOKafkaConsumer)
+            consumer = await self._started(kind)
             try:
                 offsets = await method(consumer, [TopicPartition(topic, n) for n in numbers])
             except errors.KafkaTimeoutError:

@@ -257,7 +257,7 @@ class Reader:
         if oldest > offset:
             self._log.warning("records were deleted before they were read", **fields)
             return [Page([], oldest, 0)]
-        end = (await call(self._cluster.ends, self._topic, [number]))[number]
+        end = await call(self._cluster.log_end, self._topic, number)
         if offset > end and self._partitions.get(number) is partition:
             event = "the partition ends before this reader's offset; reading it from the start"
             self._log.warning(event, **fields)

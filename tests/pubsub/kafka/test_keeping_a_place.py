@@ -1,0 +1,27 @@
+"""A group keeps its place, and its running calls, where it could easily lose them."""
+
+import anyio
+import pytest
+from aiokafka import TopicPartition
+
+from tests.support.kafka_messages import fetch, numbered, numbers
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_an_offset_beyond_an_open_transaction_is_not_taken_for_a_lost_log(
+    bus, others, topic, group
+):
+    await bus.publish(topic, *numbered(10))
+    async with others.producer(transactional_id=group) as producer:
+        await producer.begin_transaction()
+        await producer.send_and_wait(topic, b"10")
+        # As does a reset to the latest offset, or a client that reads uncommitted records.
+        async with others.consumer(group_id=group) as earlier:
+            earlier.assign([partition := TopicPartition(topic, 0)])
+            await earlier.commit({partition: 11})
+        async with bus.subscribe(topic, group=group) as subscription:
+            await anyio.sleep(2.5)  # for two probes
+            await producer.commit_transaction()
+            await bus.publish(topic, *numbered(1, 11))
+            assert numbers(await fetch(subscription, 1)) == [11]
