@@ -301,9 +301,9 @@ class Reader:
             # A slow reader would not fetch before a new topic had grown past its offset.
             if offset > ends[partition.number]:
                 await self._relocate(partition, offset)
-        if self._wants() and any(
-            at < ends[p.number] and self._room_in(p) for p, at in offsets.items()
-        ):
+        # Nothing is read during a hand-over, and that is no fault of the consumer's.
+        reading = offsets.keys() & self._giving()
+        if self._wants() and any(offsets[p] < ends[p.number] and self._room_in(p) for p in reading):
             self._unserved_since = self._unserved_since or monotonic()
         else:
             self._unserved_since = None

@@ -4,7 +4,9 @@ import anyio
 import pytest
 from aiokafka import TopicPartition
 
+from headrace import Message, Router
 from tests.support.kafka_messages import fetch, numbered, numbers
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -25,3 +27,29 @@ async def test_an_offset_beyond_an_open_transaction_is_not_taken_for_a_lost_log(
             await producer.commit_transaction()
             await bus.publish(topic, *numbered(1, 11))
             assert numbers(await fetch(subscription, 1)) == [11]
+
+
+async def test_a_call_gets_all_of_a_long_grace_though_records_arrive_meanwhile(
+    connect, topic, group
+):
+    started, ended = anyio.Event(), []
+
+    async def work(message: Message):
+        if message.payload == b"0":
+            started.set()
+            try:
+                await anyio.sleep(9)
+            finally:
+                ended.append(anyio.current_time())
+
+    async with connect(timeout=1.5, rebalance_grace=20) as bus:
+        await bus.publish(topic, *numbered(1))
+        router = Router("r", bus, close_pubsubs=False)
+        router.add_handler("h", work, topic=topic, group=group)
+        async with router:
+            await started.wait()
+            began = anyio.current_time()
+            async with bus.subscribe(topic, group=group):
+                await bus.publish(topic, *numbered(1, 1))
+                await until(lambda: ended)
+    assert ended[0] - began > 8.5
