@@ -7,7 +7,7 @@ this member for another session, and the thread repeats the last one while there
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from time import monotonic
 
@@ -24,6 +24,8 @@ from headrace.pubsub.kafka._wire import Page
 _LONGEST_BEAT = 1.0  # A rebalance lasts until every member has heard of it, by a heartbeat.
 _METADATA_AGE_MS = 4000  # The group's leader notices new partitions this soon.
 _LONGEST_INSTANCE_ID = 249
+_COMMIT_BYTES = 512 * 1024  # Kafka stores a commit as one batch, of at most 1 MB by default.
+_MARK_BYTES = 300  # beside its note, mostly for the names of the group and the topic
 
 
 class Assignment:
@@ -177,7 +179,8 @@ class Membership(Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
             for number, (offset, note) in news.items()
         }
         try:
-            await self._consumer.commit(offsets)
+            for piece in _in_pieces(offsets):
+                await self._consumer.commit(piece)
         except errors.OffsetMetadataTooLargeError:
             self.takes_notes = False
             await self._send(assignment)
@@ -187,3 +190,16 @@ class Membership(Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
         else:
             assignment.stored = assignment.stored | news
             assignment.expires_at = sent_at + self._options.session_timeout
+
+
+def _in_pieces(offsets: dict[TopicPartition, tuple[int, str]]) -> Iterator[object]:
+    """Split the offsets into commits that are small enough for the broker."""
+    piece: dict[TopicPartition, tuple[int, str]] = {}
+    size = 0
+    for partition, (offset, note) in offsets.items():
+        if size > _COMMIT_BYTES:
+            yield piece
+            piece, size = {}, 0
+        piece[partition] = (offset, note)
+        size += _MARK_BYTES + len(note)
+    yield piece

@@ -53,3 +53,18 @@ async def test_a_call_gets_all_of_a_long_grace_though_records_arrive_meanwhile(
                 await bus.publish(topic, *numbered(1, 1))
                 await until(lambda: ended)
     assert ended[0] - began > 8.5
+
+
+async def test_a_member_takes_over_more_notes_than_one_commit_can_hold(
+    connect, others, topic, group
+):
+    await others.create(topic, 300)
+    note = "headrace/1 0" + " 1+1" * 990
+    async with others.consumer(group_id=group) as earlier:
+        earlier.assign(partitions := [TopicPartition(topic, n) for n in range(300)])
+        for start in range(0, 300, 100):
+            await earlier.commit(dict.fromkeys(partitions[start : start + 100], (0, note)))
+    async with connect(timeout=20) as bus:
+        await bus.publish(topic, *numbered(1))
+        async with bus.subscribe(topic, group=group) as subscription:
+            assert numbers(await fetch(subscription, 1)) == [0]
