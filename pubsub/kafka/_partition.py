@@ -252,8 +252,7 @@ class Partition:
                 self.blocked_until = until
                 return False
             lane.unread = message.receipt.offset
-        if not self._finished:  # Else the note has counted it.
-            lane.records += 1
+        lane.records += 1
         return True
 
     def _take_from_lanes(self, limit: int, now: float) -> list[Message]:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace import EarlierError, Message
-from headrace.pubsub.kafka._notes import Wait
+from headrace.pubsub.kafka._notes import Wait, read
 from headrace.pubsub.kafka._partition import MAX_LANES, Limits, Partition
 from headrace.pubsub.kafka._wire import Page, Position
 
@@ -168,3 +168,10 @@ def test_a_note_holds_a_hundred_waiting_keys_and_no_more_are_taken(keyed):
     again = reader.partition.take(1000, reader.now)
     assert {(m.attempt, m.last_error.hopeless) for m in again} == {(1000, True)}
     assert [m.receipt for m in again] == [m.receipt for m in messages]
+
+
+def test_records_between_an_earlier_readers_runs_count_as_waiting():
+    reader = Reader(dict(enumerate("aaabab")), share=1, note="headrace/1 0 3+1 1+1")
+    reader.read(6)
+    reader.take(6)
+    assert [each.records for each in read(*reader.partition.mark()).behind] == [4]
