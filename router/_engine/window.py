@@ -52,8 +52,13 @@ class Window:
         return self.held > self.capacity / 2
 
     def key_share(self) -> int:
-        """How many messages one key may have here, so that each worker can have a key."""
-        return max(self.capacity // self.concurrency, 1)
+        """How many messages one key may have here, so that each worker can have a key.
+
+        With quick calls it is more, or one busy key would wait for the broker after every few.
+        """
+        worked_off_soon = int(_LOOKAHEAD / self._call_time) if self._call_time else 0
+        capacity = self.capacity
+        return max(capacity // self.concurrency, min(worked_off_soon, capacity // 2), 1)
 
     def free(self) -> int:
         """How many more messages fit under the hard caps."""

@@ -24,6 +24,14 @@ def test_it_aims_at_a_tenth_of_a_second_of_work(call_time, concurrency, expected
     assert window_after(call_time, concurrency).room(0) == expected
 
 
+@pytest.mark.parametrize(
+    ("call_time", "concurrency", "expected"),
+    [(0.01, 1, 1000), (0.1, 100, 10), (0.001, 100, 100), (1e-6, 500, 500), (5.0, 2000, 2)],
+)
+def test_a_key_with_quick_calls_gets_more_than_a_workers_share(call_time, concurrency, expected):
+    assert window_after(call_time, concurrency).key_share() == expected
+
+
 def test_it_refills_once_a_third_is_free():
     window = window_after(1e-6)
     window.admit(700, 700)
