@@ -118,7 +118,9 @@ class Flow:
                 self.redelivery.make_room()
             if limit := 0 if self.paused else self.window.room(self._lanes.runnable):
                 # In an outage, room for one more to be tried is no recovery.
-                if not (self.redelivery.in_outage and self.window.over_half):
+                if not (
+                    self.redelivery.in_outage and self.window.held >= self.window.capacity // 2
+                ):
                     self._set_stalled(False)
                 if (fetched := await self.broker.fetch(limit)) is None:
                     break

@@ -22,6 +22,7 @@ FLAGS = {
     "tail": "--from-start --count --json",
     "stats": "--watch --json",
     "graph": "--json",
+    "asyncapi": "",
     "poison list": "--handler --json",
     "poison show": "--json",
     "poison requeue": "--all --handler --to --broadcast --json",

@@ -62,6 +62,15 @@ async def test_a_stalled_handler_is_live_but_not_ready(service):
     assert report == {"live": True, "ready": False, "handlers": {"work": "stalled"}}
 
 
+async def test_a_handler_stays_stalled_while_it_tries_other_messages_in_vain(service):
+    handler = service.add(Flaky(), prefetch=1)
+    async with service.router:
+        await service.send(*"xyz")
+        await until(lambda: handler.state == "stalled")
+        await until(lambda: handler.state != "stalled" or handler.stats().received == 3)
+        assert handler.state == "stalled"
+
+
 async def test_it_is_not_ready_while_the_broker_is_down(own_redis, logs):
     router = Router("app", from_url(own_redis.url))
     router.add_plugin(Health(port := free_port()))
