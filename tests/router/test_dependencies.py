@@ -275,7 +275,7 @@ async def test_a_timeout_ends_no_generator_while_the_thread_still_uses_it(router
     story = []
 
     def handle(message, _=Depends(noting(story))):
-        while message.attempt == 1:
+        while "thread ends" not in story:  # An attempt may time out before its thread begins.
             try:
                 anyio.from_thread.check_cancelled()
             except BaseException:
@@ -285,7 +285,8 @@ async def test_a_timeout_ends_no_generator_while_the_thread_still_uses_it(router
             threading.Event().wait(0.005)
 
     await outputs_of(router, bus, handle, middlewares=[Timeout(0.3)])
-    assert story[:3] == ["open session", "thread ends", "close session"]
+    at = story.index("thread ends")
+    assert story[at - 1 : at + 2] == ["open session", "thread ends", "close session"]
 
 
 async def test_a_forced_close_ends_the_calls_generators_and_then_the_routers(router, bus):
