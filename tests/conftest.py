@@ -42,11 +42,14 @@ _MARKED = {
         "pubsub/telegram/test_crashes.py",
         "pubsub/telegram/test_faults.py",
         "pubsub/telegram/test_handlers.py",
+        "pubsub/telegram/test_polling.py",
+        "pubsub/telegram/test_publisher.py",
         "pubsub/test_keys.py",
         "router/test_lifecycle_model.py",
         "router/test_processes.py",
         "test_memory_bounds.py",
         "test_third_party.py",
+        "time/test_delays.py",
     ),
 }
 
