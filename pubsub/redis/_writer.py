@@ -10,6 +10,7 @@ import msgpack
 from headrace import BrokerError, Message, PublishError
 from headrace.backend import Merger
 from headrace.pubsub._delays import is_delayed, with_delay_keys
+from headrace.pubsub._splitting import split_to_fit
 from headrace.pubsub.redis import _delay_scripts, _scripts, _wire
 from headrace.pubsub.redis._names import delay_keys
 from headrace.pubsub.redis._server import Server
@@ -40,7 +41,7 @@ class Writer:
         """Store the messages, or raise `PublishError`."""
         stored, entries = 0, self.encode(topic, messages, any_delayed)
         runs = [list(run) for _, run in groupby(entries, len)] if any_delayed else [entries]
-        for part in chain.from_iterable(map(_split, runs)):
+        for part in [part for run in runs for part in split_to_fit(run, _share_of)]:
             try:
                 merger = self._merger if len(part[0][0]) == _PLAIN else self._delay_merger
                 count, reason = await merger.call(topic, part)
@@ -94,13 +95,8 @@ def _size_of(entry: _Entry) -> int:
     return len(entry[0]) + len(entry[1]) + len(entry[2]) + len(entry[3])
 
 
-def _split(entries: list[_Entry]) -> list[_Part]:
-    """Halve the entries until each part fits one call."""
-    share = max(len(entries) / _BATCH_ENTRIES, sum(map(_size_of, entries)) / _BATCH_BYTES)
-    if len(entries) <= 1 or share <= 1:
-        return [(entries, share)] if entries else []
-    middle = len(entries) // 2
-    return _split(entries[:middle]) + _split(entries[middle:])
+def _share_of(entries: list[_Entry]) -> float:
+    return max(len(entries) / _BATCH_ENTRIES, sum(map(_size_of, entries)) / _BATCH_BYTES)
 
 
 def _refusal(topic: str, messages: Sequence[Message], problem: str) -> PublishError:

@@ -10,6 +10,7 @@ import anyio.lowlevel
 from headrace import BrokerError, Message, PublishError
 from headrace.backend import Merger
 from headrace.pubsub._connections import PerLoop
+from headrace.pubsub._splitting import split_to_fit
 from headrace.pubsub.sql import _delayed, _log
 from headrace.pubsub.sql._database import Database, running_loop
 from headrace.pubsub.sql._driver import Row, Sql
@@ -35,7 +36,7 @@ class Topics:
         running_loop()
         try:
             self.database.check_usable()
-            for part in _split(rows):
+            for part, _ in split_to_fit(rows, _share_of):
                 await self._merger.call(topic, part)
                 stored += len(part)
         except BrokerError as error:
@@ -113,10 +114,3 @@ def _exists(sql: Sql, topic: bytes) -> bool:
 
 def _share_of(rows: list[Row]) -> float:
     return float(max(len(rows) / _log.BATCH_ROWS, sum([row[0] for row in rows]) / _log.BATCH_BYTES))
-
-
-def _split(rows: list[Row]) -> list[list[Row]]:
-    """Halve the rows until each part fits one transaction."""
-    if len(rows) <= 1 or _share_of(rows) <= 1:
-        return [rows] if rows else []
-    return _split(rows[: len(rows) // 2]) + _split(rows[len(rows) // 2 :])
