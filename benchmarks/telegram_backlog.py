@@ -8,7 +8,7 @@ from redis import Redis
 
 from benchmarks.telegram_contenders import GROUP, SLOW, TOPIC
 from benchmarks.trial import Contender, running, time_when
-from examples.fake_telegram import FakeTelegram
+from headrace.pubsub.telegram.testing import FakeTelegram
 
 _CHATS = 1000
 _PROBES = 20  # fewer than the 100 updates that Telegram shows past a slow one

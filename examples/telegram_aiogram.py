@@ -20,11 +20,7 @@ from aiogram.types import Message, Update
 from headrace import Router
 from headrace.plugins import SignalsHandler
 from headrace.pubsub.telegram import TelegramSubscriber, chat_and_user
-
-if __package__:
-    from .fake_telegram import FakeTelegram
-else:
-    from fake_telegram import FakeTelegram
+from headrace.pubsub.telegram.testing import FakeTelegram
 
 # The bot as it was.
 

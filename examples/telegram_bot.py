@@ -12,11 +12,7 @@ import msgspec
 from headrace import Message, Router
 from headrace.plugins import SignalsHandler
 from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, chat_and_user, reply
-
-if __package__:
-    from .fake_telegram import FakeTelegram
-else:
-    from fake_telegram import FakeTelegram
+from headrace.pubsub.telegram.testing import FakeTelegram
 
 
 class Said(msgspec.Struct):

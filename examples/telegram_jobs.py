@@ -20,11 +20,7 @@ from headrace.middlewares import Throttle
 from headrace.plugins import SignalsHandler
 from headrace.pubsub import from_url
 from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, reply
-
-if __package__:
-    from .fake_telegram import FakeTelegram
-else:
-    from fake_telegram import FakeTelegram
+from headrace.pubsub.telegram.testing import FakeTelegram
 
 Model = Callable[[str, str], Awaitable[str]]
 

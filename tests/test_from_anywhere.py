@@ -12,11 +12,11 @@ import anyio
 import pytest
 import redis
 
-from examples.fake_telegram import FakeTelegram
 from headrace import Message, PublishError, Router, blocking
 from headrace.jobs import JobQueue
 from headrace.pubsub import from_url
 from headrace.pubsub.telegram import TelegramPublisher
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support.messages import numbered, numbers
 from tests.support.waiting import until
 

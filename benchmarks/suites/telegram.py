@@ -9,7 +9,7 @@ from benchmarks.rounds import Comparison, paired
 from benchmarks.telegram_backlog import TelegramBacklog, latency
 from benchmarks.telegram_contenders import Setting, aiogram, bare_loop, headrace
 from benchmarks.trial import throughput
-from examples.fake_telegram import FakeTelegram
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support import RedisServer
 
 PACKAGES = ["headrace", "aiogram", "httpx", "redis"]

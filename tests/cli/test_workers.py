@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from examples.fake_telegram import FakeTelegram
 from headrace import Message
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support.waiting import drained
 
 pytestmark = pytest.mark.anyio

@@ -7,7 +7,7 @@ import pytest
 from aiogram import Dispatcher
 
 from examples import telegram_aiogram, telegram_bot
-from examples.fake_telegram import FakeTelegram
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support.waiting import until
 
 NO_TOKEN = {name: value for name, value in os.environ.items() if not name.startswith("TELEGRAM_")}

@@ -7,11 +7,11 @@ import anyio
 import pytest
 
 from examples import telegram_jobs
-from examples.fake_telegram import FakeTelegram
 from examples.telegram_jobs import Summariser, in_words
 from headrace.jobs import JobStatus
 from headrace.pubsub import from_url
 from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio

@@ -2,9 +2,9 @@ from functools import partial
 
 import pytest
 
-from examples.fake_telegram import FakeTelegram
 from headrace import Router
 from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber
+from headrace.pubsub.telegram.testing import FakeTelegram
 
 
 @pytest.fixture

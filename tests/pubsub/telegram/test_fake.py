@@ -9,7 +9,7 @@ from aiogram.client.telegram import TelegramAPIServer
 from aiogram.exceptions import TelegramForbiddenError, TelegramRetryAfter
 from aiogram.types import CallbackQuery, Message
 
-from examples.fake_telegram import FakeTelegram
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio

@@ -4,9 +4,9 @@ from itertools import pairwise
 import anyio
 import pytest
 
-from examples.fake_telegram import FakeTelegram
 from headrace import Backoff, BrokerError, Message, PublishError
 from headrace.pubsub.telegram import TelegramPublisher, reply
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support import free_port
 from tests.support.waiting import lines, until
 

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from itertools import count
 
-from ._http import Refused
+from headrace.pubsub.telegram.testing._http import Refused
 
 BOT = {"id": 4242, "is_bot": True, "first_name": "Fake", "username": "fake_bot"}
 

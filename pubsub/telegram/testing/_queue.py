@@ -6,7 +6,7 @@ import time
 from collections import deque
 from itertools import islice
 
-from ._http import Refused
+from headrace.pubsub.telegram.testing._http import Refused
 
 _OPT_IN = {"chat_member", "message_reaction", "message_reaction_count"}
 _WEBHOOK_ACTIVE = (

@@ -9,6 +9,6 @@
 It follows the open-source Bot API server in how `getUpdates` confirms, throttles and conflicts.
 """
 
-from ._bot import Call, FakeTelegram
+from headrace.pubsub.telegram.testing._bot import Call, FakeTelegram
 
 __all__ = ["Call", "FakeTelegram"]

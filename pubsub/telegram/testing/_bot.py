@@ -10,9 +10,9 @@ from typing import Self
 
 import anyio
 
-from ._chats import BOT, Chats, describe_chat
-from ._http import Refused, Server
-from ._queue import Queue
+from headrace.pubsub.telegram.testing._chats import BOT, Chats, describe_chat
+from headrace.pubsub.telegram.testing._http import Refused, Server
+from headrace.pubsub.telegram.testing._queue import Queue
 
 _Fault = Callable[[], tuple[int, bytes]]
 
