@@ -9,6 +9,8 @@ import sys
 import time
 from datetime import UTC, datetime
 
+from benchmarks import heap
+
 COUNT, SPAN = 10_000, 10.0
 _TIME_TO_PUBLISH = 15.0
 
@@ -82,5 +84,6 @@ async def dramatiq(url: str) -> None:
 
 if __name__ == "__main__":
     contender = {each.__name__: each for each in (headrace, arq, dramatiq)}[sys.argv[1]]
+    heap.load()
     asyncio.run(contender(sys.argv[2]))
     print(json.dumps(late))

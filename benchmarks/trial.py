@@ -7,19 +7,23 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Protocol, TypeVar
+
+from benchmarks import heap
 
 T = TypeVar("T")
 
 Contender = Callable[[], Coroutine[None, None, None]]
 """Consumes until it is killed. It must pickle: a module's function, or a `partial` of one."""
 
+_SPAWN = multiprocessing.get_context("spawn")
 _POLL = 0.005
 _PATIENCE = 600.0
 _SHORTEST = 1.0  # seconds, below which a trial is mostly warm-up and noise
@@ -71,7 +75,24 @@ def cost(contender: Contender, backlog: Backlog) -> Cost:
 
 
 def peak_memory(pid: int | None) -> float:
-    """In MiB. Not from getrusage, where a child's figure starts from its parent's."""
+    """In MiB, without the heap that all contenders load, which would hide their growth."""
+    return _high_water_mark(pid) - _size_of_heap()
+
+
+@cache
+def _size_of_heap() -> float:
+    with ProcessPoolExecutor(1, _SPAWN) as fresh:
+        return fresh.submit(_load_and_weigh_heap).result()
+
+
+def _load_and_weigh_heap() -> float:
+    before = _high_water_mark(os.getpid())
+    heap.load()
+    return _high_water_mark(os.getpid()) - before
+
+
+def _high_water_mark(pid: int | None) -> float:
+    """Not from getrusage, where a child's figure starts from its parent's."""
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
@@ -99,7 +120,7 @@ def time_when(condition: Callable[[], bool], process: BaseProcess) -> float:
 
 @contextmanager
 def running(contender: Contender) -> Iterator[BaseProcess]:
-    process = multiprocessing.get_context("spawn").Process(target=_compete, args=[contender])
+    process = _SPAWN.Process(target=_compete, args=[contender])
     process.start()
     try:
         yield process
@@ -121,6 +142,7 @@ def _compete(contender: Contender) -> None:
     # Standard output is kept for the tables.
     os.dup2(2, 1)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    heap.load()
     asyncio.run(contender())
 
 

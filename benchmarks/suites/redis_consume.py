@@ -14,7 +14,7 @@ _ENTRANTS = {
     "FastStream, batch mode": (faststream_batches, 150_000),
     "plain loop": (plain_loop, 150_000),
 }
-_TARGETS = {"FastStream": 25, "plain loop": 0.7}
+_TARGETS = {"FastStream": 30, "plain loop": 0.8}
 
 
 def run(rounds: int) -> Iterator[Comparison]:

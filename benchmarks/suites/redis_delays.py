@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import delay_contenders
+from benchmarks import delay_contenders, heap
 from benchmarks.rounds import Comparison, paired
 from tests.support import RedisServer
 
@@ -17,9 +17,10 @@ PACKAGES = ["headrace", "dramatiq", "redis", "hiredis", "redis-server"]
 
 # arq pins an old redis-py, so it gets an environment of its own.
 _WITH_ARQ = [Path(sys.executable).with_name("uv"), "run", "-q", "--no-project", "--isolated"]
+_ARQ_NEEDS = ",".join(["arq", *heap.PACKAGES])
 _PYTHONS = {
     "headrace": [sys.executable],
-    "arq": [*_WITH_ARQ, "--python", sys.executable, "--with", "arq", "python"],
+    "arq": [*_WITH_ARQ, "--python", sys.executable, "--with", _ARQ_NEEDS, "python"],
     "dramatiq": [sys.executable],
 }
 
@@ -50,7 +51,7 @@ def run(rounds: int) -> Iterator[Comparison]:
 
 def _trial(name: str) -> Lateness:
     with RedisServer() as server:
-        command = [*_PYTHONS[name], "-P", delay_contenders.__file__, name, server.url]
+        command = [*_PYTHONS[name], "-m", delay_contenders.__name__, name, server.url]
         ended = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=300)
     late = [1000 * seconds for seconds in json.loads(ended.stdout.splitlines()[-1])]
     percentiles = statistics.quantiles(late, n=100)

@@ -15,7 +15,7 @@ _ENTRANTS = {
     "FastStream, batch mode": (partial(faststream_batches, relay=True), 30_000),
     "plain loop": (partial(plain_loop, relay=True), 35_000),
 }
-_TARGETS = {"FastStream": 20, "plain loop": 1.25}
+_TARGETS = {"FastStream": 25, "plain loop": 1.4}
 
 
 def run(rounds: int) -> Iterator[Comparison]:
