@@ -7,22 +7,27 @@ from time import monotonic
 from headrace import HandlerFunc, Message, RetryLater
 from headrace.lowlevel import check_count, check_seconds, handler_context, is_hopeless
 from headrace.middlewares._attempts import keep_here
+from headrace.middlewares._callbacks import ErrorChoice, error_test
 
 _LONGEST_SPREAD = 1.0
 
 
 class CircuitBreaker:
-    """Opens after `failures` failed calls in a row: then messages wait, and spend no attempt.
+    """Opens after `failures` different messages fail in a row. Then all wait, and spend no attempt.
 
     After `reset_after` seconds one call is let through. Its success closes the breaker, and its
     failure opens it again. One breaker is one circuit, however many handlers use it. `Reject` and
-    `RetryLater` say nothing about the dependency, and count neither way.
+    `RetryLater` say nothing about the dependency, and count neither way. Nor do errors that `on`
+    leaves out: it is an exception class, a tuple of them, or a predicate.
     """
 
-    def __init__(self, failures: int = 5, reset_after: float = 30.0) -> None:
+    def __init__(
+        self, failures: int = 5, reset_after: float = 30.0, *, on: ErrorChoice = Exception
+    ) -> None:
         self._limit = check_count("failures", failures)
         self._reset_after = check_seconds("reset_after", reset_after)
-        self._failures = 0
+        self._counts = error_test(on)
+        self._failed: set[str] = set()  # uuids, since the last success
         self._openings = 0
         self._open_until: float | None = None
         self._on_trial = False
@@ -36,7 +41,7 @@ class CircuitBreaker:
                 succeeded = message.acked is not False
                 return outputs
             except Exception as error:
-                if isinstance(error, RetryLater) or is_hopeless(error):
+                if isinstance(error, RetryLater) or is_hopeless(error) or not self._counts(error):
                     succeeded = None
                 raise
             finally:
@@ -44,7 +49,7 @@ class CircuitBreaker:
                     self._on_trial = False
                 # Ignore calls that started before the breaker last opened.
                 if succeeded is not None and openings == self._openings and not message.withdrawn:
-                    self._record(succeeded)
+                    self._record(message, succeeded)
 
         return circuit_breaker
 
@@ -60,16 +65,18 @@ class CircuitBreaker:
         self._on_trial = True
         return True
 
-    def _record(self, succeeded: bool) -> None:
+    def _record(self, message: Message, succeeded: bool) -> None:
         if succeeded:
             if self._open_until is not None:
                 handler_context().log.info("circuit breaker closed")
-            self._failures, self._open_until = 0, None
+            self._failed.clear()
+            self._open_until = None
             return
-        self._failures += 1
-        if self._failures >= self._limit:
+        if self._open_until is None:
+            self._failed.add(message.uuid)
+        if len(self._failed) >= self._limit:
             self._openings += 1
             self._open_until = monotonic() + self._reset_after
             handler_context().log.warning(
-                "circuit breaker open", failures=self._failures, retry_in=self._reset_after
+                "circuit breaker open", failures=self._limit, retry_in=self._reset_after
             )

@@ -89,7 +89,7 @@ class RedisLedger:
         """Ask to handle `key`, which nobody in this process is handling."""
         with context.unless_stopping():
             claim = Claim(
-                await self._redis.run(context, _CLAIM, _name(key), self._token, _LEASE_MS)
+                await self._redis.run(context, _CLAIM, [_name(key)], self._token, _LEASE_MS)
             )
         if claim is Claim.GRANTED:
             self._held.add(key)
@@ -100,9 +100,9 @@ class RedisLedger:
         try:
             if done:
                 with suppress(RetryLater):
-                    await self._redis.run(context, _RECORD, _name(key), self._ttl_ms)
+                    await self._redis.run(context, _RECORD, [_name(key)], self._ttl_ms)
             else:
-                await release(partial(self._redis.run_once, _RENEW, _name(key), self._token, 0))
+                await release(partial(self._redis.run_once, _RENEW, [_name(key)], self._token, 0))
         finally:
             self._held.remove(key)
 
@@ -114,7 +114,7 @@ class RedisLedger:
 
     async def _renew(self) -> None:
         for key in list(self._held):
-            await self._redis.run_once(_RENEW, _name(key), self._token, _LEASE_MS)
+            await self._redis.run_once(_RENEW, [_name(key)], self._token, _LEASE_MS)
 
 
 def _name(key: str) -> str:

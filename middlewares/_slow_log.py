@@ -1,42 +1,84 @@
 """Logging slow calls, with where their time went."""
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from functools import partial
 
 from headrace import HandlerFunc, Message
-from headrace.lowlevel import check_name, check_seconds, handler_context
+from headrace.lowlevel import (
+    Log,
+    check_name,
+    check_seconds,
+    delivery_of,
+    fork_safe_lock,
+    handler_context,
+)
 
-# Seconds by stage. A stage is the path of names that leads to it, outermost first.
-_Stages = dict[tuple[str, ...], float]
+_SHORTEST_SLEEP = 0.05
 
-_stages: ContextVar[_Stages] = ContextVar("headrace.stages")
-_path: ContextVar[tuple[str, ...]] = ContextVar("headrace.stage", default=())
+_Path = tuple[str, ...]
+"""A stage, as the names that lead to it, outermost first."""
+
+_call: ContextVar["_Call | None"] = ContextVar("headrace.slow_log", default=None)
+_path: ContextVar[_Path] = ContextVar("headrace.stage", default=())
+_lock = fork_safe_lock()
 
 
 class SlowLog:
-    """Logs each call that takes `threshold` seconds or more, whether or not it succeeds.
+    """Logs each call that takes `threshold` seconds or more, with the publish of its outputs.
 
-    The line has the call's `seconds`, their split into `stages` and `unstaged`, and how long the
-    message was `queued` between its publish and this call.
+    The line has the `seconds`, their split into `stages`, `unstaged` and `publish`, the `counts` of
+    the stages, and how long the message was `queued` before this call. A call that is still running
+    is reported at the threshold, and again each time that its age doubles.
     """
 
     def __init__(self, threshold: float = 2.0) -> None:
         self._threshold = check_seconds("threshold", threshold, allow_zero=True)
+        self._running: dict[_Call, None] = {}
+        self._watcher: threading.Thread | None = None
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
+        log = handler_context().log
+
         async def slow_log(message: Message) -> Sequence[Message]:
-            stages: _Stages = {}
-            _stages.set(stages)
-            began = time.monotonic()
+            _call.set(call := _Call(message, log, self._threshold))
+            if self._threshold:
+                self._watch(call)
+            outputs: Sequence[Message] = ()
             try:
-                return await handle(message)
+                outputs = await handle(message)
+                return outputs
             finally:
-                if (seconds := time.monotonic() - began) >= self._threshold:
-                    _report(message, seconds, stages.copy())
+                self._running.pop(call, None)
+                if outputs and delivery_of(message) is not None:
+                    message.on_settled(partial(call.published, time.monotonic()))
+                else:
+                    call.end(publish=0.0)
 
         return slow_log
+
+    def _watch(self, call: "_Call") -> None:
+        """In a thread, which ends when no call runs, since a call may hang the event loop too."""
+        with _lock:
+            self._running[call] = None
+            if self._watcher is None or not self._watcher.is_alive():  # as after a fork
+                self._watcher = threading.Thread(
+                    target=self._report_running, name="headrace-slow-log", daemon=True
+                )
+                self._watcher.start()
+
+    def _report_running(self) -> None:
+        wait = self._threshold
+        while True:
+            time.sleep(max(wait, _SHORTEST_SLEEP))
+            with _lock:
+                if not (calls := list(self._running)):
+                    self._watcher = None
+                    return
+            wait = min(self._threshold, *(call.report_if_due() for call in calls))
 
 
 @contextmanager
@@ -46,26 +88,67 @@ def stage(name: str) -> Iterator[None]:
     Blocks with one name add up. One inside another is logged as `outer/inner`.
     """
     path = (*_path.get(), check_name("a stage's name", name))
-    stages, token, began = _stages.get({}), _path.set(path), time.monotonic()
+    if (call := _call.get()) is None:
+        yield
+        return
+    token, began = _path.set(path), time.monotonic()
+    call.open.append(path)
     try:
         yield
     finally:
-        stages[path] = stages.get(path, 0.0) + time.monotonic() - began
+        call.open.remove(path)
+        count, spent = call.stages.get(path, (0, 0.0))
+        call.stages[path] = count + 1, spent + time.monotonic() - began
         _path.reset(token)
 
 
-def _report(message: Message, seconds: float, stages: _Stages) -> None:
-    staged = sum(spent for path, spent in stages.items() if len(path) == 1)
-    slowest_first = sorted(stages.items(), key=lambda item: -item[1])
-    queued = None
-    if message.published_at is not None:
-        queued = round(max(time.time() - seconds - message.published_at, 0.0), 3)
-    handler_context().log.warning(
-        "slow call",
-        uuid=message.uuid,
-        attempt=message.attempt,
-        seconds=round(seconds, 3),
-        stages={"/".join(path): round(spent, 3) for path, spent in slowest_first},
-        unstaged=round(max(seconds - staged, 0.0), 3),
-        queued=queued,
-    )
+class _Call:
+    """One call's times.
+
+    Attributes:
+        stages: For each, how many of its blocks have ended, and their seconds.
+        open: The stages whose blocks have not ended.
+    """
+
+    __slots__ = ("_began", "_log", "_message", "_due", "_threshold", "_variables", "open", "stages")
+
+    def __init__(self, message: Message, log: Log, threshold: float) -> None:
+        self.stages: dict[_Path, tuple[int, float]] = {}
+        self.open: list[_Path] = []
+        self._message = message
+        self._log = log
+        self._threshold = self._due = threshold
+        self._variables = copy_context()  # for the correlation id, in lines logged from elsewhere
+        self._began = time.monotonic()
+
+    def report_if_due(self) -> float:
+        """Log that it is still running, if it is time to. Returns the seconds until it next is."""
+        if (seconds := time.monotonic() - self._began) >= self._due:
+            self._due = 2 * seconds
+            inside = "/".join(max(self.open.copy(), key=len, default=()))
+            self._report("call still running", seconds, stage=inside or None)
+        return self._due - seconds
+
+    def published(self, returned_at: float, _acked: bool) -> None:
+        self.end(publish=time.monotonic() - returned_at)
+
+    def end(self, publish: float) -> None:
+        if (seconds := time.monotonic() - self._began) >= self._threshold:
+            staged = sum(spent for path, (_, spent) in self.stages.copy().items() if len(path) == 1)
+            unstaged = round(max(seconds - publish - staged, 0.0), 3)
+            self._report("slow call", seconds, unstaged=unstaged, publish=round(publish, 3))
+
+    def _report(self, event: str, seconds: float, **details: object) -> None:
+        message, queued = self._message, None
+        if message.published_at is not None:
+            queued = round(max(time.time() - seconds - message.published_at, 0.0), 3)
+        slowest_first = sorted(self.stages.copy().items(), key=lambda item: -item[1][1])
+        fields = {
+            "uuid": message.uuid,
+            "attempt": message.attempt,
+            "seconds": round(seconds, 3),
+            "stages": {"/".join(path): round(spent, 3) for path, (_, spent) in slowest_first},
+            "counts": {"/".join(path): count for path, (count, _) in slowest_first},
+            "queued": queued,
+        }
+        self._variables.copy().run(lambda: self._log.warning(event, **fields, **details))

@@ -29,6 +29,7 @@ from headrace import plugins as p
         (lambda: m.Deduplicate(redis="localhost"), "write redis://"),
         (lambda: m.Deduplicate(key="uuid"), "key must be callable"),
         (lambda: m.CircuitBreaker(0), "failures must be 1 or more"),
+        (lambda: m.CircuitBreaker(on="OSError"), "on must be an exception class"),
         (lambda: m.Expire(float("nan")), "finite"),
         (lambda: m.Filter(None), "predicate must be callable"),
         (lambda: m.IgnoreErrors(), "one or more"),

@@ -4,8 +4,8 @@ import anyio
 import pytest
 
 from headrace import Reject
-from headrace.middlewares import CircuitBreaker, IgnoreErrors, PoisonQueue, Timeout
-from tests.middlewares.functions import Flaky
+from headrace.middlewares import CircuitBreaker, IgnoreErrors, PoisonQueue, Retry, Timeout
+from tests.middlewares.functions import AT_ONCE, Flaky
 from tests.support.waiting import lines, until
 
 pytestmark = pytest.mark.anyio
@@ -56,7 +56,7 @@ async def test_a_call_that_a_timeout_cancels_is_a_failure(service, logs):
 
     service.add(hang, Timeout(0.01), CircuitBreaker(2, 3600))
     async with service.router:
-        await service.send("x")
+        await service.send("x", "y")
         [line] = await until(lambda: lines(logs, "circuit breaker open"))
     assert line["failures"] == 2
 
@@ -70,3 +70,27 @@ async def test_one_bad_message_cannot_keep_it_open(service):
     async with service.router:
         await service.send("bad", "good", "good")
         await until(lambda: handler.stats().acked == 2)
+
+
+@pytest.mark.parametrize(
+    "outside", [(), (Retry(3, backoff=AT_ONCE),)], ids=["redelivered", "retry"]
+)
+async def test_one_messages_repeats_count_once(service, logs, outside):
+    service.add(func := Flaky(20), *outside, CircuitBreaker())
+    await service.run("bad")
+    assert len(func.calls) == 21
+    assert not lines(logs, "circuit breaker")
+
+
+@pytest.mark.parametrize("on", [OSError, (OSError, EOFError), lambda error: "down" in str(error)])
+async def test_only_the_errors_in_on_count(service, logs, on):
+    async def picky(text: str):
+        raise KeyError() if text == "bug" else ConnectionError("down")
+
+    handler = service.add(picky, IgnoreErrors(Exception), CircuitBreaker(2, 3600, on=on))
+    async with service.router:
+        await service.settle("bug", "bug", "outage", "bug")
+        assert not lines(logs, "circuit breaker open")
+        await service.settle("outage")
+    assert lines(logs, "circuit breaker open")
+    assert handler.stats().acked == 5
