@@ -13,6 +13,8 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
+import anyio
+
 from headrace import ArgumentError, BrokerError
 from headrace.lowlevel import check_name, needs_extra
 from headrace.pubsub._connections import splits_login
@@ -23,6 +25,7 @@ with needs_extra("postgres"):
     import psycopg
     from psycopg import errors
     from psycopg.conninfo import conninfo_to_dict
+    from psycopg.pq import ExecStatus
 
 _OLDEST = 14_00_00
 _BYTES = frozenset({"digest", "uuid", "key", "metadata", "payload", "error"})
@@ -85,15 +88,16 @@ class Postgres:
 
     async def announcements(self) -> AsyncIterator[bytes | None]:
         try:
-            connecting = psycopg.AsyncConnection.connect(autocommit=True, **self.options)
-            async with await connecting as session:
-                cursor = await session.execute("SELECT pg_backend_pid()")
-                if await cursor.fetchone() == (session.info.backend_pid,):
-                    await session.execute(f'LISTEN "{self.schema}"')
+            session = await psycopg.AsyncConnection.connect(autocommit=True, **self.options)
+            try:
+                if await _ask(session, "SELECT pg_backend_pid()") == str(session.info.backend_pid):
+                    await _ask(session, f'LISTEN "{self.schema}"')
                     yield None
                     async for notice in session.notifies():
                         with suppress(ValueError):  # Anybody may notify.
                             yield bytes.fromhex(notice.payload)
+            finally:
+                await session.close()
         except psycopg.Error as error:
             raise self.explained(error) from None
 
@@ -232,6 +236,26 @@ class _Sql:
 
     def announce(self, topic: bytes) -> None:
         self.at_commit.append(f"NOTIFY \"{self._driver.schema}\", '{topic.hex()}'")
+
+
+async def _ask(session: psycopg.AsyncConnection[Row], statement: str) -> str | None:
+    """Run a statement, and return its one value. If this is cancelled, close the session.
+
+    A cancelled `execute` would ask the server to cancel the statement, over a second connection,
+    and wait for that. A close would hang on a silent server, or log a warning if cancelled again.
+    """
+    wire, value = session.pgconn, None
+    wire.send_query(statement.encode())
+    while True:
+        while wire.is_busy():
+            await anyio.wait_readable(wire.socket)
+            wire.consume_input()
+        if (result := wire.get_result()) is None:
+            return value
+        if result.status == ExecStatus.FATAL_ERROR:
+            raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
+        if result.ntuples:
+            value = (result.get_value(0, 0) or b"").decode()
 
 
 @lru_cache(1024)

@@ -242,3 +242,11 @@ async def test_the_work_for_a_message_does_not_grow(url, query, service, seen, b
     await until(lambda: not query(f"SELECT pid FROM {OURS}"))
     read = "SELECT indexrelname, idx_tup_read / 5000 FROM pg_stat_user_indexes"
     assert [(index, each) for index, each in query(read) if each > 30] == []
+
+
+@pytest.mark.slow
+async def test_a_close_at_any_moment_of_starting_to_listen_is_quiet(postgres_url, caplog):
+    for turns in range(60):
+        async with from_url(postgres_url) as bus, bus.subscribe("t"):
+            await anyio.sleep(turns * 0.0003)
+    assert [record.message for record in caplog.records if "psycopg" in record.name] == []
