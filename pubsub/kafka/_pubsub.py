@@ -81,6 +81,7 @@ class KafkaPubSub:
             instance_id=check_instance_id(passed.pop("group_instance_id", None)),
             passed=passed,
         )
+        self.server_address = str(options.servers[0])
         self._clients = PerLoop("KafkaPubSub", lambda: Client(options), Client.aclose)
         self._readers: dict[Reader, tuple[str, str | None]] = {}
         self._closed = False

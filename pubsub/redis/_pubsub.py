@@ -52,6 +52,7 @@ class RedisPubSub:
         if retention is not None:
             check_seconds("retention", retention)
         self._server = Server(url_or_client, check_seconds("timeout", timeout))
+        self.server_address = self._server.address.partition(",")[0]
         self._retention = Retention(self._server, retention, Log())
         self._writer = Writer(self._server, check_count("max_size", max_size))
 

@@ -73,6 +73,7 @@ class Postgres:
         host, port = given.get("host", "localhost"), given.get("port", 5432)
         database = given.get("dbname") or given.get("user", "")
         self.name = f"Postgres at {host}:{port}/{database}"
+        self.address = f"{str(host).partition(',')[0]}:{str(port).partition(',')[0] or 5432}"
         self.identity: object = (self.name, schema)
         self.schema = schema
         self.prefix = f'"{schema}".'

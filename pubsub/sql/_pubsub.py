@@ -235,6 +235,7 @@ class PostgresPubSub(_SqlPubSub):
         seconds = check_duration("timeout", timeout)
         patience = min(check_duration("lease", lease) / 3, seconds / 2)
         driver = Postgres(url, schema, seconds, max(patience, 0.5))
+        self.server_address = driver.address
         super().__init__(driver, lease, retention, inbox_ttl, timeout)
 
 

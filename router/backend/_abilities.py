@@ -83,6 +83,17 @@ class ChecksConnection(Protocol):
 
 
 @runtime_checkable
+class NamesServer(Protocol):
+    """A backend that says where it connects, for traces.
+
+    Attributes:
+        server_address: The first server's `host:port`, or a name or path. It holds no secret.
+    """
+
+    server_address: str
+
+
+@runtime_checkable
 class ChecksTopics(Protocol):
     """A publisher whose topics must exist, so that a wrong name can fail a start."""
 
