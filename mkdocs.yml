@@ -6,16 +6,12 @@ theme:
   features: [content.code.copy, navigation.sections]
 
 nav:
-  - index.md
-  - concepts.md
-  - guarantees.md
-  - publishing.md
-  - outbox.md
-  - Backends: [sqlite.md, postgres.md, sql.md, redis.md, kafka.md, telegram.md]
-  - Building: [applications.md, time.md, middlewares.md, plugins.md, wrappers.md, jobs.md, testing.md, migrating.md]
-  - Operating: [cli.md, slow-service.md]
-  - Inside: [architecture.md, backends.md, benchmarks.md, chaos.md]
-  - Reference: [reference.md, backend-api.md, lowlevel.md]
+  - Start: [index.md, tutorial.md, concepts.md, guarantees.md, migrating.md]
+  - Guides: [publishing.md, middlewares.md, testing.md, outbox.md, applications.md, time.md, jobs.md, wrappers.md]
+  - Backends: [choosing.md, sqlite.md, postgres.md, sql.md, redis.md, kafka.md, telegram.md]
+  - Operating: [production.md, cli.md, plugins.md, slow-service.md]
+  - Reference: [reference.md, lowlevel.md, backend-api.md]
+  - Internals: [architecture.md, backends.md, benchmarks.md, chaos.md]
 
 validation:
   anchors: warn
