@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import count
@@ -109,6 +109,7 @@ class Topic:
         self.clock = clock
         self.delayed = Delayed()
         self.last_number = -1  # given to `publish_next`
+        self.uuids: OrderedDict[str, float] = OrderedDict()  # until when `publish_once` skips each
         self.entries: dict[int, tuple[Message, float]] = {}
         self.first = self.end = self.read_up_to = 0
         self.groups: dict[object, Group] = {}

@@ -14,6 +14,7 @@ import anyio.lowlevel
 from headrace import BrokerError, Message, PublishError, Subscription
 from headrace.backend import Backlog, Start, check_outgoing, check_subscription
 from headrace.lowlevel import Log, Notifier, check_count, check_duration, check_name, check_seconds
+from headrace.pubsub import _memory_spool
 from headrace.pubsub._delays import is_delayed
 from headrace.pubsub._memory_topic import Clock, Group, Member, Topic, lock
 
@@ -108,6 +109,23 @@ class MemoryPubSub:
             if number > log.last_number:
                 self._store(topic, [message], 0)
                 log.last_number = number
+
+    async def publish_once(self, topic: str, *messages: Message, remember: float) -> None:
+        """For a spool: publish those whose uuids it has not stored in `remember` seconds."""
+        check_outgoing(messages)
+        await anyio.lowlevel.checkpoint()
+        if self._closed:
+            raise PublishError("this MemoryPubSub is closed", unsent=messages)
+        seconds = check_seconds("remember", remember)
+        _memory_spool.publish_once(self._topic(topic), messages, seconds)
+
+    async def groups(self, topic: str) -> list[str]:
+        """The topic's groups, in order of name."""
+        return sorted(name for name in list(self._topic(topic).groups) if isinstance(name, str))
+
+    async def copy_group(self, topic: str, source: str, new: str) -> None:
+        """Unless the group `new` exists, make it with all that `source` has yet to ack."""
+        _memory_spool.copy_group(self._topic(topic), source, check_name("new", new))
 
     async def advance(self, seconds: float | timedelta) -> None:
         """Move this bus's clock forward, for tests. Follow it with `join`.

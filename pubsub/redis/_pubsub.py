@@ -9,7 +9,7 @@ import msgpack
 from headrace import Message, Subscription
 from headrace.backend import Backlog, Start, check_outgoing, check_subscription
 from headrace.lowlevel import Log, check_count, check_name, check_seconds
-from headrace.pubsub.redis import _delay_scripts, _scripts, _wire
+from headrace.pubsub.redis import _delay_scripts, _scripts, _spool, _wire
 from headrace.pubsub.redis._group import Group
 from headrace.pubsub.redis._group_scripts import NOBODY
 from headrace.pubsub.redis._inventory import all_groups, history
@@ -118,6 +118,22 @@ class RedisPubSub:
         keys = [*delay_keys(topic), f"{prefix_for('delayed:v1', topic)}:number"]
         packed = msgpack.packb(self._writer.encode(topic, [message], True), use_bin_type=False)
         await self._server.run(_delay_scripts.DELAY_NEXT, keys, packed, number)
+
+    async def publish_once(self, topic: str, *messages: Message, remember: float) -> None:
+        """For a spool: publish those whose uuids it has not stored in `remember` seconds."""
+        check_outgoing(messages)
+        check_name("topic", topic)
+        seconds = check_seconds("remember", remember)
+        await _spool.publish_once(self._server, self._writer, topic, messages, seconds)
+
+    async def groups(self, topic: str) -> list[str]:
+        """The topic's groups, in order of name."""
+        return await _spool.groups_of(self._server, check_name("topic", topic))
+
+    async def copy_group(self, topic: str, source: str, new: str) -> None:
+        """Unless the group `new` exists, make it with all that `source` has yet to ack."""
+        check_subscription(topic, check_name("new", new), None)
+        await _spool.copy_group(self._server, topic, check_name("source", source), new)
 
     async def trim(self, topic: str, older_than: float) -> None:
         """Drop the entries that are older than so many seconds, unless a group needs them."""

@@ -66,9 +66,13 @@ class Boxes:
             self._inbox_ttl,
         )
         self._check_server(is_new)
-        self._sweeper.sweep("inbox", _forget_expired)
+        self.sweep()
         if not is_new:
             raise AlreadyHandled(message)
+
+    def sweep(self) -> None:
+        """Delete the inbox's expired records in the background, if it is time."""
+        self._sweeper.sweep("inbox", _forget_expired)
 
     async def _join(self, given: object, block: bool) -> Transaction:
         self._database.check_usable()

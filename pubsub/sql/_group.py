@@ -251,8 +251,8 @@ class Group:
     def _lanes_of(
         self, messages: list[Message], key_of: Callable[[Message], str | None]
     ) -> list[str | None]:
-        keys, salt = list(map(key_of, messages)), self.id.to_bytes(8)
-        lanes = {k: blake2b(raw(k), digest_size=12, salt=salt).hexdigest() for k in {*keys} if k}
+        keys = list(map(key_of, messages))
+        lanes = {key: lane_of(self.id, raw(key)) for key in {*keys} if key}
         return [lanes[key] if key else None for key in keys]
 
     def _last_holders(self, lanes: Collection[str | None]) -> list[Row]:
@@ -380,6 +380,11 @@ class Group:
             done=self._done,
         )
         return {position for (position,) in rows}
+
+
+def lane_of(group: int, key: bytes) -> str:
+    """The name of a key's lane in the group with this id."""
+    return blake2b(key, digest_size=12, salt=group.to_bytes(8)).hexdigest()
 
 
 def lock_of(topic: bytes, group: bytes) -> bytes:

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from headrace import ArgumentError, Message, Subscription
 from headrace.backend import Backlog, Start, check_subscription, when_blocking
 from headrace.lowlevel import check_duration, check_name
-from headrace.pubsub.sql import _inventory, _log
+from headrace.pubsub.sql import _inventory, _log, _spool
 from headrace.pubsub.sql._boxes import Boxes, run_here
 from headrace.pubsub.sql._database import Database
 from headrace.pubsub.sql._driver import Driver
@@ -119,6 +119,26 @@ class _SqlPubSub:
         """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
         self._usable()
         await self._topics.publish_next(stored_name("topic", topic), number, message)
+
+    async def publish_once(self, topic: str, *messages: Message, remember: float) -> None:
+        """For a spool: publish those whose uuids it has not stored in `remember` seconds."""
+        self._usable()
+        name, seconds = stored_name("topic", topic), check_duration("remember", remember)
+        await self._topics.publish_once(name, messages, seconds)
+        self._boxes.sweep()
+
+    async def groups(self, topic: str) -> list[str]:
+        """The topic's groups, in order of name."""
+        name = stored_name("topic", topic)
+        return await self._usable().read(partial(_spool.groups_of, name=name))
+
+    async def copy_group(self, topic: str, source: str, new: str) -> None:
+        """Unless the group `new` exists, make it with all that `source` has yet to ack."""
+        names = stored_name("topic", topic), stored_name("source", source)
+        copy = stored_name("new", new)
+        await self._usable().write(
+            lambda sql: _spool.copy_group(sql, *names, copy), lock_of(*names)
+        )
 
     async def trim(self, topic: str, older_than: float) -> None:
         """Drop the messages that are older than so many seconds, unless a group needs them."""

@@ -8,10 +8,10 @@ import anyio
 import anyio.lowlevel
 
 from headrace import BrokerError, Message, PublishError
-from headrace.backend import Merger
+from headrace.backend import Merger, check_outgoing
 from headrace.pubsub._connections import PerLoop
 from headrace.pubsub._splitting import split_to_fit
-from headrace.pubsub.sql import _delayed, _log
+from headrace.pubsub.sql import _delayed, _log, _spool
 from headrace.pubsub.sql._database import Database, running_loop
 from headrace.pubsub.sql._driver import Row, Sql
 from headrace.pubsub.sql._rows import raw, rows_of, stored_name
@@ -47,6 +47,15 @@ class Topics:
         """Store the message, unless one of this number or a higher has been."""
         rows = rows_of([message])
         await self.database.write(partial(_log.append_next, name=topic, number=number, rows=rows))
+        self.published(topic)
+
+    async def publish_once(
+        self, topic: bytes, messages: Sequence[Message], remember: float
+    ) -> None:
+        """Store the messages whose uuids are not remembered, in one transaction."""
+        check_outgoing(messages)
+        rows = rows_of(messages)
+        await self.database.write(lambda sql: _spool.append_once(sql, topic, rows, remember))
         self.published(topic)
 
     async def cancel_delayed(self, topic: bytes, uuid: bytes) -> bool:

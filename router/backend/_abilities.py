@@ -219,6 +219,23 @@ class KeepsSchedules(Protocol):
 
 
 @runtime_checkable
+class KeepsSpools(Protocol):
+    """A backend that can store what a source may send twice, as Telegram does its updates."""
+
+    async def publish_once(self, topic: str, *messages: Message, remember: float) -> None:
+        """Publish, in order, those whose uuids this has not stored in the last `remember` seconds.
+
+        It takes no delays. It may forget all but the topic's newest 100,000 uuids.
+        """
+
+    async def groups(self, topic: str) -> list[str]:
+        """The topic's groups, in order of name."""
+
+    async def copy_group(self, topic: str, source: str, new: str) -> None:
+        """Unless `new` exists, make it with all that `source` has yet to ack, and nothing else."""
+
+
+@runtime_checkable
 class TrimsTopics(Protocol):
     """A backend whose topics grow until they are trimmed. A `Requester` trims its reply topics."""
 
