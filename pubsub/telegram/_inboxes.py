@@ -21,8 +21,9 @@ from headrace.lowlevel import (
     describe,
     handler_context,
 )
+from headrace.pubsub.telegram._giving_up import Failures, GiveUpAfter
 from headrace.pubsub.telegram._pacing import ChatLimited
-from headrace.pubsub.telegram._updates import DEFAULT_KINDS, EVERY_KIND, OPT_IN_KINDS, Update
+from headrace.pubsub.telegram._updates import EVERY_KIND, Update, check_kind
 
 OnGiveUp = Callable[[Message, Exception | None], object]
 
@@ -35,20 +36,21 @@ class Inbox:
 
     Attributes:
         waiting: Those not yet fetched.
-        held: Those fetched, each with the failures that count against it.
+        held: Those fetched, in order.
         reader: The subscription, or None if it has left.
         left_behind: Those that it left unfinished, and that have not passed to another since.
         abandoned: Whether it has had no reader for too long to take any more.
+        stalled: Whether its reader last heard that the bot is held up.
     """
 
     def __init__(self, topic: str) -> None:
         self.topic = topic
         self.waiting: deque[Update] = deque()
-        self.held: dict[Update, int] = {}
+        self.held: dict[Update, None] = {}
         self.reader: Reader | None = None
         self.left_behind: set[Update] = set()
         self.detached_at = 0.0
-        self.abandoned = False
+        self.abandoned = self.stalled = False
 
     @property
     def active(self) -> bool:
@@ -57,6 +59,12 @@ class Inbox:
 
     def takes(self, kind: str) -> bool:
         return self.topic in (kind, EVERY_KIND) and not self.abandoned
+
+    def report_stall(self) -> None:
+        """Say that nothing more can come before an ack."""
+        if self.reader is not None and not self.waiting:
+            self.stalled = True
+            self.reader.on_stall(True)
 
     def attach(self, reader: Reader) -> None:
         self.reader, self.abandoned = reader, False
@@ -79,9 +87,9 @@ class Inboxes:
     """
 
     def __init__(
-        self, bot: str, log: Log, give_up_after: int | None, on_give_up: OnGiveUp | None
+        self, bot: str, log: Log, give_up_after: GiveUpAfter, on_give_up: OnGiveUp | None
     ) -> None:
-        if give_up_after is not None:
+        if give_up_after is not None and give_up_after is not ...:
             check_count("give_up_after, unless None,", give_up_after)
         if on_give_up is not None:
             check_callable("on_give_up", on_give_up, "message", "error")
@@ -96,17 +104,16 @@ class Inboxes:
 
     @asynccontextmanager
     async def reading(
-        self, topic: str, wait: Callable[[Inbox], Awaitable[None]]
+        self, topic: str, wait: Callable[[Inbox], Awaitable[None]], blocks: Callable[[Update], bool]
     ) -> AsyncIterator[Reader]:
-        """A subscription, whose `fetch` awaits `wait` for updates to arrive."""
-        if topic not in DEFAULT_KINDS | OPT_IN_KINDS | {EVERY_KIND}:
-            self.log.warning("the topic is no known kind of update: check its name", topic=topic)
+        """A subscription. It awaits `wait` for updates; `blocks` says if one holds up the bot."""
+        check_kind(topic, self.log)
         inbox = next((i for i in self.all if i.topic == topic and i.reader is None), None)
         if inbox is None:
             self.all.append(inbox := Inbox(topic))
         try:
             async with background() as tasks:
-                inbox.attach(reader := Reader(self, inbox, wait, tasks))
+                inbox.attach(reader := Reader(self, inbox, wait, blocks, tasks))
                 self._pass_on()
                 yield reader
         finally:
@@ -222,12 +229,16 @@ class Reader:
         inboxes: Inboxes,
         inbox: Inbox,
         wait: Callable[[Inbox], Awaitable[None]],
+        blocks: Callable[[Update], bool],
         tasks: TaskGroup,
     ) -> None:
         self._inboxes = inboxes
         self._inbox = inbox
         self._wait = wait
+        self._blocks = blocks
         self._tasks = tasks
+        self._failures = Failures(inboxes.give_up_after)
+        self.on_stall: Callable[[bool], None] = lambda _: None
         self._handler = handler_context()
 
     @property
@@ -235,35 +246,39 @@ class Reader:
         """Whether its handler is draining, and so will start no more calls."""
         return self._handler.stopping
 
+    def report_stalls(self, stalled: Callable[[bool], None]) -> None:
+        self.on_stall = stalled
+
     async def fetch(self, limit: int) -> Sequence[Message]:
         inbox = self._inbox
         await self._wait(inbox)
         updates = [inbox.waiting.popleft() for _ in range(min(limit, len(inbox.waiting)))]
-        inbox.held.update(dict.fromkeys(updates, 0))
+        inbox.held.update(dict.fromkeys(updates))
         return list(map(self._inboxes.message_for, updates))
 
     async def commit(self, messages: Sequence[Message]) -> None:
         for message in messages:
+            self._failures.succeeded(message.receipt.id)
             self._finish(message.receipt)
 
     def failed(
         self, message: Message, error: Exception | None, *, attempt: int, hopeless: bool
     ) -> None:
-        held, limit = self._inbox.held, self._inboxes.give_up_after
-        if limit is None or _is_outage(error) or message.receipt not in held:
+        if _is_outage(error) or (update := message.receipt) not in self._inbox.held:
             return
-        held[message.receipt] += 1
-        if hopeless or held[message.receipt] >= limit:
+        blocks = self._blocks(update)
+        if self._failures.ends_with(update.id, monotonic(), hopeless=hopeless, blocks=blocks):
             message.withdraw()
-            self._tasks.start_soon(self._give_up, message.receipt, error, attempt)
+            self._tasks.start_soon(self._give_up, update, error, attempt)
 
     async def _give_up(self, update: Update, error: Exception | None, attempts: int) -> None:
-        hint = "to keep such updates, add a PoisonQueue with fewer attempts, or on_give_up"
+        hint = "to keep such updates, add a spool, a PoisonQueue or on_give_up"
         await self._inboxes.give_up(update, error, attempts=attempts, hint=hint)
         self._finish(update)
 
     def _finish(self, update: Update) -> None:
-        if self._inbox.held.pop(update, None) is not None:
+        if update in self._inbox.held:
+            del self._inbox.held[update]
             update.owed -= 1
             self._inboxes.changed.notify()
 

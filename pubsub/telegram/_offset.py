@@ -25,6 +25,10 @@ class Unconfirmed:
         return next((update for update in self._updates.values() if update.owed), None)
 
     @property
+    def unfinished(self) -> int:
+        return sum(update.owed > 0 for update in self._updates.values())
+
+    @property
     def offset(self) -> int:
         """What confirms all that may be. With nothing to confirm it is 0, which hides no id."""
         if (update := self.oldest_unfinished) is not None:

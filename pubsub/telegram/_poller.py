@@ -3,40 +3,25 @@
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from http import HTTPStatus
-from time import monotonic
+from time import monotonic, time
 
 import anyio
 import anyio.lowlevel
 import msgspec
 
 from headrace import BrokerError, Subscription
-from headrace.backend import release
+from headrace.backend import Backlog, release
 from headrace.lowlevel import background, describe
-from headrace.pubsub.telegram._api import BotApi, Refusal
+from headrace.pubsub.telegram._get_updates import GetUpdates
 from headrace.pubsub.telegram._inboxes import Inbox, Inboxes
 from headrace.pubsub.telegram._offset import WINDOW, Unconfirmed
-from headrace.pubsub.telegram._updates import (
-    DEFAULT_KINDS,
-    EVERY_KIND,
-    OPT_IN_KINDS,
-    UNREADABLE,
-    read_update,
-)
-
-_WEBHOOK_IS_SET = (
-    "this bot has a webhook, so Telegram will not let it poll: remove that with "
-    "TelegramPublisher.call('deleteWebhook'), or read from a TelegramWebhook"
-)
+from headrace.pubsub.telegram._updates import Update
 
 _SAME_OFFSET_GAP = 0.55  # Asked for one offset twice in 0.5 s, Telegram shows a single update.
 _WAIT_FOR_UNFINISHED = 0.03  # since a poll downloads the unfinished updates again
 _CONFIRM_INTERVAL = 0.5
 _HELD_UP_AFTER = 1.0
-_RIVAL_GONE_AFTER = 30.0
 _MOST_WAITING = 10 * WINDOW  # Only updates that expire while they wait can pile up like this.
-
-_decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 class Poller:
@@ -46,36 +31,25 @@ class Poller:
     polls for everybody, unless another is doing so; if none wants any, they stay with Telegram.
     """
 
-    def __init__(
-        self,
-        api: BotApi,
-        inboxes: Inboxes,
-        allowed: list[str] | None,
-        *,
-        poll_timeout: int,
-        rival_timeout: float,
-    ) -> None:
-        self._api = api
+    def __init__(self, updates: GetUpdates, inboxes: Inboxes) -> None:
+        self._updates = updates
+        self._api = updates.api
         self._inboxes = inboxes
-        self._allowed = allowed
-        self._poll_timeout = poll_timeout
-        self._rival_timeout = rival_timeout
         self._unconfirmed = Unconfirmed()
         self._polling = self._failing = False
         self._saw_failure: set[Inbox] = set()
         self._offset: int | None = None
-        self._asked_at = self._answered_at = self._moved_at = self._not_before = -math.inf
-        self._first_conflict = self._last_conflict = -math.inf
+        self._asked_at = self._answered_at = self._moved_at = -math.inf
         self._warned_about: int | None = None
 
     @asynccontextmanager
     async def subscribe(self, topic: str) -> AsyncIterator[Subscription]:
         """A subscription. The last one to leave confirms what is finished."""
-        await self._check_bot()
+        await self._updates.check_bot()
         try:
             async with (
-                self._inboxes.reading(topic, self._fill) as reader,
-                background(self._keep_confirming),
+                self._inboxes.reading(topic, self._fill, self._is_blocked_by) as reader,
+                background(self._keep_confirming, self._keep_watching),
             ):
                 yield reader
         finally:
@@ -103,22 +77,21 @@ class Poller:
                 error=describe(error),
             )
 
-    async def _check_bot(self) -> None:
-        try:
-            webhook = msgspec.json.decode(await self._api.call("getWebhookInfo"))
-        except Refusal as refusal:
-            if refusal.retry_after is None:
-                raise
-            return  # Telegram is there and knows the token. The first poll will tell the rest.
-        if isinstance(webhook, dict) and webhook.get("url"):
-            raise BrokerError(_WEBHOOK_IS_SET, permanent=True)
+    async def backlog(self) -> Backlog:
+        """The whole bot's, as Telegram counts it."""
+        kept, shown = await self._updates.unconfirmed(), self._unconfirmed
+        oldest = shown.oldest_unfinished
+        age = max(time() - at, 0.0) if oldest and (at := oldest.event.sent_at) else None
+        return Backlog(max(kept - len(shown), 0), shown.unfinished, age)
 
     async def _fill(self, inbox: Inbox) -> None:
-        """Return when `inbox` has updates, or when a failure that it saw is over."""
+        """Return when `inbox` has updates, or when a failure or a stall that it saw is over."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         while not inbox.waiting and (self._failing or inbox not in self._saw_failure):
             if self._api.closed:
                 raise anyio.EndOfStream
+            if inbox.stalled and self._blocker() is None:
+                break
             if self._polling:
                 await self._inboxes.changed.wait()
                 continue
@@ -129,12 +102,12 @@ class Poller:
                     self._saw_failure.add(inbox)
                     raise
         self._saw_failure.discard(inbox)
+        inbox.stalled = False
 
     async def _keep_confirming(self) -> None:
         """Confirm what is finished, also while every handler is too busy to fetch."""
         while True:
             await anyio.sleep(_CONFIRM_INTERVAL)
-            self._warn_if_blocked()
             if not self._polling and self._unconfirmed.confirmable:
                 try:
                     await self._poll_when_due()
@@ -166,77 +139,46 @@ class Poller:
         if any(len(inbox.waiting) > _MOST_WAITING for inbox in self._inboxes.all):
             return math.inf
         if unconfirmed.offset == self._offset:
-            return max(self._not_before, self._asked_at + _SAME_OFFSET_GAP)
+            return max(self._updates.not_before, self._asked_at + _SAME_OFFSET_GAP)
         if unconfirmed.oldest_unfinished is not None:
-            return max(self._not_before, self._answered_at + _WAIT_FOR_UNFINISHED)
-        return self._not_before
+            return max(self._updates.not_before, self._answered_at + _WAIT_FOR_UNFINISHED)
+        return self._updates.not_before
 
     async def _poll(self) -> None:
-        offset = self._unconfirmed.offset
-        # A call that confirms or probes does not linger, so that its success is known at once.
-        wait = 0 if offset or self._failing else self._poll_timeout
-        request = {"offset": offset, "timeout": wait, "allowed_updates": self._kinds()}
+        offset, inboxes = self._unconfirmed.offset, self._inboxes
         self._asked_at = monotonic()
         if offset != self._offset:
             self._offset, self._moved_at = offset, self._asked_at
-        try:
-            # Telegram may hold a repeated call for 3 s, whatever its timeout.
-            result = await self._api.call(
-                "getUpdates", msgspec.json.encode(request), wait=max(wait, 3)
-            )
-        except Refusal as refusal:
-            raise self._explained(refusal) from None
+        # A call that confirms or probes does not linger, so that its success is known at once.
+        waits = not (offset or self._failing or any(inbox.stalled for inbox in inboxes.all))
+        shown = await self._updates.call(offset, [each.topic for each in inboxes.all], waits=waits)
         self._answered_at = monotonic()
-        self._deliver(result)
-
-    def _kinds(self) -> list[str]:
-        """Always sent, since Telegram would otherwise keep whatever an earlier program chose."""
-        if self._allowed is not None:
-            return self._allowed
-        topics = {inbox.topic for inbox in self._inboxes.all} - {EVERY_KIND}
-        return sorted(DEFAULT_KINDS | topics) if topics & OPT_IN_KINDS else []
-
-    def _deliver(self, result: msgspec.Raw) -> None:
-        try:
-            items = _decode_list(result)
-        except UNREADABLE:
-            raise BrokerError(f"{self._api.address} answered getUpdates with no list") from None
-        shown = [update for item in items if (update := read_update(bytes(item))) is not None]
-        if len(shown) < len(items):
-            self._inboxes.log.error("skipping an update that has no id")
         for update in self._unconfirmed.merge(shown):
-            self._inboxes.deliver(update)
+            inboxes.deliver(update)
 
-    def _warn_if_blocked(self) -> None:
-        unconfirmed, seconds = self._unconfirmed, monotonic() - self._moved_at
-        if seconds < _HELD_UP_AFTER or len(unconfirmed) < WINDOW or unconfirmed.confirmable:
-            return
-        if (
-            update := unconfirmed.oldest_unfinished
-        ) is not None and update.id != self._warned_about:
-            self._warned_about = update.id
-            self._inboxes.log.warning(
-                f"one update holds up the bot: Telegram shows only {WINDOW} from it on",
-                update_id=update.id,
-                kind=update.kind,
-                key=update.key,
-                hint="add a Timeout, or relay updates to a broker with by_kind",
-            )
+    def _blocker(self) -> Update | None:
+        """The update, if any, that keeps Telegram from showing more."""
+        unconfirmed = self._unconfirmed
+        is_blocked = len(unconfirmed) >= WINDOW and not unconfirmed.confirmable
+        return unconfirmed.oldest_unfinished if is_blocked else None
 
-    def _explained(self, refusal: Refusal) -> BrokerError:
-        now = monotonic()
-        if refusal.retry_after is not None:
-            self._not_before = now + refusal.retry_after
-        if refusal.code != HTTPStatus.CONFLICT:
-            return refusal
-        if "webhook" in refusal.description.lower():
-            return BrokerError(_WEBHOOK_IS_SET, permanent=True)
-        # Rivals take turns to succeed, so only a quiet spell shows that one has gone.
-        if now - self._last_conflict > _RIVAL_GONE_AFTER:
-            self._first_conflict = now
-        self._last_conflict = now
-        return BrokerError(
-            f"another process is polling for bot {self._api.bot_id} (409 Conflict): stop it. To "
-            "use several processes, let one poll and relay to the others with by_kind",
-            permanent=now - self._first_conflict >= self._rival_timeout,
-        )
+    def _is_blocked_by(self, update: Update) -> bool:
+        return update is self._blocker()
+
+    async def _keep_watching(self) -> None:
+        """Show it when one update holds up the bot."""
+        while True:
+            await anyio.sleep(_CONFIRM_INTERVAL)
+            if (update := self._blocker()) is None or monotonic() < self._moved_at + _HELD_UP_AFTER:
+                continue
+            for inbox in self._inboxes.all:
+                inbox.report_stall()
+            if update.id != self._warned_about:
+                self._warned_about = update.id
+                self._inboxes.log.warning(
+                    f"one update holds up the bot: Telegram shows only {WINDOW} from it on",
+                    update_id=update.id,
+                    kind=update.kind,
+                    key=update.key,
+                    hint="give the subscriber a spool, or add a Timeout",
+                )

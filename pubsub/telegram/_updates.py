@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import msgspec
 
+from headrace.lowlevel import Log
+
 T = TypeVar("T")
 
 UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
@@ -119,8 +121,17 @@ class Update:
         self.owed += 1
 
 
-def read_update(payload: bytes) -> Update | None:
-    """The update in `payload`, or None if it has no id. Any other flaw is left to its handler."""
+def check_kind(topic: str, log: Log) -> None:
+    """Warn of a topic that is probably misspelt. It is no error, since Telegram adds kinds."""
+    if topic not in DEFAULT_KINDS | OPT_IN_KINDS | {EVERY_KIND}:
+        log.warning("the topic is no known kind of update: check its name", topic=topic)
+
+
+def read_update(payload: bytes, *, refuse_deep: bool = False) -> Update | None:
+    """The update in `payload`, or None if it has no id. Any other flaw is left to its handler.
+
+    With `refuse_deep`, one that is nested too deeply to find its chat gives None too.
+    """
     try:
         fields = decode_leniently(_decode_fields, payload)
         update_id = _decode_id(fields.pop("update_id"))
@@ -130,10 +141,11 @@ def read_update(payload: bytes) -> Update | None:
     if kind not in DEFAULT_KINDS:  # A field that is new to us may stand before the real kind.
         kind = min(fields.keys() & (DEFAULT_KINDS | OPT_IN_KINDS), default=kind)
     try:
-        event = _decode_event(fields[kind])
-    except (KeyError, *UNREADABLE):
-        event = Event()
-    return Update(update_id, kind, event, payload)
+        return Update(update_id, kind, _decode_event(fields[kind]), payload)
+    except (KeyError, *UNREADABLE) as error:
+        if refuse_deep and isinstance(error, RecursionError):
+            return None
+        return Update(update_id, kind, Event(), payload)
 
 
 def decode_leniently(decode: Callable[[bytes], T], content: bytes) -> T:

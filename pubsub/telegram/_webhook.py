@@ -11,9 +11,12 @@ import anyio
 import anyio.lowlevel
 
 from headrace import ArgumentError, BrokerError, Subscription
-from headrace.backend import Start, check_subscription
-from headrace.lowlevel import Log, check_count, check_name, check_seconds
+from headrace.backend import Backlog, Start, check_subscription
+from headrace.lowlevel import Log, check_count, check_name, check_seconds, describe
+from headrace.pubsub._schemes import PubSub
+from headrace.pubsub.telegram._giving_up import GiveUpAfter
 from headrace.pubsub.telegram._inboxes import Inbox, Inboxes, OnGiveUp
+from headrace.pubsub.telegram._spool import Spool, check_no_giving_up
 from headrace.pubsub.telegram._updates import Update, read_update
 
 Scope = MutableMapping[str, Any]
@@ -22,19 +25,23 @@ Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 
 _SECRET = re.compile(r"[A-Za-z0-9_-]{1,256}")
 _SECRET_HEADER = b"x-telegram-bot-api-secret-token"
+_RETRY_AFTER = b"2"  # Without it, Telegram doubles its wait each time, up to two minutes.
+_CONNECTIONS = 40  # Telegram's default for `max_connections`
 _FIRST_FETCH = 1.0  # A router counts as running a moment before its handlers fetch.
 
 
 class TelegramWebhook:
-    """A subscriber, and an ASGI app that answers 200 only when the update has been handled.
+    """A subscriber, and an ASGI app that answers 200 once an update is in the spool, or handled.
 
-    Topics and messages are those of `TelegramSubscriber`. The router must run on the web server's
-    event loop. While it is starting, closing or full the answer is 503, and Telegram tries again.
+    Topics and messages are those of `TelegramSubscriber`. When an update cannot be taken, the
+    answer is 503 and Telegram tries again. Without a spool, the router must run on the web server's
+    event loop, and none is taken while it is starting or closing.
 
     Args:
         secret_token: What was given to `setWebhook`. A request without it is refused.
         bot_id: The digits that begin the bot's token. With it, uuids are the same as when polling,
             and differ from other bots'.
+        spool: As for `TelegramSubscriber`. It needs `bot_id`.
         give_up_after: As for `TelegramSubscriber`.
         on_give_up: As for `TelegramSubscriber`.
         max_pending: The most updates to hold unfinished.
@@ -48,7 +55,8 @@ class TelegramWebhook:
         secret_token: str,
         *,
         bot_id: int | None = None,
-        give_up_after: int | None = 5,
+        spool: PubSub | None = None,
+        give_up_after: GiveUpAfter = ...,
         on_give_up: OnGiveUp | None = None,
         max_pending: int = 200,
         max_size: int = 1024 * 1024,
@@ -64,6 +72,13 @@ class TelegramWebhook:
         self._inboxes = Inboxes(bot, Log(bot=bot), give_up_after, on_give_up)
         self._unanswered: dict[int, Update] = {}
         self._started = self._closed = False
+        self._storing = 0
+        self._spool: Spool | None = None
+        if spool is not None:
+            if bot_id is None:
+                raise ArgumentError("a spool needs bot_id: the digits that begin the bot's token")
+            check_no_giving_up(give_up_after, on_give_up)
+            self._spool = Spool(spool, bot_id)
 
     @property
     def ignored(self) -> Mapping[str, int]:
@@ -75,7 +90,13 @@ class TelegramWebhook:
     ) -> AbstractAsyncContextManager[Subscription]:
         """Read one kind of update, or with `"*"` all."""
         check_subscription(topic, group, start)
+        if self._spool is not None:
+            return self._spool.reading(topic, group, start)
         return self._subscribed(topic)
+
+    async def backlog(self, topic: str, group: str) -> Backlog | None:
+        """What the group has left in the spool, or None if there is none."""
+        return None if self._spool is None else await self._spool.backlog(topic, group)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one request, at whatever path the app is mounted."""
@@ -92,6 +113,8 @@ class TelegramWebhook:
             headers = [(b"content-length", b"0")]
             if status is HTTPStatus.METHOD_NOT_ALLOWED:
                 headers.append((b"allow", b"POST"))
+            elif status is HTTPStatus.SERVICE_UNAVAILABLE:
+                headers.append((b"retry-after", _RETRY_AFTER))
             await send({"type": "http.response.start", "status": status.value, "headers": headers})
             await send({"type": "http.response.body"})
 
@@ -99,6 +122,8 @@ class TelegramWebhook:
         """Answer 503 from now on, and end every subscription."""
         self._closed = True
         self._inboxes.changed.notify()
+        if self._spool is not None:
+            await self._spool.bus.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -113,7 +138,7 @@ class TelegramWebhook:
         # Made here, so that requests, which the web server runs, reach the router's logger too.
         self._inboxes.log = Log(bot=self._inboxes.bot)
         try:
-            async with self._inboxes.reading(topic, self._fill) as reader:
+            async with self._inboxes.reading(topic, self._fill, self._is_blocked_by) as reader:
                 yield reader
         finally:
             if not self._inboxes.all:
@@ -141,10 +166,13 @@ class TelegramWebhook:
                 "refused a request larger than max_size", max_size=self._max_size
             )
             return HTTPStatus.REQUEST_ENTITY_TOO_LARGE
-        if (update := read_update(body)) is None:
+        if (update := read_update(body, refuse_deep=True)) is None:
             self._inboxes.log.warning("refused a request that is not an update")
             return HTTPStatus.BAD_REQUEST
-        return HTTPStatus.OK if await self._handled(update) else HTTPStatus.SERVICE_UNAVAILABLE
+        is_taken = await (
+            self._stored(update, self._spool) if self._spool else self._handled(update)
+        )
+        return HTTPStatus.OK if is_taken else HTTPStatus.SERVICE_UNAVAILABLE
 
     async def _read_body(self, receive: Receive) -> bytes | None:
         body, more = bytearray(), True
@@ -155,6 +183,24 @@ class TelegramWebhook:
                 return None
             more = event.get("more_body", False)
         return bytes(body)
+
+    async def _stored(self, update: Update, spool: Spool) -> bool:
+        if self._closed:
+            return False
+        if self._storing >= self._max_pending:
+            self._warn_of_being_full()
+            return False
+        self._storing += 1
+        try:
+            await spool.store_with_others(update)
+        except BrokerError as error:
+            self._inboxes.log.warning(
+                "could not store an update; Telegram will try again", error=describe(error)
+            )
+            return False
+        finally:
+            self._storing -= 1
+        return True
 
     async def _handled(self, update: Update) -> bool:
         inboxes = self._inboxes
@@ -197,7 +243,14 @@ class TelegramWebhook:
         if finished := next((u for u in self._unanswered.values() if not u.owed), None):
             del self._unanswered[finished.id]
             return True
-        self._inboxes.log.warning(
-            "the webhook is full; Telegram will try again", held=self._max_pending
-        )
+        self._warn_of_being_full()
         return False
+
+    def _is_blocked_by(self, _update: Update) -> bool:
+        """Whether so many are unfinished that Telegram, or this, takes no more."""
+        unfinished = sum(update.owed > 0 for update in self._unanswered.values())
+        return unfinished >= min(self._max_pending, _CONNECTIONS)
+
+    def _warn_of_being_full(self) -> None:
+        log = self._inboxes.log
+        log.warning("the webhook is full; Telegram will try again", held=self._max_pending)

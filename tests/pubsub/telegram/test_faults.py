@@ -170,7 +170,7 @@ async def test_a_rival_that_stays_fails_the_run(bot):
     "content", [b"17", b"null", b'{"chat":"none"}', b'{"chat":{"id":1},"text":null}']
 )
 async def test_a_malformed_update_spares_those_around_it(content, telegram, bot, logs):
-    router, seen = bot(), []
+    router, seen = bot(give_up_after=5), []
 
     @router.handler("work", topic="message", redelivery=QUICKLY)
     async def work(update: dict) -> None:
