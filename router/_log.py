@@ -1,14 +1,18 @@
 """Logging for things that can happen thousands of times a second."""
 
 import atexit
+import logging
+import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
 import structlog
+from structlog.contextvars import get_contextvars
 from structlog.typing import FilteringBoundLogger as Logger
 
 from headrace._errors import describe, printable
@@ -72,10 +76,13 @@ class Sink:
 
     Of each event it keeps the latest such line and a count. A timer writes those, so that the end
     of a flood is counted too. It is a thread, since a log may be used where no event loop runs.
+
+    Without a logger it writes to structlog's, and copies each line to `logging`'s handlers.
     """
 
     def __init__(self, logger: Logger | None = None) -> None:
         self._logger = structlog.get_logger("headrace") if logger is None else logger
+        self._copies = logger is None
         self._suppressed: dict[tuple[Log, str], tuple[int, Logger, str, dict[str, Any]]] = {}
         self._timer: threading.Timer | None = None
 
@@ -87,7 +94,7 @@ class Sink:
 
     def write(self, kind: tuple[Log, str], level: str, fields: dict[str, Any]) -> None:
         """Write a line, with the count of those of its kind that were suppressed."""
-        _emit(kind[1], self._suppressed.pop(kind, (0,))[0], self._logger, level, fields)
+        self._emit(kind[1], self._suppressed.pop(kind, (0,))[0], self._logger, level, fields)
 
     def suppress(self, kind: tuple[Log, str], level: str, fields: dict[str, Any]) -> None:
         """Keep a line back, in place of any earlier one of its kind."""
@@ -106,15 +113,47 @@ class Sink:
             timer.cancel()
         for kind in list(self._suppressed):
             if line := self._suppressed.pop(kind, None):
-                _emit(kind[1], line[0] - 1, *line[1:])
+                self._emit(kind[1], line[0] - 1, *line[1:])
+
+    def _emit(
+        self, event: str, suppressed: int, logger: Logger, level: str, fields: dict[str, Any]
+    ) -> None:
+        fields = {name: printable(v) if type(v) is str else v for name, v in fields.items()}
+        if suppressed:
+            fields["similar_lines_suppressed"] = suppressed
+        with suppress(Exception):  # A log that cannot be written must not stop the messages.
+            getattr(logger, level)(event, **fields)
+        if self._copies:
+            with suppress(Exception):
+                _copy_to_logging(event, getattr(logging, level.upper()), fields)
 
 
-def _emit(event: str, suppressed: int, logger: Logger, level: str, fields: dict[str, Any]) -> None:
-    fields = {name: printable(v) if type(v) is str else v for name, v in fields.items()}
-    if suppressed:
-        fields["similar_lines_suppressed"] = suppressed
-    with suppress(Exception):  # A log that cannot be written must not stop the messages.
-        getattr(logger, level)(event, **fields)
+def _copy_to_logging(event: str, level: int, fields: dict[str, Any]) -> None:
+    """Give a line to the files and services that the program has set up through `logging`."""
+    logger = logging.getLogger("headrace")
+    handlers = [
+        handler
+        for handler in _handlers_of(logger)
+        # The console has had the line from structlog.
+        if level >= handler.level
+        and getattr(handler, "stream", None) not in (sys.stdout, sys.stderr)
+    ]
+    if not handlers or not logger.isEnabledFor(level):
+        return
+    if isinstance(structlog.get_config()["logger_factory"]("headrace"), logging.Logger):
+        return  # structlog has passed it on itself.
+    fields = get_contextvars() | fields
+    trace = f"\n{fields.pop('exception')}" if "exception" in fields else ""
+    text = " ".join([event, *(f"{name}={value!r}" for name, value in fields.items())]) + trace
+    if logger.filter(record := logger.makeRecord(logger.name, level, __file__, 0, text, (), None)):
+        for handler in handlers:
+            handler.handle(record)
+
+
+def _handlers_of(logger: logging.Logger) -> Iterator[logging.Handler]:
+    yield from logger.handlers
+    if logger.propagate and logger.parent is not None:
+        yield from _handlers_of(logger.parent)
 
 
 router_sink: ContextVar[Sink] = ContextVar("headrace.sink")
