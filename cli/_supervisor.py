@@ -25,7 +25,8 @@ class Supervisor:
 
     async def run(self) -> int:
         """Return the status of the last fleet."""
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
             async with background() as tasks:
                 tasks.start_soon(self._stop_on, signals)
                 if self._settings.reload:
@@ -58,5 +59,6 @@ class Supervisor:
         self._stopping = True
         self._fleet.drain()
         self._changed.notify()
-        await anext(signals)
-        self._fleet.force()
+        async for number in signals:
+            if number != signal.SIGHUP:  # A terminal that closes may send two.
+                self._fleet.force()

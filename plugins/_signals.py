@@ -1,4 +1,4 @@
-"""Closing on SIGINT and SIGTERM."""
+"""Closing on SIGINT, SIGTERM and SIGHUP."""
 
 import signal
 import threading
@@ -11,11 +11,12 @@ import anyio
 from headrace import LifecycleError, Router
 from headrace.lowlevel import abandon_threads_at_exit, background, router_context
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 
 class SignalsHandler:
     """The first SIGINT or SIGTERM drains the router. A second cancels the calls still running.
+
+    SIGHUP drains it too, unless the program handles or ignores that, as under `nohup`. It never
+    cancels, since a terminal that closes may send two.
 
     The previous signal handlers are put back when the router has closed.
     """
@@ -26,9 +27,11 @@ class SignalsHandler:
             raise LifecycleError(
                 "SignalsHandler works only in the main thread: call close() instead"
             )
-        previous = {number: signal.getsignal(number) for number in _SIGNALS}
+        previous = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+            previous[signal.SIGHUP] = signal.SIG_DFL
         try:
-            with anyio.open_signal_receiver(*_SIGNALS) as signals:
+            with anyio.open_signal_receiver(*previous) as signals:
                 async with background(partial(_close_on, signals, router)):
                     yield
         finally:
@@ -42,6 +45,7 @@ async def _close_on(signals: AsyncIterator[int], router: Router) -> None:
     log.info("draining; send the signal again to force", signal=name)
     await router.close()
     async for number in signals:
-        log.warning("forcing the close", signal=signal.Signals(number).name)
-        abandon_threads_at_exit()
-        await router.close(timeout=0)
+        if (name := signal.Signals(number).name) != "SIGHUP":
+            log.warning("forcing the close", signal=name)
+            abandon_threads_at_exit()
+            await router.close(timeout=0)

@@ -8,7 +8,7 @@ from headrace import Router
 from headrace.plugins import SignalsHandler
 
 SERVICE = """
-import sys, time, anyio
+import signal, sys, time, anyio
 from headrace import Message, Router
 from headrace.plugins import SignalsHandler
 from headrace.pubsub.memory import MemoryPubSub
@@ -25,6 +25,7 @@ async def main():
     await router.run()
     print(handler.stats())
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
 anyio.run(main, backend=sys.argv[1])
 """
 
@@ -43,7 +44,7 @@ def wait_for(process, text):
     assert any(text in line for line in process.stdout)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_the_first_signal_drains(service, number):
     service.send_signal(number)
     wait_for(service, "draining")
@@ -71,3 +72,16 @@ async def test_the_previous_handlers_are_put_back():
         assert signal.getsignal(signal.SIGTERM) is print
     finally:
         signal.signal(signal.SIGTERM, original)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("handler", [signal.SIG_IGN, print], ids=["nohup", "own"])
+async def test_a_hang_up_that_the_program_ignores_or_handles_is_left_alone(handler):
+    original = signal.signal(signal.SIGHUP, handler)
+    try:
+        router = Router("r")
+        router.add_plugin(SignalsHandler())
+        async with router:
+            assert signal.getsignal(signal.SIGHUP) is handler
+    finally:
+        signal.signal(signal.SIGHUP, original)
