@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
@@ -12,17 +13,77 @@ from headrace import (
     HandlerFunc,
     HandlerInfo,
     Message,
+    Observer,
     Publisher,
     PublishError,
     RetryLater,
 )
-from headrace.backend import DelaysMessages, PublisherWrapper, check_outgoing
+from headrace.backend import (
+    DelaysMessages,
+    NamesServer,
+    PartitionsTopics,
+    PublisherWrapper,
+    ReadsHistory,
+    check_outgoing,
+)
 from headrace.lowlevel import delivery_of, describe, handler_context
 
 _BACKEND_ROLE = re.compile(r"\B(PubSub|Subscriber|Publisher|Webhook)$")
+_HOST_AND_PORT = re.compile(r"\[?(.+?)\]?:(\d+)")
+_PARTITION_AND_OFFSET = re.compile(r"(\d+)-(\d+)")
+
+_Attributes = dict[str, str | int]
 
 
-class Spans:
+class _Backend:
+    """Gives the attributes of spans on one backend."""
+
+    def __init__(self, backend: object) -> None:
+        backend = inspect.unwrap(backend)  # type: ignore[arg-type]
+        self._system = _BACKEND_ROLE.sub("", type(backend).__name__).lower()
+        self._common: _Attributes = {"messaging.system": self._system}
+        if isinstance(backend, NamesServer):
+            if match := _HOST_AND_PORT.fullmatch(backend.server_address):
+                self._common |= {"server.address": match[1], "server.port": int(match[2])}
+            else:
+                self._common["server.address"] = backend.server_address
+        self._partitioned = backend if isinstance(backend, PartitionsTopics) else None
+        # The conventions have an offset for Kafka alone.
+        has_offsets = self._system == "kafka" and isinstance(backend, ReadsHistory)
+        self._log = cast(ReadsHistory, backend) if has_offsets else None
+
+    def sending(self, message: Message, topic: str) -> _Attributes:
+        attributes = self._attributes("send", message, topic)
+        if self._partitioned is not None:
+            partition = self._partitioned.partition_of(topic, message)
+            if partition is not None:
+                attributes["messaging.destination.partition.id"] = str(partition)
+        return attributes
+
+    def processing(self, message: Message, topic: str) -> _Attributes:
+        attributes = self._attributes("process", message, topic)
+        if self._log and (match := _PARTITION_AND_OFFSET.fullmatch(self._log.position_of(message))):
+            attributes["messaging.destination.partition.id"] = match[1]
+            attributes["messaging.kafka.offset"] = int(match[2])
+        return attributes
+
+    def _attributes(self, operation: str, message: Message, topic: str) -> _Attributes:
+        attributes: _Attributes = {
+            **self._common,
+            "messaging.operation.name": operation,
+            "messaging.operation.type": operation,
+            "messaging.destination.name": topic,
+            "messaging.message.id": _exportable(message.uuid),
+            "messaging.message.body.size": len(message.payload),
+        }
+        if message.key:
+            attributes[f"messaging.{self._system}.message.key"] = _exportable(message.key)
+        if chain := message.metadata.get("correlation_id"):
+            attributes["messaging.message.conversation_id"] = _exportable(chain)
+        return attributes
+
+
+class Spans(Observer):
     """Wraps calls and publishes in one tracer's spans."""
 
     def __init__(self, provider: TracerProvider | None) -> None:
@@ -30,13 +91,15 @@ class Spans:
 
     def around_calls(self, handle: HandlerFunc) -> HandlerFunc:
         """A middleware that continues each message's trace, and hands it on to the outputs."""
-        handler = handler_context().info
+        running = handler_context()
+        handler, source = running.info, _Backend(running.subscriber)
+        target = None if handler.publisher is None else _Backend(handler.publisher)
 
         async def process(message: Message) -> Sequence[Message]:
             # From an empty context: whatever span the router was started in is no parent of this.
             token = context.attach(propagate.extract(message.metadata, context.Context()))
             try:
-                return await self._process(handle, message, handler)
+                return await self._process(handle, message, handler, source, target)
             finally:
                 context.detach(token)
 
@@ -46,7 +109,11 @@ class Spans:
         """A publisher whose messages carry the current trace."""
         return _TracedPublisher(self, publisher)
 
-    def begin_send(self, message: Message, topic: str, backend: str) -> Span:
+    def job_ended(self, handler: HandlerInfo, state: str, message: Message | None) -> None:
+        if state == "failed" and message is not None:  # The call goes on to return as if it worked.
+            _fail(trace.get_current_span(), "job_failed", "the job failed for good")
+
+    def begin_send(self, message: Message, topic: str, backend: _Backend) -> Span:
         """Start a span, and write its context into the message's metadata."""
         # A handler's outputs are published outside its call, and bring their trace with them.
         in_span = trace.get_current_span().get_span_context().is_valid
@@ -54,16 +121,21 @@ class Spans:
             f"send {topic}",
             context=None if in_span else propagate.extract(message.metadata),
             kind=SpanKind.PRODUCER,
-            attributes=_attributes("send", message, topic, backend),
+            attributes=backend.sending(message, topic),
         )
         propagate.inject(message.metadata, trace.set_span_in_context(span))
         return span
 
     async def _process(
-        self, handle: HandlerFunc, message: Message, handler: HandlerInfo
+        self,
+        handle: HandlerFunc,
+        message: Message,
+        handler: HandlerInfo,
+        source: _Backend,
+        target: _Backend | None,
     ) -> Sequence[Message]:
         topic = handler.subscribe_topic
-        attributes = _attributes("process", message, topic, handler.subscriber_name)
+        attributes = source.processing(message, topic)
         attributes |= {"headrace.handler": handler.name, "headrace.attempt": message.attempt}
         if handler.group is not None:
             attributes["messaging.consumer.group.name"] = handler.group
@@ -84,16 +156,18 @@ class Spans:
                 _fail(span, "nacked", "the message was nacked")
             elif (delivery := delivery_of(message)) is not None and delivery.poisoned:
                 _fail(span, "poisoned", "the message was poisoned")
-            elif outputs:
+            elif outputs and target is not None:
                 outputs = handler_context().fill_in(outputs, message)
-                return [self._traced_output(output, message, handler) for output in outputs]
+                return [self._traced_output(output, message, handler, target) for output in outputs]
             return outputs
 
-    def _traced_output(self, output: Message, source: Message, handler: HandlerInfo) -> Message:
-        if not (topic := output.to or handler.publish_topic) or not handler.publisher_name:
+    def _traced_output(
+        self, output: Message, source: Message, handler: HandlerInfo, target: _Backend
+    ) -> Message:
+        if not (topic := output.to or handler.publish_topic):
             return output
         output = output.copy()  # The function may return the same object from every call.
-        span = self.begin_send(output, topic, handler.publisher_name)
+        span = self.begin_send(output, topic, target)
         source.on_settled(partial(_end_send, span))
         return output
 
@@ -102,7 +176,7 @@ class _TracedPublisher(PublisherWrapper):
     def __init__(self, spans: Spans, publisher: Publisher) -> None:
         super().__init__(publisher)
         self._spans = spans
-        self._backend = type(inspect.unwrap(self)).__name__  # type: ignore[arg-type]
+        self._backend = _Backend(publisher)
 
     async def publish(self, topic: str, *messages: Message) -> None:
         check_outgoing(messages, can_delay=isinstance(self.__wrapped__, DelaysMessages))
@@ -120,18 +194,9 @@ class _TracedPublisher(PublisherWrapper):
                 span.end()
 
 
-def _attributes(operation: str, message: Message, topic: str, backend: str) -> dict[str, str | int]:
-    attributes: dict[str, str | int] = {
-        "messaging.system": _BACKEND_ROLE.sub("", backend).lower(),
-        "messaging.operation.name": operation,
-        "messaging.operation.type": operation,
-        "messaging.destination.name": topic,
-        "messaging.message.id": message.uuid,
-        "messaging.message.body.size": len(message.payload),
-    }
-    if chain := message.metadata.get("correlation_id"):
-        attributes["messaging.message.conversation_id"] = chain
-    return attributes
+def _exportable(text: str) -> str:
+    """A binary key is text with surrogates, on which an exporter would fail."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _end_send(span: Span, acked: bool) -> None:

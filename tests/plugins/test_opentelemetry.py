@@ -1,3 +1,5 @@
+from urllib.parse import urlsplit
+
 import httpx
 import pytest
 from fastapi import FastAPI, Request
@@ -7,11 +9,13 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from headrace import Message, PublishError, RetryLater
+from headrace import Message, PublishError, RetryLater, Router
 from headrace.middlewares import PoisonQueue
 from headrace.plugins import OpenTelemetry
+from headrace.pubsub import from_url
 from headrace.pubsub.memory import MemoryPubSub
 from tests.middlewares.functions import Flaky
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -104,3 +108,37 @@ async def test_a_publish_that_fails_marks_its_span(service, tracing):
     await service.run("x")
     status = {span.name: span.status.status_code for span in tracing.spans()}
     assert status["send direct"] == status["send out"] == StatusCode.ERROR
+
+
+@pytest.mark.parametrize("system", ["redis", "kafka", "postgres"])
+async def test_spans_name_the_server_the_key_and_on_kafka_the_place(request, system, topic, logs):
+    url, tracing = request.getfixturevalue(f"{system}_url"), Tracing()
+    if system == "kafka":
+        url = f"{url.partition('?')[0]}?create_topics=true&partitions=3"
+    router = Router("app", bus := tracing.plugin.traced(from_url(url)))
+    router.add_plugin(tracing.plugin)
+    router.add_handler("work", Flaky(0), topic=topic, start="earliest")
+    async with router:
+        for _ in range(2):
+            await bus.publish(topic, Message(key="ada"))
+        await until(lambda: len(tracing.spans()) == 4, 60)
+
+    sent, processed = (
+        [span.attributes for span in tracing.spans() if span.kind == kind][1]
+        for kind in (SpanKind.PRODUCER, SpanKind.CONSUMER)
+    )
+    for attributes in (sent, processed):
+        assert attributes["messaging.system"] == system
+        assert attributes["server.address"] == urlsplit(url).hostname
+        assert attributes["server.port"] == urlsplit(url).port
+        assert attributes[f"messaging.{system}.message.key"] == "ada"
+    if system == "kafka":
+        partition = "messaging.destination.partition.id"
+        assert sent[partition] == processed[partition] in ("0", "1", "2")
+        assert processed["messaging.kafka.offset"] == 1
+
+
+async def test_a_key_that_is_not_text_can_be_exported(service, tracing):
+    service.add(Flaky(0))
+    await service.run(Message(key=b"\xff\xc3\xa9".decode(errors="surrogateescape")))
+    assert tracing.spans()[0].attributes["messaging.memory.message.key"] == "\\udcff\xe9"
