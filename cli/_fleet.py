@@ -105,6 +105,7 @@ class Fleet:
                 tasks.start_soon(self._stop_when_asked, process, link)
                 run.status = await process.wait()
             self._read_reports(link, run)
+        _drop_gauges(process.pid)
         return run
 
     async def _listen(self, link: socket.socket, run: _Run) -> None:
@@ -129,3 +130,12 @@ class Fleet:
             process.send_signal(signal.SIGINT)
             await anyio.sleep(_FORCE_GRACE)
             process.kill()
+
+
+def _drop_gauges(pid: int) -> None:
+    """In Prometheus's multiprocess mode, a killed process leaves its last values in a file."""
+    if os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+        with suppress(ImportError, OSError):
+            from prometheus_client.multiprocess import mark_process_dead
+
+            mark_process_dead(pid)  # type: ignore[no-untyped-call]

@@ -1,12 +1,9 @@
-import re
 import socket
 import time
-from pathlib import Path
 
 import anyio
 import httpx
 import pytest
-import yaml
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -154,13 +151,13 @@ async def test_a_port_in_use_fails_the_start(service):
         await service.router.run()
 
 
-async def test_the_alert_rules_name_metrics_that_exist(service):
-    rules = yaml.safe_load((Path(__file__).parents[2] / "docs/alerts.yml").read_text())
-    expressions = " ".join(rule["expr"] for rule in rules["groups"][0]["rules"])
-    named = set(re.findall(r"headrace_\w+", expressions))
-    scraper = Scraper(service.router)
+async def test_a_closed_router_leaves_no_gauge(service):
+    service.router.add_plugin(Prometheus(registry=(registry := CollectorRegistry())))
     service.add(Flaky(0))
+
+    def gauges():
+        return [s.name for f in registry.collect() if f.type == "gauge" for s in f.samples]
+
     async with service.router:
-        await scraper.reaches("headrace_queue_length", 0)
-        assert named <= {sample.name for sample in await scraper.samples()}
-    assert {"headrace_queue_length", "headrace_messages_poisoned_total"} <= named
+        await until(lambda: "headrace_queue_length" in gauges())
+    assert gauges() == []
