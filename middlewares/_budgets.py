@@ -157,6 +157,6 @@ class RedisBudget:
     async def take(self, turn: Turn, context: HandlerContext) -> float:
         """As `LocalBudget.take`, but giving way to a higher priority that waits anywhere."""
         rank = repr(turn.priority + 1e9 / (1e9 + turn.asked_at))
-        values = *self._pace, turn.cost, turn.priority, rank
+        values: list[str | int] = [*self._pace, turn.cost, turn.priority, rank]
         wait = await self.redis.run(context, _TAKE, self._keys, *values)
         return wait / _MICROSECONDS

@@ -125,8 +125,8 @@ class _Call:
         """Log that it is still running, if it is time to. Returns the seconds until it next is."""
         if (seconds := time.monotonic() - self._began) >= self._due:
             self._due = 2 * seconds
-            inside = "/".join(max(self.open.copy(), key=len, default=()))
-            self._report("call still running", seconds, stage=inside or None)
+            latest = next(map("/".join, self.open[-1:]), None)
+            self._report("call still running", seconds, stage=latest)
         return self._due - seconds
 
     def published(self, returned_at: float, _acked: bool) -> None:
