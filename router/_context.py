@@ -155,14 +155,14 @@ class Context:
 
     def fill_in(self, outputs: Sequence[Message], source: Message) -> list[Message]:
         """The outputs, with the source's key and a repeatable uuid where they have none."""
-        result = list(outputs)
-        for index, output in enumerate(result):
+        result: list[Message] = []
+        for output in outputs:
             if output._uuid is None or (output.key is None and source.key is not None):
                 # A copy, since the function may return the same object from every call.
-                output = output._copy_as(output._uuid or self.output_uuid(source, index))
-                result[index] = output
+                output = output._copy_as(output._uuid or self.output_uuid(source, len(result)))
                 if output.key is None:
                     output.key = source.key
+            result.append(output)
         return result
 
     def skip_event(self, name: str) -> None:

@@ -53,7 +53,6 @@ class Message:
 
     Attributes:
         payload: The body. Text is stored as UTF-8.
-        metadata: Headers, as text.
         key: Messages that share a key are handled one at a time, in order.
         to: Sends a returned message to another topic than `publish_to`. It is not stored.
         delay: Seconds from its publish until it joins its topic. A delivered message has none.
@@ -67,7 +66,6 @@ class Message:
 
     __slots__ = (
         "payload",
-        "metadata",
         "key",
         "to",
         "delay",
@@ -78,6 +76,7 @@ class Message:
         "published_at",
         "receipt",
         "_uuid",
+        "_metadata",
         "_acked",
         "_retry_in",
         "_callbacks",
@@ -98,7 +97,6 @@ class Message:
         deliver_at: datetime | None = None,
     ) -> None:
         self.payload: bytes = payload if type(payload) is bytes else as_bytes(payload)
-        self.metadata: dict[str, str] = {} if metadata is None else dict(_checked(metadata))
         self.key: str | None = None if key is None else _checked_key(key)
         self.to: str | None = None if to is None else check_name("to", to)
         self.delay: float | None = None if delay is None else _checked_delay(delay, deliver_at)
@@ -109,6 +107,7 @@ class Message:
         self.published_at: float | None = None
         self.receipt: Any = None
         self._uuid = None if uuid is None else check_name("uuid", uuid)
+        self._metadata = None if metadata is None else dict(_checked(metadata))
         self._acked: bool | None = None
         self._retry_in: float | None = None
         self._callbacks: list[Callable[[bool], Awaitable[object] | None]] | None = None
@@ -157,7 +156,7 @@ class Message:
         # This runs for each message, and takes half as long without `__init__`.
         message = _allocate(Message)
         message.payload = payload
-        message.metadata = metadata or {}
+        message._metadata = metadata or None
         message.key = key
         message.attempt = 1
         message.deliveries = deliveries
@@ -183,6 +182,18 @@ class Message:
     @uuid.setter
     def uuid(self, uuid: str) -> None:
         self._uuid = check_name("uuid", uuid)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """Headers, as text."""
+        # Made on demand: even an empty dict brings the next garbage collection nearer.
+        if self._metadata is None:
+            self._metadata = {}
+        return self._metadata
+
+    @metadata.setter
+    def metadata(self, metadata: dict[str, str]) -> None:
+        self._metadata = metadata
 
     @property
     def acked(self) -> bool | None:
@@ -240,7 +251,8 @@ class Message:
         return f"<Message uuid={self._uuid!r} key={self.key!r}, {len(self.payload)} bytes>"
 
     def _copy_as(self, uuid: str) -> Message:
-        twin = self.received(self.payload, uuid=uuid, metadata=dict(self.metadata), key=self.key)
+        metadata = dict(self._metadata) if self._metadata else None
+        twin = self.received(self.payload, uuid=uuid, metadata=metadata, key=self.key)
         twin.to, twin.delay, twin.deliver_at = self.to, self.delay, self.deliver_at
         return twin
 
@@ -248,7 +260,7 @@ class Message:
         """A fresh copy of a fetched message. It is spelt out, as it runs for each message."""
         twin = _allocate(Message)
         twin.payload = self.payload
-        twin.metadata = self.metadata.copy()
+        twin._metadata = self._metadata.copy() if self._metadata else None
         twin.key = self.key
         twin.attempt = 1
         twin.deliveries = self.deliveries
@@ -288,7 +300,7 @@ def delivery_of(message: Message) -> Delivery | None:
 def size_of(message: Message) -> int:
     """About how many bytes the message holds."""
     size = len(message.payload) + len(message._uuid or "") + len(message.key or "")
-    if metadata := message.metadata:
+    if metadata := message._metadata:
         size += sum(map(len, metadata)) + sum(map(len, metadata.values()))
     return size
 
@@ -307,8 +319,8 @@ def check_outgoing(messages: Sequence[object], *, can_delay: bool = False) -> bo
             )
         if type(message.payload) is not bytes:
             message.payload = as_bytes(message.payload)
-        if message.metadata:
-            _checked(message.metadata)
+        if message._metadata:
+            _checked(message._metadata)
         if message.key is not None:
             _checked_key(message.key)
         if message.delay is not None:

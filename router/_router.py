@@ -173,7 +173,7 @@ class Router:
             redelivery: The waits between a message's attempts.
             middlewares: For this handler alone, the first outermost.
             atomic: Store the outputs and the ack in one step, so that each output is stored
-                exactly once. Only from Redis to the same Redis.
+                exactly once. Only within one Redis, SQLite file or Postgres schema.
         """
         self._require_open("add a handler")
         if check_name("a handler's name", name) in self._handlers:

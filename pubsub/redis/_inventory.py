@@ -28,7 +28,7 @@ async def history(server: Server, topic: str) -> AsyncIterator[list[Message]]:
     """The entries that the stream has now, a page at a time."""
     first, last = b"-", await server.run(_scripts.LAST_ID, [topic])
     while entries := await server.call("XRANGE", topic, first, last, "COUNT", 200, at=topic):
-        yield [_wire.decode(topic, entry_id, fields, None) for entry_id, fields in entries]
+        yield _wire.decode(topic, entries, None)
         first = b"(" + entries[-1][0]
 
 

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from itertools import chain
 from time import monotonic
 from typing import Any, Self
 
@@ -25,7 +26,7 @@ from headrace.pubsub.redis._group import Group, lane_of
 from headrace.pubsub.redis._lease import Lease
 from headrace.pubsub.redis._names import delay_keys
 from headrace.pubsub.redis._node import Command
-from headrace.pubsub.redis._readers import AIMED_BYTES, LONGEST_BLOCK, PAGE, Reader, size_of
+from headrace.pubsub.redis._readers import AIMED_BYTES, LONGEST_BLOCK, PAGE, Reader
 from headrace.pubsub.redis._retention import Retention
 from headrace.pubsub.redis._server import RefusedError, Server, entries_of
 from headrace.pubsub.redis._writer import Writer
@@ -155,7 +156,7 @@ class GroupMember(Reader):
                 del lanes[entry_id]
             messages = [m for m in read if m.receipt in lanes] if reply[b"refused"] else read[:]
             for entry_id, fields, deliveries, lane, failure in reply[b"entries"]:
-                messages.append(_wire.decode(self._topic, entry_id, fields, deliveries))
+                messages += _wire.decode(self._topic, [(entry_id, fields)], deliveries)
                 lanes[entry_id] = lane
                 if failure:
                     lease.restore_failure(messages[-1], failure)
@@ -204,19 +205,23 @@ class GroupMember(Reader):
             self._due_at = 0.0
         return entries
 
-    async def _read_backlog(self, limit: int, after: bytes) -> list[Any]:
+    async def _read_backlog(self, limit: int, after: bytes) -> list[Message]:
         """Ask for every page at once, and hang up if they turn out far bigger than expected."""
+        pages: list[list[Message]] = []
         size = 0
 
         def too_big(reply: Any) -> bool:
             nonlocal size
-            size += size_of(entries_of(reply))
+            pages.append(self._decode(entries_of(reply)))
+            size += len(pages[-1]) * self._entry_size
+            if reply:  # Kept to the end, its lists would set the garbage collector off.
+                reply.clear()
             return size > 2 * AIMED_BYTES
 
-        pages = [self._reading(min(left, PAGE)) for left in range(limit, 0, -PAGE)]
-        replies = await self._server.pipeline(pages, too_big, at=self._topic)
-        self._lease.has_unheld |= len(replies) < len(pages)
-        return [entry for reply in replies for entry in entries_of(reply)]
+        reads = [self._reading(min(left, PAGE)) for left in range(limit, 0, -PAGE)]
+        answered = len(await self._server.pipeline(reads, too_big, at=self._topic))
+        self._lease.has_unheld |= answered < len(reads)
+        return list(chain.from_iterable(pages[:answered]))
 
     def _reading(self, count: int) -> Command:
         member = ("GROUP", self._group.name, self._group.consumer)

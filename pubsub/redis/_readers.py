@@ -61,18 +61,23 @@ class Reader:
 
     async def _read_stream(self, limit: int, block: float) -> list[Message]:
         """The next messages, waiting up to `block` seconds for the first."""
-        limit, topic = min(limit, AIMED_BYTES // self._entry_size + 1), self._topic
-        entries = await self._read_backlog(limit, self._position) if self._behind else []
-        if not entries:
-            entries = await self._read_page(count := min(limit, PAGE), block)
-            if len(entries) == count < limit and size_of(entries) < AIMED_BYTES:
-                entries += await self._read_backlog(limit - count, entries[-1][0])
-        self._behind = len(entries) >= PAGE
-        if entries:
-            self._position = entries[-1][0]
-            self._entry_size = size_of(last := entries[-PAGE:]) // len(last) + 1
-        decode, deliveries = _wire.decode, self._first_delivery
-        return [decode(topic, entry_id, fields, deliveries) for entry_id, fields in entries]
+        limit = min(limit, AIMED_BYTES // self._entry_size + 1)
+        messages = await self._read_backlog(limit, self._position) if self._behind else []
+        if not messages:
+            messages = self._decode(await self._read_page(count := min(limit, PAGE), block))
+            if len(messages) == count < limit and count * self._entry_size < AIMED_BYTES:
+                messages += await self._read_backlog(limit - count, messages[-1].receipt)
+        self._behind = len(messages) >= PAGE
+        if messages:
+            self._position = messages[-1].receipt
+        return messages
+
+    def _decode(self, entries: list[Any]) -> list[Message]:
+        """Turn entries into messages, and note the size of the last ones."""
+        if last := entries[-PAGE:]:
+            fields = chain.from_iterable(map(itemgetter(1), last))
+            self._entry_size = sum(map(len, fields)) // len(last) + 1
+        return _wire.decode(self._topic, entries, self._first_delivery)
 
     def _waiting(self, count: int, block: float, others: dict[str, bytes]) -> Command:
         """An XREAD of the stream, of the mover's, and of `others`, each after an id."""
@@ -83,7 +88,7 @@ class Reader:
     async def _read_page(self, count: int, block: float) -> list[Any]:
         raise NotImplementedError
 
-    async def _read_backlog(self, limit: int, after: bytes) -> list[Any]:
+    async def _read_backlog(self, limit: int, after: bytes) -> list[Message]:
         raise NotImplementedError
 
 
@@ -110,11 +115,6 @@ class PrivateReader(Reader):
         self._mover.watched(news)
         return list(news.get(self._topic.encode(), ()))
 
-    async def _read_backlog(self, limit: int, after: bytes) -> list[Any]:
+    async def _read_backlog(self, limit: int, after: bytes) -> list[Message]:
         reply = await self._server.run(_scripts.READ, [self._topic], after, limit)
-        return list(msgpack.unpackb(reply, raw=True))
-
-
-def size_of(entries: list[Any]) -> int:
-    """The bytes in the entries' fields."""
-    return sum(map(len, chain.from_iterable(map(itemgetter(1), entries))))
+        return self._decode(msgpack.unpackb(reply, raw=True))

@@ -67,14 +67,15 @@ local function add_entry(stream, uuid, metadata, payload, key)
 end
 """
 
-# ARGV: four values for each entry. Returns how many were stored, and the error that ended it.
+# ARGV: the entries, as MessagePack. Returns how many were stored, and the error that ended it.
 # If none was, the script fails with that error, so that a READONLY is seen for what it is.
 PUBLISH = ADD_ENTRY + """
-for i = 1, #ARGV, 4 do
-  local reply = add_entry(KEYS[1], unpack(ARGV, i, i + 3))
-  if type(reply) == 'table' then return i == 1 and reply or {(i - 1) / 4, reply.err} end
+local entries = cmsgpack.unpack(ARGV[1])
+for i, entry in ipairs(entries) do
+  local reply = add_entry(KEYS[1], entry[1], entry[2], entry[3], entry[4])
+  if type(reply) == 'table' then return i == 1 and reply or {i - 1, reply.err} end
 end
-return {#ARGV / 4, ''}
+return {#entries, ''}
 """
 
 LAST_ID = COMMON + "return last_id()"

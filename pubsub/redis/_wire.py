@@ -1,6 +1,8 @@
 """Stream entries, as Go's watermill-redisstream writes them, with one more field for the key."""
 
 import json
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgpack
 import msgspec
@@ -12,6 +14,8 @@ UUID = b"_watermill_message_uuid"
 METADATA = b"metadata"
 PAYLOAD = b"payload"
 KEY = b"key"
+_UNKEYED = [UUID, METADATA, PAYLOAD]
+_KEYED = [*_UNKEYED, KEY]
 
 UNREADABLE_METADATA = "_headrace_unreadable_metadata"
 
@@ -26,41 +30,40 @@ def encode(message: Message) -> Entry:
     """The values to store. Raises `UnicodeEncodeError` for half a surrogate pair."""
     return (
         message.uuid.encode("utf-8", "surrogateescape"),
-        _packer.pack(message.metadata) if message.metadata else b"",
+        _packer.pack(metadata) if (metadata := message.metadata) else b"",
         message.payload,
         message.key.encode("utf-8", "surrogateescape") if message.key else b"",
     )
 
 
-def decode(topic: str, entry_id: bytes, fields: list[bytes], deliveries: int | None) -> Message:
-    """The message in an entry, whoever wrote it. It never fails, and drops no field."""
-    # Our own layouts are matched first, since building a dict would double the cost of this.
-    match fields:
-        case [b"_watermill_message_uuid", uuid, b"metadata", packed, b"payload", payload]:
-            key, metadata = b"", _unpack(packed) if packed else None
-        case [
-            b"_watermill_message_uuid",
-            uuid,
-            b"metadata",
-            packed,
-            b"payload",
-            payload,
-            b"key",
-            key,
-        ]:
+def decode(topic: str, entries: Iterable[Sequence[Any]], deliveries: int | None) -> list[Message]:
+    """The messages in pairs of id and fields, whoever wrote them. It never fails or drops a field."""
+    messages, received = [], Message.received
+    millisecond, published_at = b"?", 0.0
+    for entry_id, fields in entries:
+        # Our own layouts are tried first, since building a dict would double the cost of this.
+        if (names := fields[::2]) == _UNKEYED:
+            uuid, packed, payload, key = fields[1], fields[3], fields[5], b""
             metadata = _unpack(packed) if packed else None
-        case _:
+        elif names == _KEYED:
+            uuid, packed, payload, key = fields[1::2]
+            metadata = _unpack(packed) if packed else None
+        else:
             uuid, metadata, payload, key = _any_layout(fields)
-    return Message.received(
-        payload,
-        uuid=uuid.decode("utf-8", "surrogateescape")
-        or derived_uuid(f"{topic}\0{entry_id.decode()}"),
-        metadata=metadata,
-        key=key.decode("utf-8", "surrogateescape") if key else None,
-        receipt=entry_id,
-        published_at=time_of(entry_id),
-        deliveries=deliveries,
-    )
+        if not entry_id.startswith(millisecond):
+            millisecond, published_at = entry_id[: entry_id.index(b"-") + 1], time_of(entry_id)
+        message = received(
+            payload,
+            uuid=uuid.decode("utf-8", "surrogateescape")
+            or derived_uuid(f"{topic}\0{entry_id.decode()}"),
+            metadata=metadata,
+            key=key.decode("utf-8", "surrogateescape") if key else None,
+            receipt=entry_id,
+            published_at=published_at,
+            deliveries=deliveries,
+        )
+        messages.append(message)
+    return messages
 
 
 def time_of(entry_id: bytes) -> float:

@@ -16,8 +16,7 @@ from headrace.pubsub.redis._names import delay_keys
 from headrace.pubsub.redis._server import Server
 
 # A script stops the whole server while it runs, so each call is kept to a few milliseconds.
-# An entry takes four arguments, and ElastiCache Serverless refuses a command with over 3,999.
-_BATCH_ENTRIES = 998
+_BATCH_ENTRIES = 1000
 _BATCH_BYTES = 4 * 1024 * 1024
 
 _Entry = tuple[Any, ...]
@@ -64,14 +63,13 @@ class Writer:
             entries = list(map(_encode_any if any_delayed else _wire.encode, messages))
         except UnicodeEncodeError:
             raise _refusal(topic, messages, "has half a surrogate pair in its text") from None
-        if (size := max(map(_size_of, entries), default=0)) > self._max_size:
+        if (size := max(_sizes_of(entries), default=0)) > self._max_size:
             raise _refusal(topic, messages, f"has {size:,} bytes; max_size is {self._max_size:,}")
         return entries
 
     async def _send(self, topic: str, parts: list[_Part]) -> list[tuple[int, str]]:
         """For each part, how many of its entries were stored, and why not all."""
-        values = chain.from_iterable(chain.from_iterable(entries for entries, _ in parts))
-        stored, error = await self._server.run(_scripts.PUBLISH, [topic], *values)
+        stored, error = await self._server.run(_scripts.PUBLISH, [topic], _packed(parts))
         outcomes, reason = [], f"Redis refused it: {error.decode()}"
         for entries, _ in parts:
             outcomes.append((count := min(stored, len(entries)), reason))
@@ -79,9 +77,13 @@ class Writer:
         return outcomes
 
     async def _send_delayed(self, topic: str, parts: list[_Part]) -> list[tuple[int, str]]:
-        packed = msgpack.packb([e for entries, _ in parts for e in entries], use_bin_type=False)
-        await self._server.run(_delay_scripts.DELAY, delay_keys(topic), packed)
+        await self._server.run(_delay_scripts.DELAY, delay_keys(topic), _packed(parts))
         return [(len(entries), "") for entries, _ in parts]
+
+
+def _packed(parts: list[_Part]) -> Any:
+    entries = list(chain.from_iterable(entries for entries, _ in parts))
+    return msgpack.packb(entries, use_bin_type=False)  # Lua knows only one kind of string.
 
 
 def _encode_any(message: Message) -> _Entry:
@@ -91,12 +93,12 @@ def _encode_any(message: Message) -> _Entry:
     return *entry, 1000 * (at.timestamp() if at else message.delay or 0.0), at is not None
 
 
-def _size_of(entry: _Entry) -> int:
-    return len(entry[0]) + len(entry[1]) + len(entry[2]) + len(entry[3])
+def _sizes_of(entries: list[_Entry]) -> list[int]:
+    return [len(each[0]) + len(each[1]) + len(each[2]) + len(each[3]) for each in entries]
 
 
 def _share_of(entries: list[_Entry]) -> float:
-    return max(len(entries) / _BATCH_ENTRIES, sum(map(_size_of, entries)) / _BATCH_BYTES)
+    return max(len(entries) / _BATCH_ENTRIES, sum(_sizes_of(entries)) / _BATCH_BYTES)
 
 
 def _refusal(topic: str, messages: Sequence[Message], problem: str) -> PublishError:

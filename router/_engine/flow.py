@@ -218,7 +218,7 @@ class Flow:
             count += 1
             size += held.size
             # The mark is taken off, or an output that copies the metadata would be passed over.
-            if message.metadata and message.metadata.pop(REQUEUED_FOR, group) != group:
+            if message._metadata and message._metadata.pop(REQUEUED_FOR, group) != group:
                 held.is_for_others = True
             try:
                 add(held, keys_of(message))

@@ -17,6 +17,8 @@ from headrace.backend._contract import PublishError, is_hopeless
 
 _SMALL_OUTPUTS = 4096  # bytes for each input that an error may keep alive
 
+_Runs = Sequence[tuple[str, list[Message]]]
+
 
 class Result:
     """One input's outputs, as runs of messages for one topic each. The runs go out in order.
@@ -29,10 +31,14 @@ class Result:
 
     __slots__ = ("source", "size", "topic", "messages", "later")
 
-    def __init__(self, source: Message, size: int, runs: list[tuple[str, list[Message]]]) -> None:
+    def __init__(
+        self, source: Message, size: int, topic: str, messages: list[Message], later: _Runs = ()
+    ) -> None:
         self.source = source
         self.size = size
-        (self.topic, self.messages), *self.later = runs
+        self.topic = topic
+        self.messages = messages
+        self.later = later
 
 
 class Outputs:
@@ -91,9 +97,9 @@ class Outputs:
             raise Undeliverable(f"an output cannot be published: {error}") from None
         messages = self._context.fill_in(outputs, source)
         if len(messages) == 1:  # by far the most common case, and `groupby` is not free
-            return Result(source, size_of(messages[0]), [(self._topic_of(messages[0]), messages)])
+            return Result(source, size_of(messages[0]), self._topic_of(messages[0]), messages)
         runs = [(topic, list(run)) for topic, run in groupby(messages, self._topic_of)]
-        return Result(source, sum(map(size_of, messages)), runs)
+        return Result(source, sum(map(size_of, messages)), *runs[0], runs[1:])
 
     def _topic_of(self, output: Message) -> str:
         if topic := output.to or self._context.publish_to:
@@ -137,7 +143,7 @@ class Outputs:
                 result.messages = rest
                 failed.append(result)
             elif result.later:
-                result.topic, result.messages = result.later.pop(0)
+                (result.topic, result.messages), *result.later = result.later
                 self._dispatch(result)
             else:
                 stored.append(result)

@@ -218,7 +218,8 @@ async def test_planned_waits_take_no_room_and_a_restart_keeps_them(
             await bus.publish(topic, Message(str(number)))
             await until(lambda: calls[number], 120)  # noqa: B023
             await set_aside(count)
-            assert (router.work.state, router.work.stats().waiting) == ("running", 0)
+            await until(lambda: not router.work.stats().waiting)
+            assert router.work.state == "running"
     assert calls == Counter(range(count + 2))
 
 

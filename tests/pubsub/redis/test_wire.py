@@ -74,7 +74,7 @@ NAMES = st.sampled_from([_wire.UUID, _wire.METADATA, _wire.PAYLOAD, _wire.KEY]) 
 
 @given(st.lists(st.tuples(NAMES, st.binary()), min_size=1))
 def test_no_entry_fails_to_decode_or_to_be_published_again(pairs):
-    message = _wire.decode("t", b"1-0", [part for pair in pairs for part in pair], 1)
+    [message] = _wire.decode("t", [(b"1-0", [part for pair in pairs for part in pair])], 1)
     assert all(type(text) is str for pair in message.metadata.items() for text in pair)
     assert _wire.encode(message)[2] == message.payload
 
