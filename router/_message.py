@@ -32,12 +32,18 @@ class Delivery(Protocol):
         retries: How many calls middleware has repeated in place. Add to it to be in the metrics.
         poisoned: Set it when the message is acked only because it was moved to a poison topic.
         stays: Set it in an attempt to spend the wait after it here, and not with the backend.
+        includes: Set it to how many of `behind()` a call has handled too. They are acked when this
+            message is, with no call of their own.
     """
 
     fetched: Message
     retries: int
     poisoned: bool
     stays: bool
+    includes: int
+
+    def behind(self) -> list[Message]:
+        """The fetched messages of its key that wait only for it and for each other, in order."""
 
 
 class _Holder(Delivery, Protocol):

@@ -251,6 +251,11 @@ class Flow:
         if acked := held.unacked and message._acked is True:
             self.acked += 1
             self._queue_commit(held)
+            if held.includes:
+                for each in held.included():
+                    self.acked += 1
+                    each.started = True
+                    self._queue_commit(each)
             if self.stalled:
                 self._set_stalled(False)
             if self.redelivery.failing and not held.poisoned:

@@ -1,5 +1,7 @@
 """A fetched message's stay in this process."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Protocol
 
 import anyio
@@ -31,7 +33,7 @@ class Held(Ticket):
 
     __slots__ = (
         *("flow", "fetched", "size", "current", "call", "started", "unacked"),
-        *("failures", "last_error", "retries", "poisoned", "stays", "is_for_others"),
+        *("failures", "last_error", "retries", "poisoned", "stays", "is_for_others", "includes"),
     )
 
     def __init__(self, flow: _Flow, fetched: Message) -> None:
@@ -42,10 +44,26 @@ class Held(Ticket):
         self.call: anyio.CancelScope | None = None
         self.started = self.poisoned = self.stays = self.is_for_others = False
         self.unacked = True
-        self.retries = 0
+        self.retries = self.includes = 0
         self.failures = fetched.attempt - 1
         self.last_error = fetched.last_error
         fetched._delivery = self
+
+    def behind(self) -> list[Message]:
+        return [each.fetched for each in self._next_in_lane()]
+
+    def included(self) -> "list[Held]":
+        """Those that `includes` counts, as far as they are still here."""
+        return list(islice(self._next_in_lane(), self.includes))
+
+    def _next_in_lane(self) -> "Iterator[Held]":
+        key, followers = self.fetched.key, self.followers
+        while followers and (held := next((f for f in followers if f.fetched.key == key), None)):
+            # Any further blocker is another key's message, or a hand-back that is under way.
+            if not held.unacked or held.is_for_others or held.blockers > followers.count(held):
+                return
+            yield held
+            followers = held.followers
 
     def decided(self, message: Message) -> None:
         self.flow.decided(message)
