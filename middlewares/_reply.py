@@ -5,14 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from headrace import HandlerFunc, Message, Reject
-from headrace.lowlevel import check_name, handler_context
-
-# The first three are Watermill's. `Requester` has the same names.
-_ID = "_watermill_requestreply_op_id"
-_HAS_ERROR = "_watermill_requestreply_has_error"
-_ERROR = "_watermill_requestreply_error"
-_DEADLINE = "_headrace_deadline"
-_NO_RESULT = "_headrace_no_result"
+from headrace.lowlevel import ReplyMetadata, check_name, handler_context
 
 _NOTHING = b"{}"  # Go decodes every reply as JSON.
 _LONGEST_ERROR = 2000
@@ -39,7 +32,7 @@ class Reply:
         topic = self.reply_topic or f"{context.info.subscribe_topic}.replies"
 
         async def reply(request: Message) -> Sequence[Message]:
-            if _ID not in request.metadata:
+            if ReplyMetadata.ID not in request.metadata:
                 return await handle(request)
             if _is_overdue(request):
                 context.log.warning(
@@ -55,12 +48,16 @@ class Reply:
                 if more:
                     raise Reject(f"the function returned {len(more) + 1} replies to one request")
                 outputs, answer = [output for output in outputs if output.to], answer.copy()
-                answer.metadata[_HAS_ERROR] = "0"
+                answer.metadata[ReplyMetadata.HAS_ERROR] = "0"
             except Reject as error:
                 context.log.info("rejected a request", uuid=request.uuid, error=str(error))
-                details = {_HAS_ERROR: "1", _ERROR: str(error)[:_LONGEST_ERROR]}
+                details = {
+                    ReplyMetadata.HAS_ERROR: "1",
+                    ReplyMetadata.ERROR: str(error)[:_LONGEST_ERROR],
+                }
                 outputs, answer = [], Message(_NOTHING, metadata=details)
-            answer.to, answer.key, answer.metadata[_ID] = topic, "", request.metadata[_ID]
+            answer.to, answer.key = topic, ""
+            answer.metadata[ReplyMetadata.ID] = request.metadata[ReplyMetadata.ID]
             if chain := request.metadata.get("correlation_id"):
                 answer.metadata.setdefault("correlation_id", chain)
             return [*outputs, answer]
@@ -69,10 +66,10 @@ class Reply:
 
 
 def _nothing() -> Message:
-    return Message(_NOTHING, metadata={_NO_RESULT: "1"})
+    return Message(_NOTHING, metadata={ReplyMetadata.NO_RESULT: "1"})
 
 
 def _is_overdue(request: Message) -> bool:
     with suppress(KeyError, ValueError):
-        return time.time() > float(request.metadata[_DEADLINE])
+        return time.time() > float(request.metadata[ReplyMetadata.DEADLINE])
     return False

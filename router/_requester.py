@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, suppress
 from contextvars import Context
 from datetime import timedelta
 from functools import partial
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Final, Self, TypeVar, overload
 
 import anyio
 from anyio.abc import TaskGroup
@@ -27,17 +27,28 @@ from headrace.backend import Publisher, Subscription, TrimsTopics, retry
 
 T = TypeVar("T")
 
-# The first three are Watermill's. `Reply` has the same names.
-_ID = "_watermill_requestreply_op_id"
-_HAS_ERROR = "_watermill_requestreply_has_error"
-_ERROR = "_watermill_requestreply_error"
-_DEADLINE = "_headrace_deadline"
-_NO_RESULT = "_headrace_no_result"
-
 _FETCH = 1000
 _PAUSE_AFTER_NOTHING = 0.05
 _KEPT_FOR = 60.0  # seconds; a reply is read at once, unless its reader is cut off
 _TRIM_INTERVAL = 10.0
+
+
+class ReplyMetadata:
+    """The metadata names of requests and replies. The first three are Watermill's.
+
+    Attributes:
+        ID: On a request, and with the same value on its reply.
+        HAS_ERROR: On a reply: "1" if the request was rejected, else "0".
+        ERROR: Why it was rejected.
+        DEADLINE: On a request: when its caller stops waiting, in epoch seconds.
+        NO_RESULT: On a reply, if the function returned nothing.
+    """
+
+    ID: Final = "_watermill_requestreply_op_id"
+    HAS_ERROR: Final = "_watermill_requestreply_has_error"
+    ERROR: Final = "_watermill_requestreply_error"
+    DEADLINE: Final = "_headrace_deadline"
+    NO_RESULT: Final = "_headrace_no_result"
 
 
 class Requester:
@@ -171,7 +182,7 @@ class _Reader:
         self._error: Exception | None = None
 
     async def ask(self, request: Message, publish: Callable[[Message], Any]) -> Message:
-        name = request.metadata[_ID]
+        name = request.metadata[ReplyMetadata.ID]
         self._waiting[name] = answered = anyio.Event()
         try:
             if not self._subscribed.is_set():
@@ -212,7 +223,8 @@ class _Reader:
         while True:
             replies = await retry(partial(subscription.fetch, _FETCH), self._failed)
             for reply in replies:  # Most may be for other requesters.
-                if (answered := self._waiting.get(name := reply.metadata.get(_ID, ""))) is not None:
+                name = reply.metadata.get(ReplyMetadata.ID, "")
+                if (answered := self._waiting.get(name)) is not None:
                     self._replies.setdefault(name, reply)
                     answered.set()
             if replies:
@@ -243,7 +255,8 @@ def _request_of(value: object, key: str | None, timeout: float) -> Message:
             else Message.of(value, key=key)
         )
     metadata = request.metadata
-    metadata[_ID], metadata[_DEADLINE] = random_uuid(), f"{time.time() + timeout:.3f}"
+    metadata[ReplyMetadata.ID] = random_uuid()
+    metadata[ReplyMetadata.DEADLINE] = f"{time.time() + timeout:.3f}"
     if chain := get_contextvars().get("correlation_id"):
         metadata.setdefault("correlation_id", str(chain))
     # Only a program that has imported OpenTelemetry can be in one of its traces.
@@ -253,11 +266,11 @@ def _request_of(value: object, key: str | None, timeout: float) -> Message:
 
 
 def _result_of(reply: Message, read: Callable[[Message], Any] | None) -> Any:
-    if reply.metadata.get(_HAS_ERROR) == "1":
-        raise RemoteError(reply.metadata.get(_ERROR, ""))
+    if reply.metadata.get(ReplyMetadata.HAS_ERROR) == "1":
+        raise RemoteError(reply.metadata.get(ReplyMetadata.ERROR, ""))
     if read is None:
         return reply
-    if _NO_RESULT in reply.metadata:  # The function returned None, or an empty list.
+    if ReplyMetadata.NO_RESULT in reply.metadata:  # The function returned None, or an empty list.
         with suppress(Reject):
             return None if (result := read(Message("null"))) in (b"null", "null") else result
         return read(Message("[]"))

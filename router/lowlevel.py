@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
 from headrace._calling.function import Function, functions_in
+from headrace._calling.process_parent import on_worker_start
 from headrace._checks import (
     check_backend,
     check_callable,
@@ -27,6 +28,7 @@ from headrace._log import Log
 from headrace._loops import Notifier, fork_safe_lock
 from headrace._message import REQUEUED_FOR, Delivery, Message, delivery_of
 from headrace._observer import HandlerInfo, Observer
+from headrace._requester import ReplyMetadata
 from headrace._router import Router, RouterContext
 from headrace._tasks import background, task_group
 from headrace.backend._contract import Publisher, Subscriber, Subscription, is_hopeless
@@ -38,6 +40,7 @@ __all__ = [
     "HandlerContext",
     "Log",
     "Notifier",
+    "ReplyMetadata",
     "RouterContext",
     "abandon_threads_at_exit",
     "background",
@@ -57,6 +60,7 @@ __all__ = [
     "json_schema",
     "marking",
     "needs_extra",
+    "on_worker_start",
     "router_context",
     "task_group",
 ]

@@ -46,15 +46,20 @@ Caller = tuple[HandlerInfo, str, int]
 """A handler's info, identity and concurrency."""
 
 
-def main(connection: socket.socket, pickled_function: bytes) -> None:
-    """Serve calls until the parent hangs up."""
+def main(
+    connection: socket.socket, pickled_function: bytes, setups: list[Callable[[], object]]
+) -> None:
+    """Call `setups`, and then serve calls until the parent hangs up."""
     # A terminal or a service manager signals the whole group. Draining is the parent's job.
     # SIG_IGN would be passed on to any program that the function starts.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+    for number in signal.Signals:
+        if number.name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            signal.signal(number, lambda *_: None)
     connection.setblocking(True)
     connection.set_inheritable(False)
     try:
+        for setup in setups:
+            setup()
         function = Function(pickle.loads(pickled_function))
     except Exception as error:
         connection.sendall(frame("refused", describe(error)))

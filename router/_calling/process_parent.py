@@ -3,7 +3,7 @@
 import multiprocessing
 import pickle
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +23,16 @@ from headrace.backend._batching import Batcher
 _CANCEL_GRACE = 2.0
 _EXIT_POLL = 0.5
 _HUNG_UP = (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError)
+
+_setups: list[Callable[[], object]] = []
+
+
+def on_worker_start(setup: Callable[[], object]) -> None:
+    """Have each later worker of `in_processes` call `setup` before it imports its function.
+
+    It is for settings that a new process does not inherit, such as the log's. It must be picklable.
+    """
+    _setups.append(setup)
 
 
 class WorkerTraceback(Exception):
@@ -53,7 +63,7 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         # Spawned, since a fork would copy the event loop, its sockets and any lock that is held.
         self._process = process = multiprocessing.get_context("spawn").Process(
-            target=process_child.main, args=(theirs, pickled), name="headrace-worker"
+            target=process_child.main, args=(theirs, pickled, _setups), name="headrace-worker"
         )
         with ours:
             with theirs:
