@@ -37,7 +37,7 @@ def encode(message: Message) -> Entry:
 
 
 def decode(topic: str, entries: Iterable[Sequence[Any]], deliveries: int | None) -> list[Message]:
-    """The messages in pairs of id and fields, whoever wrote them. It never fails or drops a field."""
+    """The messages in the entries, whoever wrote them. It never fails, and drops no field."""
     messages, received = [], Message.received
     millisecond, published_at = b"?", 0.0
     for entry_id, fields in entries:

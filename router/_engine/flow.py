@@ -162,7 +162,7 @@ class Flow:
                 continue
             held.started = True
             held.current = message = held.fetched._for_attempt()
-            held.stays = False
+            held.stays, held.includes = False, 0
             if held.failures:
                 message.attempt = held.failures + 1
                 message.last_error = held.last_error
@@ -251,7 +251,7 @@ class Flow:
         if acked := held.unacked and message._acked is True:
             self.acked += 1
             self._queue_commit(held)
-            if held.includes:
+            if held.includes and not held.poisoned:
                 for each in held.included():
                     self.acked += 1
                     each.started = True
