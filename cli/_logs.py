@@ -1,7 +1,9 @@
 """The log: for people on a terminal, and JSON anywhere else."""
 
+import errno
 import logging
 import sys
+from functools import partial
 from typing import TextIO, cast
 
 import structlog
@@ -9,10 +11,18 @@ from structlog.typing import EventDict, Processor
 
 from headrace.cli._exit import abandon, without_secrets
 from headrace.cli._text import printable, printable_lines
+from headrace.lowlevel import on_worker_start
+
+# Below warnings these log each request, some with a token or a payload, or each change to a file.
+_TALKATIVE = ("aiokafka", "httpcore", "httpx", "psycopg", "redis", "watchfiles")
 
 
 def configure(level: str, *, as_json: bool) -> None:
-    """Send the log to standard error. What the user's own code configures later takes over."""
+    """Send the log to standard error. What the user's own code configures later takes over.
+
+    The workers of `in_processes` get the same settings.
+    """
+    on_worker_start(partial(configure, level, as_json=as_json))
     as_json = as_json or not sys.stderr.isatty()
     clock = "iso" if as_json else "%H:%M:%S"
     steps: list[Processor] = [
@@ -31,10 +41,13 @@ def configure(level: str, *, as_json: bool) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
         logger_factory=structlog.WriteLoggerFactory(cast(TextIO, _Stderr())),
     )
+    logging.root.setLevel(level.upper())
+    for name in _TALKATIVE:
+        logging.getLogger(name).setLevel(max(logging.root.level, logging.WARNING))
+    logging.getLogger("headrace").addFilter(_hide_secrets_in_record)
     # A handler on the root logger would turn the user's own `basicConfig` into a no-op.
     formatter = structlog.stdlib.ProcessorFormatter
     logging.lastResort = handler = logging.StreamHandler()
-    handler.setLevel(logging.WARNING)
     handler.setFormatter(
         formatter(
             processors=[formatter.remove_processors_meta, *rendering], foreign_pre_chain=steps
@@ -49,10 +62,9 @@ class _Stderr:
         try:
             sys.stderr.write(line)
             sys.stderr.flush()
-        except BrokenPipeError:
-            abandon(sys.stderr)
-        except OSError:
-            pass
+        except OSError as error:
+            if error.errno in (errno.EPIPE, errno.EIO):  # The reader or the terminal is gone.
+                abandon(sys.stderr)
 
     def flush(self) -> None:
         """Each line is flushed as it is written."""
@@ -63,6 +75,11 @@ def _hide_secrets(_logger: object, _method: str, line: EventDict) -> EventDict:
         if isinstance(text := line.get(name), str):
             line[name] = without_secrets(text)
     return line
+
+
+def _hide_secrets_in_record(record: logging.LogRecord) -> bool:
+    record.msg = without_secrets(str(record.msg))
+    return True
 
 
 def _escape_controls(_logger: object, _method: str, line: EventDict) -> EventDict:
