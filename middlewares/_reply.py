@@ -7,7 +7,7 @@ from contextlib import suppress
 from headrace import HandlerFunc, Message, Reject
 from headrace.lowlevel import ReplyMetadata, check_name, handler_context
 
-_NOTHING = b"{}"  # Go decodes every reply as JSON.
+_NOTHING = b"null"  # Go decodes every reply as JSON, and only null fits every type.
 _LONGEST_ERROR = 2000
 
 

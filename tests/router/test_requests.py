@@ -208,10 +208,10 @@ async def test_watermills_requests_are_answered_in_its_format(router, bus):
         await bus.join()
     assert [(reply.payload, reply.metadata) for reply in bus.messages("stock.replies")] == [
         (b'{"count":1}', {ID: "op1", HAS_ERROR: "0"}),
-        (b"{}", {ID: "op-1", HAS_ERROR: "1", ERROR: "no such item"}),
+        (b"null", {ID: "op-1", HAS_ERROR: "1", ERROR: "no such item"}),
     ]
     [nothing] = bus.messages("commands.replies")
-    assert (nothing.payload, nothing.metadata[HAS_ERROR]) == (b"{}", "0")
+    assert (nothing.payload, nothing.metadata[HAS_ERROR]) == (b"null", "0")
 
 
 async def test_of_watermills_replies_the_first_to_this_request_counts(router, bus):
