@@ -50,7 +50,7 @@ class _Backend:
         self._partitioned = backend if isinstance(backend, PartitionsTopics) else None
         # The conventions have an offset for Kafka alone.
         has_offsets = self._system == "kafka" and isinstance(backend, ReadsHistory)
-        self._log = cast(ReadsHistory, backend) if has_offsets else None
+        self._history = cast(ReadsHistory, backend) if has_offsets else None
 
     def sending(self, message: Message, topic: str) -> _Attributes:
         attributes = self._attributes("send", message, topic)
@@ -62,7 +62,9 @@ class _Backend:
 
     def processing(self, message: Message, topic: str) -> _Attributes:
         attributes = self._attributes("process", message, topic)
-        if self._log and (match := _PARTITION_AND_OFFSET.fullmatch(self._log.position_of(message))):
+        if self._history and (
+            match := _PARTITION_AND_OFFSET.fullmatch(self._history.position_of(message))
+        ):
             attributes["messaging.destination.partition.id"] = match[1]
             attributes["messaging.kafka.offset"] = int(match[2])
         return attributes
