@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Most tests wait rather than compute, so more workers than cores still pay.
 WORKERS ?= 4
 
-.PHONY: install demo test quick lint docs matrix bench chaos chaos-cluster brokers
+.PHONY: install demo test test-go quick lint docs matrix bench chaos chaos-cluster brokers
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -18,6 +18,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+# headrace beside a service on Go's Watermill. It needs Go.
+test-go: install
+	$(BIN)/pytest tests/go/test_*.py $(ARGS)
 
 # Without cached bytecode, each worker spends seconds rewriting the same asserts.
 quick: export PYTHONDONTWRITEBYTECODE =

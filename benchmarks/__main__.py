@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import report, suites
 from benchmarks.results import Result, load, save
+from tests.go.program import GoMissing
 
 _SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 
@@ -34,7 +35,11 @@ def _run(starts: list[str], rounds: int) -> Iterator[Result]:
     for name in _beginning_with(*starts) or _SUITES:
         print(f"\n{name}", file=sys.stderr)
         suite = importlib.import_module(f"{suites.__name__}.{name}")
-        comparisons = list(suite.run(rounds))
+        try:
+            comparisons = list(suite.run(rounds))
+        except GoMissing as reason:
+            print(f"\n{reason}, so {name} is left out.", flush=True)
+            continue
         versions = report.versions(suite.PACKAGES)
         yield Result(name, suite.__doc__, rounds, report.machine(), versions, comparisons)
 

@@ -4,12 +4,14 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from uuid import uuid4
 
 from anyio.from_thread import start_blocking_portal
 
 from benchmarks.kafka_contenders import KEY_BYTES, TURN_BYTES
+from benchmarks.trial import throughput
 from tests.support import KafkaBroker
 from tests.support.kafka_clients import OtherClients
 
@@ -42,7 +44,6 @@ class Bench:
     """Fills topics, and watches groups read them."""
 
     def __init__(self, clients: OtherClients, call: Callable) -> None:
-        self.servers = clients.servers
         self._clients = clients
         self._call = call
         self._sizes: dict[str, int] = {}
@@ -55,12 +56,12 @@ class Bench:
         self._sizes[topic] = size
         return topic
 
-    def group(self, topic: str) -> tuple[str, KafkaBacklog]:
-        """A new group's name and backlog."""
+    def rate(self, contender: Callable, topic: str) -> float:
+        """Messages a second, as `contender(servers, topic, group)` reads it all in a new group."""
         group = f"group-{next(self._names)}"
-        return group, KafkaBacklog(
-            self._sizes[topic], lambda: self._call(self._clients.committed, topic, group)
-        )
+        committed = partial(self._call, self._clients.committed, topic, group)
+        backlog = KafkaBacklog(self._sizes[topic], committed)
+        return throughput(partial(contender, self._clients.servers, topic, group), backlog)
 
     async def _fill(self, topic: str, size: int, keys: int) -> None:
         await self._clients.create(topic)

@@ -14,6 +14,7 @@ from redis import Redis
 
 from benchmarks.results import Result
 from benchmarks.rounds import Comparison, rounded
+from tests.go.program import version_of
 from tests.support import RedisServer
 from tests.support.postgres_server import program
 
@@ -39,6 +40,8 @@ def _version(package: str) -> str:
         return sqlite3.sqlite_version
     if package == "postgres":
         return subprocess.check_output([program("postgres"), "--version"], text=True).split()[2]
+    if package == "go" or package.startswith("watermill"):
+        return version_of(package)
     if package != "redis-server":
         return version(package)
     with RedisServer() as server, Redis.from_url(server.url) as client:

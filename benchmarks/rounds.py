@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,6 +20,14 @@ def paired(rounds: int, trials: Mapping[str, Callable[[], T]]) -> dict[str, list
             print(f"  round {number}/{rounds}, {name}: {shown}", file=sys.stderr)
         order.reverse()
     return results
+
+
+def only_fastest(
+    settings: Collection[str], rates: Mapping[str, list[float]]
+) -> dict[str, list[float]]:
+    """The rates, with only the best of one peer's several `settings` left in."""
+    best = max(settings, key=lambda name: statistics.median(rates[name]))
+    return {name: each for name, each in rates.items() if name == best or name not in settings}
 
 
 def rounded(figure: float) -> str:

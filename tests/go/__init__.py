@@ -1,0 +1,1 @@
+"""headrace beside a real service on Go's Watermill. `make test-go` runs these tests."""
