@@ -39,6 +39,7 @@ _MARKED = {
         "examples/test_telegram_",
         "plugins/test_loop_monitor.py",
         "pubsub/sql/",
+        "pubsub/telegram/test_aiogram",
         "pubsub/telegram/test_crashes.py",
         "pubsub/telegram/test_faults.py",
         "pubsub/telegram/test_handlers.py",

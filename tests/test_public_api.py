@@ -27,6 +27,7 @@ MODULES = [
     "headrace.pubsub.redis",
     "headrace.pubsub.sql",
     "headrace.pubsub.telegram",
+    "headrace.pubsub.telegram.aiogram",
 ]
 
 # Users are given these and never make them.

@@ -1,0 +1,176 @@
+"""An aiogram dispatcher as a handler. Needs aiogram 3 and the `telegram` extra."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from itertools import takewhile
+from time import monotonic
+from typing import Any
+
+import anyio
+from aiogram import Bot, Dispatcher
+from aiogram.client.session.middlewares.base import NextRequestMiddlewareType
+from aiogram.exceptions import (
+    TelegramBadRequest,
+    TelegramEntityTooLarge,
+    TelegramForbiddenError,
+    TelegramMigrateToChat,
+    TelegramRetryAfter,
+)
+from aiogram.methods import TelegramMethod
+from aiogram.types import Update
+from pydantic import ValidationError
+
+from headrace import ArgumentError, ArgumentTypeError, Message, Reject
+from headrace.lowlevel import Delivery, delivery_of, describe, handler_context
+from headrace.pubsub.telegram._pacing import Pacer
+from headrace.pubsub.telegram._updates import read_update
+
+__all__ = ["feed"]
+
+_REFUSED_FOR_GOOD = (
+    TelegramBadRequest,
+    TelegramEntityTooLarge,
+    TelegramForbiddenError,
+    TelegramMigrateToChat,
+)
+_ALBUM_KINDS = ("message", "channel_post", "business_message")
+_LARGEST_ALBUM = 10
+# Nothing marks an album's last part. Without a spool, the next poll may be 0.55 s away.
+_ALBUM_QUIET = 0.8
+_ALBUM_CHECKS = 16
+
+
+def feed(
+    dispatcher: Dispatcher, bot: Bot, albums: bool = True
+) -> Callable[[Message], Awaitable[None]]:
+    """A handler function that gives each update to aiogram, in place of `start_polling`.
+
+    The dispatcher's start-up hooks run before the first update, and its shutdown hooks after the
+    last. Meanwhile the bot's calls keep to Telegram's limits and wait out a 429. If the handler's
+    `publisher` is a `TelegramPublisher`, they count toward its limits.
+
+    An error that no aiogram error handler takes makes the update come back, unless it is
+    Telegram's 400, 403 or 413, which is only logged.
+
+    Args:
+        dispatcher: The dispatcher, with its routers, middlewares and storage.
+        bot: The bot that its handlers use. Its session is closed at the end.
+        albums: Wait for the parts of an album, and feed them side by side, as album middlewares
+            expect. Otherwise each part is fed when the one before has been handled.
+    """
+    if not isinstance(dispatcher, Dispatcher) or not isinstance(bot, Bot):
+        raise ArgumentTypeError(
+            "feed takes aiogram's Dispatcher and then its Bot, not "
+            f"{type(dispatcher).__name__} and {type(bot).__name__}"
+        )
+    return _Feed(dispatcher, bot, albums)
+
+
+class _Feed:
+    """The router keeps it entered while any handler uses it."""
+
+    def __init__(self, dispatcher: Dispatcher, bot: Bot, albums: bool) -> None:
+        self.handler_defaults = {"concurrency": 100}
+        self._dispatcher = dispatcher
+        self._bot = bot
+        self._albums = albums
+
+    async def __aenter__(self) -> None:
+        dispatcher, bot, session = self._dispatcher, self._bot, self._bot.session
+        if any(isinstance(each, _Pacing) and each.bot == bot for each in session.middleware):
+            raise ArgumentError("this Bot is being fed already: give one feed to all its handlers")
+        data = {"dispatcher": dispatcher, "bots": (bot,), **dispatcher.workflow_data, "bot": bot}
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(session.close)
+            session.middleware.register(pacing := _Pacing(bot))
+            stack.callback(session.middleware.unregister, pacing)
+            await dispatcher.emit_startup(**data)
+            stack.push_async_callback(dispatcher.emit_shutdown, **data)
+            self._exits = stack.pop_all()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._exits.aclose()
+
+    async def __call__(self, message: Message) -> None:
+        delivery = delivery_of(message)
+        if not self._albums or delivery is None or (album := _album_of(message)) is None:
+            return await self._handle(message)
+        rest = await _rest_of(album, delivery)
+        parts = map(self._handle, [message, *rest])
+        # One part's failure must not cancel the others halfway.
+        for outcome in await asyncio.gather(*parts, return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+        delivery.includes = len(rest)
+        return None
+
+    def _read(self, message: Message) -> Update:
+        try:
+            return Update.model_validate(message.json(), context={"bot": self._bot})
+        except ValidationError as error:
+            first = error.errors()[0]  # The error's own text would quote what the user wrote.
+            where = ".".join(map(str, first["loc"])) or "the payload"
+        raise Reject(f"aiogram cannot read the update ({where}: {first['msg']}): upgrade aiogram")
+
+    async def _handle(self, message: Message) -> None:
+        bot, update = self._bot, self._read(message)
+        try:
+            result = await self._dispatcher.feed_update(bot, update, bots=(bot,))
+            if isinstance(result, TelegramMethod):
+                await bot(result)
+        except _REFUSED_FOR_GOOD as error:
+            log = handler_context().log
+            write = log.warning if isinstance(error, TelegramForbiddenError) else log.error
+            write(
+                "Telegram refused a call, so the update is not handled further",
+                update_id=update.update_id,
+                method=error.method.__api_method__,
+                error=describe(error),
+            )
+
+
+class _Pacing:
+    """A middleware for the bot's requests."""
+
+    def __init__(self, bot: Bot) -> None:
+        self.bot = bot
+        self._pacer = Pacer((1, 1.0), (20, 60.0), (30, 1.0))
+
+    async def __call__(
+        self, make_request: NextRequestMiddlewareType[Any], bot: Bot, method: TelegramMethod[Any]
+    ) -> Any:
+        if bot != self.bot:  # Bots may share a session.
+            return await make_request(bot, method)
+        chat = getattr(method, "chat_id", None)
+        async with self._pacer.lane(method.__api_method__, chat and str(chat)) as lane, lane.turn:
+            while True:
+                try:
+                    async with lane.permit():
+                        return await make_request(bot, method)
+                except TelegramRetryAfter as error:
+                    lane.blocked_until = monotonic() + error.retry_after
+
+
+def _album_of(message: Message) -> str | None:
+    if b"media_group_id" not in message.payload or not (update := read_update(message.payload)):
+        return None
+    content = message.json()[update.kind] if update.kind in _ALBUM_KINDS else None
+    return content.get("media_group_id") if isinstance(content, dict) else None
+
+
+async def _rest_of(album: str, delivery: Delivery) -> list[Message]:
+    """The parts behind the first, once the album is full, followed by something else, or quiet."""
+    parts: list[Message] = []
+    quiet = 0
+    # A handler that is stopping fetches no more, so the whole album is left to the next one.
+    with handler_context().unless_stopping():
+        while True:
+            behind, before = delivery.behind(), len(parts)
+            parts = list(takewhile(lambda each: _album_of(each) == album, behind))
+            # Counting checks, not seconds, leaves a busy event loop the time to fetch.
+            quiet = quiet + 1 if len(parts) == before else 0
+            is_whole = len(parts) < len(behind) or len(parts) + 1 >= _LARGEST_ALBUM
+            if is_whole or quiet >= _ALBUM_CHECKS:
+                return parts
+            await anyio.sleep(_ALBUM_QUIET / _ALBUM_CHECKS)
