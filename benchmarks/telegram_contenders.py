@@ -1,14 +1,17 @@
 """The same bot, written several ways. Each imports its own library.
 
-With `talk`, a bot answers every update with its text, and takes an hour over one that says "slow".
-Without, it reads the text and does nothing.
+With `talk`, a bot answers every update with its text, and takes an hour over one that says "slow"
+and a third of a second over one that says "forwarded". Without, it reads the text and does nothing.
 """
 
 import asyncio
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-TOPIC, GROUP, SLOW = "telegram.message", "bench", "slow"
+TOPIC, GROUP, SLOW, FORWARDED = "telegram.message", "bench", "slow", "forwarded"
+SPOOL = "headrace.telegram.v1:4242"
+
+_SECONDS = {SLOW: 3600, FORWARDED: 1 / 3}
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Setting:
     api_url: str
     redis_url: str | None = None
     talk: bool = False
+    spool_url: str | None = None
 
 
 async def headrace(setting: Setting) -> None:
@@ -27,12 +31,13 @@ async def headrace(setting: Setting) -> None:
 
     # The whole update is decoded, as aiogram decodes it, though into dicts rather than models.
     async def work(update: dict, message: Message) -> list[Message] | None:
-        if (text := update["message"]["text"]) == SLOW:
-            await asyncio.sleep(3600)
+        if (text := update["message"]["text"]) in _SECONDS:
+            await asyncio.sleep(_SECONDS[text])
         return reply(message, text) if setting.talk else None
 
     token, api_url = setting.token, setting.api_url
-    router = Router("bench", TelegramSubscriber(token, api_url=api_url))
+    spool = from_url(setting.spool_url) if setting.spool_url else None
+    router = Router("bench", TelegramSubscriber(token, spool=spool, api_url=api_url))
     # aiogram does not pace its replies either.
     api = TelegramPublisher(token, api_url=api_url, chat_limit=None, overall_limit=None)
     source = {"topic": "message"}
@@ -55,8 +60,8 @@ async def aiogram(setting: Setting, *, as_tasks: bool = True) -> None:
 
     @dispatcher.message()
     async def work(message: Message) -> None:
-        if message.text == SLOW:
-            await asyncio.sleep(3600)
+        if message.text in _SECONDS:
+            await asyncio.sleep(_SECONDS[message.text])
         if setting.talk:
             await message.answer(message.text)
 
