@@ -108,6 +108,18 @@ async def test_a_hung_a_failing_and_a_flooding_chat_hold_up_nobody(telegram, bot
     assert not lines(logs, "gave up on an update")
 
 
+async def test_150_forwarded_messages_make_nobody_else_wait(telegram, bot, publisher, sqlite):
+    router, api = bot(spool=sqlite()), publisher(chat_limit=(1, 1.0))
+    router.add_handler("echo", lambda m: reply(m, "seen"), topic="message", publisher=api)
+    for _ in range(150):
+        telegram.say(1, "forwarded")
+    telegram.say(2, "hello")
+    async with router:
+        await telegram.wait_for(2)
+        await until(lambda: not telegram.unconfirmed)
+        assert len(telegram.texts(1)) < 50  # Without a spool, it would come after those.
+
+
 async def test_a_rejected_update_is_kept(telegram, bot, sqlite):
     router, attempts = bot(spool=sqlite()), []
 
@@ -225,13 +237,14 @@ async def test_a_handler_for_chat_member_gets_its_updates(telegram, bot, sqlite)
         await until(lambda: seen == ["-5"])
 
 
+@pytest.mark.parametrize("spool", ["sqlite", "redis", "postgres"], indirect=True)
 async def test_what_is_handled_is_trimmed_and_a_forgotten_group_is_named(
-    telegram, bot, sqlite, monkeypatch, logs
+    telegram, bot, spool, monkeypatch, logs
 ):
     for name in ("_KEEP_HANDLED", "_WARNING_INTERVAL", "_DAY"):
         monkeypatch.setattr(_spool, name, 0)
     monkeypatch.setattr(_spool, "_TIDY_INTERVAL", 0.02)
-    bus, seen = sqlite(), defaultdict(list)
+    bus, seen = spool(), defaultdict(list)
     async with bus.subscribe(SPOOL, group="*:gone"):
         pass
 
@@ -239,7 +252,7 @@ async def test_what_is_handled_is_trimmed_and_a_forgotten_group_is_named(
         return any(line.get("group") == "*:gone" and "trimmed" in line["event"] for line in logs)
 
     async def is_empty():
-        return not await stored(sqlite)
+        return not await stored(spool)
 
     telegram.say(1, "hello")
     async with recording(bot(spool=bus), seen):
@@ -349,6 +362,32 @@ async def test_webhook_replicas_store_an_update_once_even_before_they_run(spool)
     assert seen == dict.fromkeys("123", texts)
 
 
+async def test_a_webhooks_renamed_handler_repeats_nothing_and_its_spool_is_trimmed(
+    sqlite, monkeypatch
+):
+    seen = defaultdict(list)
+
+    async def is_empty():
+        return not await stored(sqlite)
+
+    async def serve(number, name, condition):
+        webhook = TelegramWebhook("secret", bot_id=4242, spool=sqlite())
+        text = str(number)
+        await push(webhook, {"update_id": number, "message": {"chat": {"id": 1}, "text": text}})
+        async with recording(Router("bot", webhook), seen, name):
+            await until(lambda: text in seen["1"])
+            await until(condition)
+
+    await serve(1, "old", lambda: stored(sqlite))
+    await serve(2, "new", lambda: stored(sqlite))
+    async with sqlite() as bus:
+        await bus.delete_group(SPOOL, "*:bot.old")
+    monkeypatch.setattr(_spool, "_KEEP_HANDLED", 0)
+    monkeypatch.setattr(_spool, "_TIDY_INTERVAL", 0.02)
+    await serve(3, "new", is_empty)
+    assert seen == {"1": ["1", "2", "3"]}
+
+
 async def test_a_webhook_whose_spool_fails_asks_telegram_to_try_again():
     async with MemoryPubSub() as bus:
         webhook = TelegramWebhook("secret", bot_id=4242, spool=bus)
@@ -356,8 +395,9 @@ async def test_a_webhook_whose_spool_fails_asks_telegram_to_try_again():
     assert (status, headers[b"retry-after"]) == (503, b"2")
 
 
+@pytest.mark.parametrize("has_spool", [True, False])
 @pytest.mark.parametrize("depth", [1100, 5000, 50_000])
-async def test_a_webhook_refuses_deep_nesting(depth):
-    webhook = TelegramWebhook("secret", bot_id=4242, spool=MemoryPubSub())
+async def test_a_webhook_refuses_deep_nesting(depth, has_spool):
+    webhook = TelegramWebhook("secret", bot_id=4242, spool=MemoryPubSub() if has_spool else None)
     body = b'{"update_id":1,' + b'"message":{' * depth + b"}" * (depth + 1)
     assert (await push(webhook, body))[0] == 400
