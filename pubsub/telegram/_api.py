@@ -8,15 +8,17 @@ import anyio
 import httpx
 import msgspec
 
-from headrace import ArgumentError, BrokerError, MissingExtraError
+from headrace import ArgumentError, BrokerError, MissingExtraError, PublishError
 from headrace.lowlevel import check_name, check_seconds, describe
 from headrace.pubsub._connections import splits_login
+from headrace.pubsub.telegram._params import Params, Uploads
 from headrace.pubsub.telegram._updates import UNREADABLE, decode_leniently
 
 DEFAULT_API_URL = "https://api.telegram.org"
 
 _TOKEN = re.compile(r"([0-9]{1,19}):([A-Za-z0-9_-]+)")
-_HEADERS = {"content-type": "application/json", "user-agent": "headrace"}
+_HEADERS = {"user-agent": "headrace"}
+_SLOWEST_UPLOAD = 100_000  # bytes a second
 _CONNECTIONS = httpx.Limits(max_connections=100, max_keepalive_connections=32)
 
 
@@ -36,7 +38,23 @@ class _Answer(msgspec.Struct):
 _decode_answer = msgspec.json.Decoder(_Answer).decode
 
 
-class Refusal(BrokerError):
+class TelegramError(PublishError):
+    """Telegram answered a call with an error. It is `permanent` if a repeat would meet the same.
+
+    Attributes:
+        code: The Bot API's `error_code`, such as 400 or 403.
+        description: Telegram's own words.
+    """
+
+    def __init__(
+        self, reason: str, *, code: int = 0, description: str = "", permanent: bool = False
+    ) -> None:
+        super().__init__(reason, permanent=permanent)
+        self.code = code
+        self.description = description
+
+
+class Refusal(TelegramError):
     """Telegram understood a call and turned it down. Any other `BrokerError` is an outage."""
 
     def __init__(self, method: str, code: int, description: str, details: _Details) -> None:
@@ -45,12 +63,16 @@ class Refusal(BrokerError):
             reason += ". The token is wrong or was revoked: get the current one from @BotFather"
         elif code == HTTPStatus.NOT_FOUND:
             reason += ". Check the method's name, the token and api_url"
-        super().__init__(reason, permanent=code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND))
-        self.code = code
-        self.description = description
+        permanent = code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND)
+        super().__init__(reason, code=code, description=description, permanent=permanent)
         self.new_chat_id = details.migrate_to_chat_id
         limited = code == HTTPStatus.TOO_MANY_REQUESTS
         self.retry_after = max(details.retry_after or 1.0, 0.1) if limited else None
+
+
+def upload_time(uploads: Uploads) -> float:
+    """The seconds that a call is given on top of its timeouts."""
+    return sum(len(data) for _, data in uploads.values()) / _SLOWEST_UPLOAD
 
 
 class BotApi:
@@ -79,17 +101,21 @@ class BotApi:
 
     async def call(self, method: str, body: bytes = b"{}", *, wait: float = 0.0) -> msgspec.Raw:
         """The method's result, as JSON. `wait` is how long the server may hold its answer back."""
-        status, content = await self._post(method, body, self._timeout + wait)
-        answer = _read_answer(content)
-        if answer is not None and answer.ok:
-            return answer.result
-        if answer is None or (code := answer.error_code or status) >= 500:
-            said = "not from a Bot API server" if answer is None else answer.description
-            raise BrokerError(
-                f"{self.address} answered {method} with HTTP {status} ({self._redact(said)})"
-            )
-        details = answer.parameters or _Details()
-        raise Refusal(method, code, self._redact(answer.description), details)
+        headers = _HEADERS | {"content-type": "application/json"}
+        request = httpx.Request("POST", self._prefix + method, headers=headers, content=body)
+        return await self._exchange(method, request, wait)
+
+    async def send(self, method: str, params: Params, uploads: Uploads) -> msgspec.Raw:
+        """As `call`, with files if there are any."""
+        if not uploads:
+            return await self.call(method, msgspec.json.encode(params))
+        fields = {
+            name: value if isinstance(value, str) else msgspec.json.encode(value).decode()
+            for name, value in params.items()
+        }
+        url = self._prefix + method
+        request = httpx.Request("POST", url, headers=_HEADERS, data=fields, files=uploads)
+        return await self._exchange(method, request, upload_time(uploads))
 
     async def aclose(self) -> None:
         self.closed = True
@@ -97,13 +123,24 @@ class BotApi:
         if transport is not None:
             await transport.aclose()
 
-    async def _post(self, method: str, body: bytes, timeout: float) -> tuple[int, bytes]:
+    async def _exchange(self, method: str, request: httpx.Request, wait: float) -> msgspec.Raw:
+        status, content = await self._post(method, request, self._timeout + wait)
+        answer = _read_answer(content)
+        if answer is not None and answer.ok:
+            return answer.result
+        code = status if answer is None else answer.error_code or status
+        said = "not from a Bot API server" if answer is None else self._redact(answer.description)
+        if answer is None or code >= 500:
+            reason = f"{self.address} answered {method} with HTTP {status} ({said})"
+            raise TelegramError(reason, code=code, description=said)
+        raise Refusal(method, code, said, answer.parameters or _Details())
+
+    async def _post(self, method: str, request: httpx.Request, timeout: float) -> tuple[int, bytes]:
         if self.closed:
             raise BrokerError("this Telegram backend is closed: make a new one", permanent=True)
         if self._transport is None:
             # A bare transport, since httpx's client logs every URL.
             self._transport = httpx.AsyncHTTPTransport(limits=_CONNECTIONS, proxy=self._proxy)
-        request = httpx.Request("POST", self._prefix + method, headers=_HEADERS, content=body)
         request.extensions["trace"] = self._redact_trace
         reason = f"no answer in {timeout:g} s"
         with anyio.move_on_after(timeout):

@@ -1,11 +1,11 @@
 """What handlers use on updates, whether those come from Telegram or through a broker."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from headrace import ArgumentError, ArgumentTypeError, Message, Reject
 from headrace.lowlevel import check_name
-from headrace.pubsub.telegram._splitting import Params, split_message
+from headrace.pubsub.telegram._params import Params, plain
+from headrace.pubsub.telegram._splitting import split_message
 from headrace.pubsub.telegram._updates import Update, read_update
 
 
@@ -31,7 +31,7 @@ def reply(message: Message, text: str, **params: object) -> list[Message]:
     }
     if params.get("chat_id", defaults["chat_id"]) != defaults["chat_id"]:
         defaults = {}
-    whole: Params = _without_nulls(Message.of(defaults | params | {"text": text}).json())
+    whole: Params = plain(defaults | params | {"text": text})
     if "chat_id" not in whole:
         raise Reject("the update has no chat or user to reply to: pass chat_id=")
     return [Message.of(part, to="sendMessage") for part in split_message(whole)]
@@ -69,10 +69,3 @@ def _update_in(message: Message) -> Update:
     if (update := read_update(message.payload)) is None:
         raise Reject("the payload is not a Telegram update")
     return update
-
-
-def _without_nulls(value: Any) -> Any:
-    """Models write null for a field that is not set, where Telegram wants it left out."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

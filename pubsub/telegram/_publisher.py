@@ -1,45 +1,54 @@
 """Messages as Bot API calls."""
 
+import copy
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
-from time import monotonic
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import anyio
 import msgspec
 
-from headrace import Backoff, BrokerError, Message, PublishError
+from headrace import ArgumentTypeError, Message, PublishError
 from headrace.backend import check_outgoing, on_shared_loop
-from headrace.lowlevel import Log, check_name, check_seconds, task_group
+from headrace.lowlevel import Log, check_callable, check_name, check_seconds, task_group
 from headrace.pubsub._connections import PerLoop
-from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi, Refusal
-from headrace.pubsub.telegram._pacing import ChatLimited, Lane, Limit, Pacer
-from headrace.pubsub.telegram._splitting import Params, split_message
+from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi, Refusal, TelegramError
+from headrace.pubsub.telegram._limits import Limit, SharedSlots
+from headrace.pubsub.telegram._pacing import ChatLimited, Pacer
+from headrace.pubsub.telegram._params import (
+    File,
+    Params,
+    Uploads,
+    chat_of,
+    plain,
+    read_files,
+    without_nulls,
+)
+from headrace.pubsub.telegram._repeats import Repeats
+from headrace.pubsub.telegram._sender import Pointless, Sender
+from headrace.pubsub.telegram._splitting import split_message
 from headrace.pubsub.telegram._updates import UNREADABLE
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
+
+T = TypeVar("T")
 
 _Calls = list[tuple[Message, Params]]
 
 _METHOD = re.compile(r"[A-Za-z][A-Za-z0-9]*")
-_TRIES = 3
-_BETWEEN_TRIES = Backoff(initial=0.25)
 _CHATS_AT_ONCE = 64
-# What a call meets when it is repeated after a redelivery, or comes too late to matter.
-_POINTLESS = ("message is not modified", "message to delete not found", "query is too old")
 
 _decode_params = msgspec.json.Decoder(Params).decode
-
-
-class _Pointless(PublishError):
-    """There is nobody to receive the call, or nothing left for it to do."""
 
 
 class TelegramPublisher:
     """Calls the Bot API: the topic is the method, and the payload its parameters as JSON.
 
-    Calls that write to a chat keep their order and Telegram's limits. A limit is a pair of calls
-    and seconds, or None for no limit; it counts this publisher's calls in this process. They
-    are made on one background event loop, so any thread or loop may use it.
+    Calls that write to a chat keep their order and Telegram's limits. A limit is a pair of
+    messages and seconds, or None for no limit. Calls are made on one background event loop, so
+    any thread or loop may use it.
 
     Args:
         token: The bot's token.
@@ -50,6 +59,10 @@ class TelegramPublisher:
         publish_timeout: Seconds that one call may take, its waits and retries included.
         timeout: Seconds to wait for one answer.
         proxy: The URL of a proxy to connect through.
+        redis: A URL or a client, to count the limits over all the bot's processes. Without it,
+            and while it is down, they count this publisher's calls alone.
+        on_blocked: Called with the chat's id when a user has blocked the bot or is gone, or a
+            group has removed it. It may be async, and what it raises is logged.
     """
 
     stores_messages = False
@@ -65,15 +78,35 @@ class TelegramPublisher:
         publish_timeout: float = 90.0,
         timeout: float = 10.0,
         proxy: str | None = None,
+        redis: "str | Redis | None" = None,
+        on_blocked: Callable[[Any], object] | None = None,
     ) -> None:
-        def connect() -> tuple[BotApi, Pacer]:
+        def connect() -> Sender:
             api = BotApi(token, api_url, timeout, proxy)
-            return api, Pacer(chat_limit, group_limit, overall_limit)
+            shared = None if redis is None else SharedSlots(redis, api.bot_id, timeout)
+            pacer = Pacer(chat_limit, group_limit, overall_limit, shared)
+            return Sender(api, pacer, check_seconds("publish_timeout", publish_timeout))
 
-        self._bot, _ = connect()  # to check the arguments now
-        self._clients = PerLoop("TelegramPublisher", connect, lambda client: client[0].aclose())
-        self._publish_timeout = check_seconds("publish_timeout", publish_timeout)
-        self._log = Log(bot=self._bot.bot_id)
+        if on_blocked is not None:
+            check_callable("on_blocked", on_blocked, "chat_id")
+        self._unused = connect()  # It checks the arguments now, and refuses calls after a close.
+        self._senders = PerLoop("TelegramPublisher", connect, Sender.aclose)
+        self._on_blocked = on_blocked
+        self._priority = 0
+        self._repeats = Repeats()
+        self._log = Log(bot=self._unused.api.bot_id)
+
+    def priority(self, level: int) -> Self:
+        """A publisher on the same limits and connections. Closing either closes both.
+
+        A higher level goes first, and this publisher's own is 0. Calls below 0 are evenly spaced,
+        so that they never use up a whole second's limit at once.
+        """
+        if not isinstance(level, int) or isinstance(level, bool):
+            raise ArgumentTypeError(f"a priority must be a whole number, not {level!r}")
+        other = copy.copy(self)
+        other._priority = level  # noqa: SLF001
+        return other
 
     async def publish(self, topic: str, *messages: Message) -> None:
         """Call the method `topic` for each message: in order for one chat, and chats side by side.
@@ -84,33 +117,38 @@ class TelegramPublisher:
         sent: set[int] = set()
         try:
             _check_method(topic)
-            await on_shared_loop(self._send_all, topic, _by_chat(topic, messages), sent)
+            await self._send_all(topic, _by_chat(topic, messages), sent)
         except PublishError as error:
+            self._repeats.note_failure()
             error.unsent = [message for message in messages if id(message) not in sent]
             raise
 
     async def call(self, method: str, /, **params: object) -> Any:
         """Call a method within the same limits, and return its result, decoded from JSON.
 
+        A parameter may be, or hold, a `File` to upload or one of aiogram's models.
+
         Raises:
-            PublishError: The call failed. It is `permanent` if Telegram will never accept it.
+            PublishError: The call failed. It is a `TelegramError` if Telegram said why, and
+                `permanent` if Telegram will never accept it.
         """
         _check_method(method)
-        given = {name: value for name, value in params.items() if value is not None}
-        return msgspec.json.decode(await on_shared_loop(self._send, method, given))
+        files: dict[str, File] = {}
+        given = plain(params, files)
+        return msgspec.json.decode(await self._send(method, given, await read_files(files)))
 
     async def check_connection(self) -> None:
-        """Raise `BrokerError` if Telegram is out of reach or refuses the token."""
+        """Raise `BrokerError` if Telegram or the Redis is out of reach, or refuses the login."""
         try:
-            await on_shared_loop(self._request, "getMe", b"{}")
+            await on_shared_loop(lambda: self._sender().check())
         except Refusal as refusal:
             if refusal.retry_after is None:
                 raise
 
     async def aclose(self) -> None:
         """Drop every connection."""
-        self._bot.closed = True
-        await on_shared_loop(self._clients.aclose)
+        self._unused.api.closed = True
+        await on_shared_loop(self._senders.aclose)
 
     async def __aenter__(self) -> Self:
         return self
@@ -119,7 +157,11 @@ class TelegramPublisher:
         await self.aclose()
 
     def __repr__(self) -> str:
-        return f"<TelegramPublisher for bot {self._bot.bot_id} at {self._bot.address}>"
+        api = self._unused.api
+        return f"<TelegramPublisher for bot {api.bot_id} at {api.address}>"
+
+    def _sender(self) -> Sender:
+        return self._unused if self._unused.api.closed else self._senders.get()
 
     async def _send_all(self, method: str, chats: list[_Calls], sent: set[int]) -> None:
         """Make the calls, and note in `sent` the `id` of each message whose call was made."""
@@ -130,7 +172,7 @@ class TelegramPublisher:
             for queue in queues:
                 try:
                     for message, params in queue:
-                        await self._deliver(method, params)
+                        await self._deliver(method, message, params)
                         sent.add(id(message))
                 except PublishError as error:
                     errors.append(error)
@@ -138,70 +180,58 @@ class TelegramPublisher:
                         return  # In an outage, the other chats would only fail in their turn.
 
         async with task_group() as tasks:
-            for _ in range(min(len(chats), _CHATS_AT_ONCE)):
+            for _ in range(min(len(chats), _CHATS_AT_ONCE) - 1):
                 tasks.start_soon(serve_chats)
+            await serve_chats()
         if errors:
             raise min(errors, key=lambda error: (error.permanent, isinstance(error, ChatLimited)))
 
-    async def _deliver(self, method: str, params: Params) -> None:
+    async def _deliver(self, method: str, message: Message, params: Params) -> None:
+        parts = split_message(params) if method.lower() == "sendmessage" else [params]
         try:
-            for part in split_message(params) if method.lower() == "sendmessage" else [params]:
-                await self._send(method, part)
-        except _Pointless as error:
-            self._log.warning("dropped a call", chat=_chat_of(params), reason=str(error))
+            for number, part in enumerate(parts):
+                if not self._repeats.has(method, message, number):
+                    await self._send(method, part, {})
+                self._repeats.note(method, message, number)
+        except Pointless as error:
+            self._log.warning("dropped a call", chat=chat_of(params), reason=str(error))
 
-    async def _send(self, method: str, params: Params, *, moved: bool = False) -> msgspec.Raw:
+    async def _send(self, method: str, params: Params, uploads: Uploads) -> msgspec.Raw:
         try:
-            return await self._send_in_time(method, _chat_of(params), Message.of(params).payload)
-        except Refusal as refusal:
-            if refusal.new_chat_id is None or moved:
-                raise _as_publish_error(refusal) from None
-            new_id = refusal.new_chat_id
-        self._log.info("a group became a supergroup", chat=_chat_of(params), new_chat=new_id)
-        return await self._send(method, params | {"chat_id": new_id}, moved=True)
-
-    async def _send_in_time(self, method: str, chat: str | None, body: bytes) -> msgspec.Raw:
-        async with self._clients.get()[1].lane(method, chat) as lane:
-            with anyio.move_on_after(self._publish_timeout):
-                async with lane.turn:
-                    return await self._keep_trying(lane, method, chat, body)
-        late = f"{method} was not made within {self._publish_timeout:g} s"
-        if lane.limited and chat is not None:
-            raise ChatLimited(f"{late}, since chat {chat} is at its limit: send it less")
-        raise PublishError(f"{late}: Telegram is slow, or the bot is at its overall limit")
-
-    async def _keep_trying(
-        self, lane: Lane, method: str, chat: str | None, body: bytes
-    ) -> msgspec.Raw:
-        failures = 0
-        while True:
-            try:
-                async with lane.permit():
-                    return await self._request(method, body)
-            except Refusal as refusal:
-                if (seconds := refusal.retry_after) is None:
-                    raise
-                lane.blocked_until = max(lane.blocked_until, monotonic() + seconds)
-                self._log.warning("Telegram asks to wait", method=method, chat=chat, wait=seconds)
-            except BrokerError as error:
-                # Trying here spares the handler a second call, and the chat its earlier replies.
-                if (failures := failures + 1) == _TRIES or self._bot.closed:
-                    raise PublishError(str(error)) from None
-                await anyio.sleep(_BETWEEN_TRIES.delay(failures))
-
-    async def _request(self, method: str, body: bytes) -> msgspec.Raw:
-        return await (self._bot if self._bot.closed else self._clients.get()[0]).call(method, body)
+            return await on_shared_loop(
+                lambda: self._sender().send(method, params, uploads, self._priority)
+            )
+        except TelegramError as error:
+            await report_refusal(self, params, error.code, error.description)
+            raise
 
 
-def _as_publish_error(refusal: Refusal) -> PublishError:
-    if refusal.code == HTTPStatus.FORBIDDEN or any(t in refusal.description for t in _POINTLESS):
-        return _Pointless(str(refusal), permanent=True)
-    # A revoked token is no fault of the message's, which must still be there when it is mended.
-    return PublishError(str(refusal), permanent=refusal.code != HTTPStatus.UNAUTHORIZED)
+async def within_limits(
+    publisher: TelegramPublisher, method: str, params: Params, request: Callable[[], Awaitable[T]]
+) -> T:
+    """Await another library's `request()` on the shared loop, within the publisher's limits.
+
+    If it raises an error that has a `retry_after`, that is waited out and it is awaited again.
+    """
+    sender, priority = publisher._sender, publisher._priority  # noqa: SLF001
+    return await on_shared_loop(lambda: sender().pace(method, params, priority, request))
 
 
-def _chat_of(params: Params) -> str | None:
-    return None if (chat := params.get("chat_id")) is None else str(chat)
+async def report_refusal(
+    publisher: TelegramPublisher, params: Params, code: int, description: str
+) -> None:
+    """Call the publisher's `on_blocked`, if this refusal means that the chat is lost to the bot."""
+    on_blocked, log = publisher._on_blocked, publisher._log  # noqa: SLF001
+    if on_blocked is None or code != HTTPStatus.FORBIDDEN or (chat := chat_of(params)) is None:
+        return
+    if "from_chat_id" in params and "user" not in description:
+        return  # It may be the source of the copy that has removed the bot.
+    try:
+        result = on_blocked(int(chat) if re.fullmatch("-?[0-9]{1,19}", chat) else chat)
+        if inspect.isawaitable(result):
+            await result
+    except Exception as error:
+        log.error("on_blocked failed", error, chat=chat)
 
 
 def _check_method(method: str) -> None:
@@ -217,12 +247,12 @@ def _by_chat(method: str, messages: Sequence[Message]) -> list[_Calls]:
     chats: dict[str | None, _Calls] = {}
     for message in messages:
         try:
-            params = _decode_params(message.payload or b"{}")
+            params = without_nulls(_decode_params(message.payload or b"{}"))
         except UNREADABLE:
             raise PublishError(
                 f"the payload for {method} must be a JSON object of its parameters: "
                 "use reply(message, text), or Message.of({...})",
                 permanent=True,
             ) from None
-        chats.setdefault(_chat_of(params), []).append((message, params))
+        chats.setdefault(chat_of(params), []).append((message, params))
     return list(chats.values())

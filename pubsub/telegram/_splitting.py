@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from headrace.pubsub.telegram._markup import cut, tokenize
-
-Params = dict[str, Any]
+from headrace.pubsub.telegram._params import Params
 
 # In UTF-16 units, which are never fewer than code points, whichever of them Telegram counts.
 _LONGEST = 4096

@@ -10,9 +10,18 @@ from typing import Self
 
 import anyio
 
-from headrace.pubsub.telegram.testing._chats import BOT, Chats, describe_chat
-from headrace.pubsub.telegram.testing._http import Refused, Server
+from headrace.pubsub.telegram.testing._chats import (
+    BOT,
+    MEDIA,
+    Chats,
+    describe_chat,
+    nested,
+    refuse_nulls,
+)
+from headrace.pubsub.telegram.testing._flood import FloodControl
+from headrace.pubsub.telegram.testing._http import Json, Refused, Server, Upload, bad_request
 from headrace.pubsub.telegram.testing._queue import Queue
+from headrace.pubsub.telegram.testing._webhook import Webhook
 
 _Fault = Callable[[], tuple[int, bytes]]
 
@@ -22,7 +31,7 @@ class Call:
     """A request, with the `time.monotonic()` of its arrival. It has a status once answered."""
 
     method: str
-    params: dict
+    params: Json
     at: float
     status: int | None = None
 
@@ -34,12 +43,18 @@ class FakeTelegram:
         token: The only one that it accepts. Assign another to revoke it.
     """
 
-    def __init__(self, *, flood_control: bool = False) -> None:
-        """With `flood_control`, writing faster than Telegram's published limits earns a 429."""
+    def __init__(
+        self, *, flood_control: bool = False, overall_limit: tuple[int, float] = (30, 1.0)
+    ) -> None:
+        """With `flood_control`, writing faster than Telegram's published limits earns a 429.
+
+        A higher `overall_limit`, in messages and seconds, makes a test of a broadcast shorter.
+        """
         self.token = f"{BOT['id']}:fake-Secret_0123456789abcdefghijklmno"
         self._changed = threading.Condition()
         self._queue = Queue(self._changed)
-        self._chats = Chats(flood_control)
+        self._chats = Chats(FloodControl(overall_limit) if flood_control else None)
+        self._webhook = Webhook(self._queue, self._changed)
         self._calls: list[Call] = []
         self._faults: dict[str, deque[_Fault]] = defaultdict(deque)
 
@@ -76,10 +91,11 @@ class FakeTelegram:
         """Queue any update; bytes go in as they are. None means that the kind is not allowed."""
         encoded = content if isinstance(content, bytes) else json.dumps(content).encode()
         with self._changed:
+            self._chats.learn(content)
             return self._queue.add(kind, encoded)
 
     def block(self, chat: int) -> None:
-        """The user blocks the bot."""
+        """The user blocks the bot, or the group removes it."""
         self._chats.blocked.add(chat)
 
     def migrate(self, chat: int, new_id: int) -> None:
@@ -92,6 +108,11 @@ class FakeTelegram:
         """The bot's messages in a chat, as they read now."""
         with self._changed:
             return list(self._chats.texts[chat].values())
+
+    def files(self, chat: int) -> list[Upload]:
+        """The files that the bot has sent to a chat, each with a `name` and its `data`."""
+        with self._changed:
+            return list(self._chats.files[chat].values())
 
     async def wait_for(self, chat: int, fragment: str = "", *, timeout: float = 20.0) -> str:
         """Wait until one of the bot's messages in a chat contains `fragment`, and return it."""
@@ -138,7 +159,7 @@ class FakeTelegram:
         """Go on from another id, as Telegram does after a quiet week."""
         self._queue.next_id = next_id
 
-    def _message(self, chat: int, user: int | None) -> dict:
+    def _message(self, chat: int, user: int | None) -> Json:
         user = user or abs(chat)
         return {
             "message_id": next(self._chats.message_ids),
@@ -147,44 +168,67 @@ class FakeTelegram:
             "date": int(time.time()),
         }
 
-    def _respond(self, path: str, params: dict) -> tuple[int, bytes]:
+    def _respond(self, path: str, params: Json) -> tuple[int, bytes]:
         bot, _, method = path.rpartition("/")
         with self._changed:
             self._calls.append(call := Call(method, params, time.monotonic()))
             try:
+                if bot == f"/file/bot{self.token}":
+                    return self._download(method)
                 if bot != f"/bot{self.token}":
                     known = bot.startswith("/bot")
                     raise Refused(401, "Unauthorized") if known else Refused(404, "Not Found")
                 if self._faults[method]:
                     call.status, body = self._faults[method].popleft()()
                 else:
-                    body = b'{"ok":true,"result":%b}' % self._perform(method.lower(), params)
-                    call.status = 200
+                    if method.lower() == "getupdates":
+                        result = self._queue.get(params)
+                    else:
+                        result = json.dumps(self._perform(method.lower(), params)).encode()
+                    call.status, body = 200, b'{"ok":true,"result":%b}' % result
             except Refused as refusal:
                 call.status, body = refusal.code, refusal.body
         return call.status, body
 
-    def _perform(self, method: str, params: dict) -> bytes:
-        queue = self._queue
-        result: object = True
+    def _download(self, file_id: str) -> tuple[int, bytes]:
+        if (file := self._chats.known_files.get(file_id)) is None:
+            raise Refused(404, "Not Found")
+        return 200, file.data
+
+    def _perform(self, method: str, params: Json) -> object:
+        chats = self._chats
+        refuse_nulls(params)
         match method:
-            case "getupdates":
-                return queue.get(params)
             case "getme":
-                result = BOT
+                return BOT
             case "sendmessage":
-                result = self._chats.send(params)
-            case "editmessagetext":
-                result = self._chats.edit(params)
+                return chats.send(params)
+            case _ if method.startswith("send") and (kind := method[4:]) in MEDIA:
+                item = params | {"type": kind, "media": params.get(kind)}
+                return chats.send_media([item], params)[0]
+            case "sendmediagroup":
+                if not 1 <= len(items := nested(params, "media") or []) <= 10:
+                    raise bad_request("an album must have from 2 to 10 parts")
+                return chats.send_media(items, params)
+            case "editmessagetext" | "editmessagereplymarkup":
+                return chats.edit(params, keyboard_only=method != "editmessagetext")
+            case "deletemessage":
+                chats.delete(params)
+            case "getfile":
+                if (file_id := params.get("file_id")) not in chats.known_files:
+                    raise bad_request("invalid file_id")
+                return dict.fromkeys(("file_id", "file_unique_id", "file_path"), file_id)
             case "getwebhookinfo":
-                result = {"url": queue.webhook, "has_custom_certificate": False}
-                result["pending_update_count"] = self.unconfirmed
-            case "setwebhook" | "deletewebhook":  # It is only noted: nothing is sent to the URL.
-                queue.webhook = params.get("url", "")
-                queue.allow(params)
-                self._changed.notify_all()
-            case "answercallbackquery" | "sendchataction":
+                info = {"url": self._queue.webhook, "has_custom_certificate": False}
+                return info | {"pending_update_count": self.unconfirmed} | self._webhook.last_error
+            case "setwebhook" | "deletewebhook":
+                self._webhook.set(params)
+            case "sendchataction" | "sendmessagedraft":
+                chats.reachable(params)
+            case "answerguestquery":
+                return {"inline_message_id": str(next(chats.message_ids))}
+            case "answercallbackquery" | "answerinlinequery" | "setmycommands":
                 pass
             case _:
                 raise Refused(404, "Not Found")
-        return json.dumps(result).encode()
+        return True

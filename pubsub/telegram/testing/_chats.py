@@ -1,91 +1,211 @@
 """What the bot has written, and the reasons for which Telegram would refuse it."""
 
+import json
 import re
 import time
 from collections import defaultdict
 from itertools import count
+from typing import Any
 
-from headrace.pubsub.telegram.testing._http import Refused
+from headrace.pubsub.telegram.testing._flood import FloodControl
+from headrace.pubsub.telegram.testing._http import Json, Refused, Upload, bad_request
+from headrace.pubsub.telegram.testing._markup import shown
 
-BOT = {"id": 4242, "is_bot": True, "first_name": "Fake", "username": "fake_bot"}
+BOT: Json = {"id": 4242, "is_bot": True, "first_name": "Fake", "username": "fake_bot"}
+MEDIA = ("animation", "audio", "document", "photo", "video", "voice")
+
+_NESTED = [
+    "reply_markup",
+    "reply_parameters",
+    "link_preview_options",
+    "entities",
+    "caption_entities",
+    "media",
+    "result",
+    "results",
+    "ephemeral_message_parameters",
+    "commands",
+]
+_LARGEST_UPLOAD = 50 * 1024 * 1024
 
 
-def describe_chat(chat_id: int) -> dict:
+def describe_chat(chat_id: int) -> Json:
     if chat_id < 0:
         return {"id": chat_id, "type": "supergroup", "title": f"Group {-chat_id}"}
     return {"id": chat_id, "type": "private", "first_name": f"User {chat_id}"}
 
 
-class Chats:
-    """The bot's messages, by chat and by id."""
+def nested(params: Json, name: str) -> Any:
+    """A parameter that holds JSON, which a form sends as text."""
+    try:
+        return json.loads(value) if isinstance(value := params.get(name), str) else value
+    except ValueError:
+        raise bad_request(f"can't parse {name} JSON object") from None
 
-    def __init__(self, flood_control: bool) -> None:
+
+def refuse_nulls(params: Json) -> None:
+    """The server reads each field of an object as its type, and null is none of them."""
+
+    def check(value: object, name: str) -> None:
+        if isinstance(value, dict):
+            for field, item in value.items():
+                if item is None:
+                    raise bad_request(f'can\'t parse {name}: Field "{field}" must not be null')
+                check(item, name)
+        elif isinstance(value, list):
+            for item in value:
+                check(item, name)
+
+    for name in _NESTED:
+        check(nested(params, name), name)
+
+
+class Chats:
+    """The bot's messages and files, by chat and by id.
+
+    Attributes:
+        by_topic: The direct messages chats of channels, where a message must name its topic.
+        known_files: By `file_id`. One that the bot did not upload has no content.
+        others: The chat and id of each message that a user wrote.
+    """
+
+    def __init__(self, flood_control: FloodControl | None) -> None:
         self.texts: dict[int, dict[int, str]] = defaultdict(dict)
+        self.files: dict[int, dict[int, Upload]] = defaultdict(dict)
+        self.known_files: dict[str, Upload] = {}
+        self.others: set[tuple[int, int]] = set()
         self.blocked: set[int] = set()
+        self.by_topic: set[int] = set()
         self.migrated: dict[int, int] = {}
         self.message_ids = count(1)
         self._flood_control = flood_control
-        self._writes: list[tuple[float, int]] = []
 
-    def send(self, params: dict) -> dict:
-        chat, text = self._admit(params)
+    def learn(self, content: object) -> None:
+        """Note the files, messages and kinds of chat that an update shows."""
+        match content:
+            case {"file_id": str(file_id)}:
+                self.known_files.setdefault(file_id, Upload(file_id, b""))
+            case {"is_direct_messages": True, "id": int(chat)}:
+                self.by_topic.add(chat)
+            case {"message_id": int(number), "chat": {"id": int(chat)}}:
+                self.others.add((chat, number))
+        if isinstance(content, dict | list):
+            for item in content.values() if isinstance(content, dict) else content:
+                self.learn(item)
+
+    def send(self, params: Json) -> Json:
+        chat, text = self._destination(params), _text_of(params)
+        self._count(chat)
         return self._write(chat, next(self.message_ids), text)
 
-    def edit(self, params: dict) -> dict:
-        chat, text = self._admit(params)
-        if (message_id := int(params.get("message_id", 0))) not in self.texts[chat]:
-            raise Refused(400, "Bad Request: message to edit not found")
-        if self.texts[chat][message_id] == text and "reply_markup" not in params:
-            raise Refused(400, "Bad Request: message is not modified")
-        return self._write(chat, message_id, text)
+    def send_media(self, items: list[Json], params: Json) -> list[Json]:
+        """Each item has a `type`, its `media`, and perhaps a caption."""
+        chat = self._destination(params)
+        checked = [(item["type"], self._file_of(item, params), _caption_of(item)) for item in items]
+        self._count(chat, len(items))
+        messages = []
+        for kind, file, caption in checked:
+            number = next(self.message_ids)
+            self.files[chat][number] = self.known_files[file_id := f"file-{number}"] = file
+            facts: Json = {"file_id": file_id, "file_unique_id": file_id, "file_name": file.name}
+            facts |= {"file_size": len(file.data), "width": 1, "height": 1, "duration": 1}
+            message = _message(chat, number) | {kind: [facts] if kind == "photo" else facts}
+            if caption:
+                self.texts[chat][number] = message["caption"] = caption
+            messages.append(message)
+        return messages
 
-    def _write(self, chat: int, message_id: int, text: str) -> dict:
-        self.texts[chat][message_id] = text
-        where = {"message_id": message_id, "chat": describe_chat(chat)}
-        return where | {"from": BOT, "date": int(time.time()), "text": text}
+    def edit(self, params: Json, *, keyboard_only: bool = False) -> Json:
+        chat, number = self.reachable(params), int(params.get("message_id", 0))
+        text = self.texts[chat].get(number, "") if keyboard_only else _text_of(params)
+        if not self._exists(chat, number):
+            raise bad_request("message to edit not found")
+        self._count(chat)
+        if keyboard_only:
+            return _message(chat, number)
+        if self.texts[chat].get(number) == text and "reply_markup" not in params:
+            raise bad_request("message is not modified")
+        return self._write(chat, number, text)
 
-    def _admit(self, params: dict) -> tuple[int, str]:
+    def delete(self, params: Json) -> None:
+        chat, number = self.reachable(params), int(params.get("message_id", 0))
+        if not self._exists(chat, number):
+            raise bad_request("message to delete not found")
+        self.texts[chat].pop(number, None)
+        self.files[chat].pop(number, None)
+        self.others.discard((chat, number))
+
+    def reachable(self, params: Json) -> int:
+        """The call's chat, if the bot may write to it."""
         if not re.fullmatch(r"-?[0-9]+", str(params.get("chat_id"))):
-            raise Refused(400, "Bad Request: chat not found")
-        chat, text = int(params["chat_id"]), str(params.get("text", ""))
-        if chat in self.blocked:
-            raise Refused(403, "Forbidden: bot was blocked by the user")
+            raise bad_request("chat not found")
+        if (chat := int(params["chat_id"])) in self.blocked:
+            why = "blocked by the user" if chat > 0 else "kicked from the supergroup chat"
+            raise Refused(403, f"Forbidden: bot was {why}")
         if chat in self.migrated:
             upgraded = "Bad Request: group chat was upgraded to a supergroup chat"
             raise Refused(400, upgraded, migrate_to_chat_id=self.migrated[chat])
-        visible = _parse(text, str(params.get("parse_mode") or "").lower())
-        if not visible.strip():
-            raise Refused(400, "Bad Request: message text is empty")
-        if len(visible.encode("utf-16-le")) > 2 * 4096:
-            raise Refused(400, "Bad Request: message is too long")
-        if self._flood_control:
-            self._count_write(chat)
-        return chat, text
+        return chat
 
-    def _count_write(self, chat: int) -> None:
-        now = time.monotonic()
-        minute = self._writes = [write for write in self._writes if write[0] > now - 60]
-        second = [to for at, to in minute if at > now - 1]
-        group_is_full = chat < 0 and sum(to == chat for _, to in minute) >= 20
-        if group_is_full or chat in second or len(second) >= 30:
-            wait = 60 if group_is_full else 1
-            raise Refused(429, f"Too Many Requests: retry after {wait}", retry_after=wait)
-        self._writes.append((now, chat))
+    def _destination(self, params: Json) -> int:
+        chat = self.reachable(params)
+        if chat in self.by_topic and not params.get("direct_messages_topic_id"):
+            raise bad_request("channel direct messages topic must be specified")
+        return chat
+
+    def _exists(self, chat: int, number: int) -> bool:
+        ours = number in self.texts[chat] or number in self.files[chat]
+        return ours or (chat, number) in self.others
+
+    def _count(self, chat: int, parts: int = 1) -> None:
+        if self._flood_control is not None:
+            self._flood_control.count(chat, parts)
+
+    def _write(self, chat: int, number: int, text: str) -> Json:
+        self.texts[chat][number] = text
+        return _message(chat, number) | {"text": text}
+
+    def _file_of(self, item: Json, params: Json) -> Upload:
+        file = item.get("media")
+        if isinstance(file, str) and file.startswith("attach://"):
+            file = params.get(file.removeprefix("attach://"))
+        if isinstance(file, Upload):
+            if len(file.data) > _LARGEST_UPLOAD:
+                raise Refused(413, "Request Entity Too Large")
+            if not file.data:
+                raise bad_request("file must be non-empty")
+            return file
+        if not file or not isinstance(file, str):
+            raise bad_request(f"there is no {item['type']} in the request")
+        if file.startswith(("http://", "https://")):  # It is only noted, and never fetched.
+            return Upload(file, b"")
+        if file not in self.known_files:
+            raise bad_request("wrong remote file identifier specified")
+        return self.known_files[file]
 
 
-def _parse(text: str, mode: str) -> str:
-    """The text without its markup. Only the commonest mistake is noticed: an unpaired mark."""
-    if not mode:
-        return text
-    if mode == "html":
-        paired = len(re.findall("<[^/]", text)) == text.count("</")
-        visible = re.sub("<[^>]*>", "", text)
-    elif mode in ("markdown", "markdownv2"):
-        bare = re.sub(r"\\.", "x", text)
-        paired = not any(bare.count(mark) % 2 for mark in "*_`")
-        visible = re.sub("[*_`]", "", bare)
-    else:
-        raise Refused(400, "Bad Request: unsupported parse_mode")
-    if not paired:
-        raise Refused(400, "Bad Request: can't parse entities")
-    return visible
+def _message(chat: int, number: int) -> Json:
+    return {
+        "message_id": number,
+        "chat": describe_chat(chat),
+        "from": BOT,
+        "date": int(time.time()),
+    }
+
+
+def _text_of(params: Json) -> str:
+    text = str(params.get("text", ""))
+    if len(text.encode(errors="replace")) > 32_768:
+        raise bad_request("text is too long")
+    if not (visible := shown(text, params.get("parse_mode"))).strip():
+        raise bad_request("message text is empty")
+    if len(visible.encode("utf-16-le", "replace")) > 2 * 4096:
+        raise bad_request("message is too long")
+    return text
+
+
+def _caption_of(item: Json) -> str:
+    caption = str(item.get("caption") or "")
+    if len(shown(caption, item.get("parse_mode")).encode("utf-16-le", "replace")) > 2 * 1024:
+        raise bad_request("message caption is too long")
+    return caption

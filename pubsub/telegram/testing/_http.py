@@ -4,14 +4,23 @@ import json
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from email import message_from_bytes
+from email import message_from_string
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-Respond = Callable[[str, dict], tuple[int, bytes]]
+Json = dict[str, Any]
+Respond = Callable[[str, Json], tuple[int, bytes]]
+
+
+class Upload(NamedTuple):
+    """A file that the bot sent. One that went by URL, or that a user sent, has no data."""
+
+    name: str
+    data: bytes
 
 
 class Refused(Exception):
@@ -21,6 +30,10 @@ class Refused(Exception):
         answer = {"ok": False, "error_code": code, "description": description}
         self.code = code
         self.body = json.dumps(answer | ({"parameters": parameters} if parameters else {})).encode()
+
+
+def bad_request(reason: str) -> Refused:
+    return Refused(400, f"Bad Request: {reason}")
 
 
 class Server(ThreadingHTTPServer):
@@ -41,7 +54,7 @@ class Server(ThreadingHTTPServer):
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
-    def handle_error(self, request, client_address) -> None:
+    def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), OSError):  # A client may hang up whenever it likes.
             super().handle_error(request, client_address)
 
@@ -60,10 +73,7 @@ class _Request(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         url = urlsplit(self.path)
-        length = int(self.headers.get("content-length", 0))
-        if len(body := self.rfile.read(length)) < length:
-            raise ConnectionError
-        params = dict(parse_qsl(url.query)) | self._read_params(body)
+        params = dict(parse_qsl(url.query)) | self._read_params(self._read_body())
         status, answer = self.server.respond(unquote(url.path), params)
         kind = "application/json" if answer.startswith(b"{") else "text/html"
         headers = f"Content-Type: {kind}\r\nContent-Length: {len(answer)}\r\n"
@@ -73,17 +83,36 @@ class _Request(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         self.do_POST()
 
-    def _read_params(self, body: bytes) -> dict:
+    def _read_body(self) -> bytes:
+        if self.headers.get("transfer-encoding") != "chunked":
+            return self._read(int(self.headers.get("content-length", 0)))
+        chunks = []
+        while size := int(self.rfile.readline().partition(b";")[0] or b"0", 16):
+            chunks.append(self._read(size + 2)[:-2])
+        self._read(2)
+        return b"".join(chunks)
+
+    def _read(self, length: int) -> bytes:
+        if len(data := self.rfile.read(length)) < length:
+            raise ConnectionError
+        return data
+
+    def _read_params(self, body: bytes) -> Json:
         match self.headers.get_content_type():
             case "application/json":
-                return json.loads(body or b"{}")
+                return dict(json.loads(body or b"{}"))
             case "multipart/form-data":
-                head = f"Content-Type: {self.headers['content-type']}\r\n\r\n".encode()
-                return {
-                    part.get_param("name", header="content-disposition"): (
-                        part.get_payload(decode=True).decode(errors="replace")
-                    )
-                    for part in message_from_bytes(head + body).walk()
-                    if not part.is_multipart()
-                }
+                return dict(_parts(body, self.headers.get_boundary("")))
         return dict(parse_qsl(body.decode()))
+
+
+def _parts(body: bytes, boundary: str) -> Iterator[tuple[str, str | Upload]]:
+    # Cut by hand, since the email parser takes a file for lines of text.
+    for part in (b"\r\n" + body).split(b"\r\n--" + boundary.encode())[1:-1]:
+        head, _, content = part.partition(b"\r\n\r\n")
+        headers = message_from_string(head.decode(errors="replace").strip())
+        name = str(headers.get_param("name", header="content-disposition"))
+        if (filename := headers.get_filename()) is None:
+            yield name, content.decode(errors="replace")
+        else:
+            yield name, Upload(unquote(filename), content)

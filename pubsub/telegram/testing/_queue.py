@@ -6,7 +6,7 @@ import time
 from collections import deque
 from itertools import islice
 
-from headrace.pubsub.telegram.testing._http import Refused
+from headrace.pubsub.telegram.testing._http import Json, Refused
 
 _OPT_IN = {"chat_member", "message_reaction", "message_reaction_count"}
 _WEBHOOK_ACTIVE = (
@@ -42,12 +42,12 @@ class Queue:
         self._changed.notify_all()
         return number
 
-    def allow(self, params: dict) -> None:
+    def allow(self, params: Json) -> None:
         kinds = params.get("allowed_updates")
         if isinstance(kinds := json.loads(kinds) if isinstance(kinds, str) else kinds, list):
             self._allowed = kinds
 
-    def get(self, params: dict) -> bytes:
+    def get(self, params: Json) -> bytes:
         if self.webhook:
             raise Refused(409, _WEBHOOK_ACTIVE)
         self.allow(params)

@@ -185,7 +185,7 @@ async def test_idle_chats_are_forgotten(publisher):
     async with publisher(chat_limit=(1, 1e-6)) as api:
         for chat in range(1, 100):
             await api.publish("sendMessage", text(chat))
-        assert len(next(iter(api._clients._clients.values()))[0][1]._lanes) <= 2
+        assert len(next(iter(api._senders._clients.values()))[0]._pacer._lanes) <= 2
 
 
 async def test_a_redirect_that_quotes_the_url_puts_the_token_in_no_log(telegram, publisher, caplog):
