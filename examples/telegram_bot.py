@@ -1,17 +1,23 @@
-"""A bot that counts words, slowly. Chats overlap, and each keeps its order.
+"""A bot that counts words, slowly. Chats overlap, each keeps its order, and none holds up another.
 
 python examples/telegram_bot.py                         # against a fake, with scripted users
 TELEGRAM_TOKEN=123:abc python examples/telegram_bot.py  # against Telegram
+
+Updates are stored in the SQLite file word-counter.db. Set SPOOL_URL to a Redis or Postgres URL to
+run replicas on several machines.
 """
 
 import os
+from tempfile import TemporaryDirectory
 
 import anyio
 import msgspec
 
 from headrace import Message, Router
+from headrace.middlewares import PoisonQueue
 from headrace.plugins import SignalsHandler
-from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, chat_and_user, reply
+from headrace.pubsub import from_url
+from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, reply
 from headrace.pubsub.telegram.testing import FakeTelegram
 
 
@@ -34,34 +40,38 @@ async def count(update: Update, message: Message) -> list[Message]:
     return reply(message, f"{words} word(s) in: {text}")
 
 
-def word_counter(token: str, api_url: str) -> Router:
-    router = Router("word-counter", TelegramSubscriber(token, api_url=api_url))
+def word_counter(token: str, api_url: str, spool_url: str) -> Router:
+    spool = from_url(spool_url)
+    router = Router("word-counter", TelegramSubscriber(token, spool=spool, api_url=api_url))
     router.add_plugin(SignalsHandler())
-    router.add_handler(
-        "count",
-        count,
-        topic="message",
-        publisher=TelegramPublisher(token, api_url=api_url),
-        concurrency=50,
-        order_by=chat_and_user,
-    )
+    # An update that has failed for about five minutes is set aside, and its chat goes on.
+    router.add_middleware(PoisonQueue("word-counter.poison", max_attempts=20, publisher=spool))
+    api = TelegramPublisher(token, api_url=api_url)
+    router.add_handler("count", count, topic="message", publisher=api, concurrency=50)
     return router
 
 
 async def rehearse() -> None:
-    with FakeTelegram(flood_control=True) as telegram:
-        async with word_counter(telegram.token, telegram.url):
-            telegram.say(1, "this one takes the bot a good while to count")
-            telegram.say(1, "my_file*.txt")
-            telegram.say(2, "/start")
-            for chat, fragment in [(2, "Send me"), (1, "a good while"), (1, "my_file")]:
-                print(f"chat {chat} < {await telegram.wait_for(chat, fragment)}")
-        print(f"{telegram.unconfirmed} updates are left unconfirmed.")
+    with FakeTelegram(flood_control=True) as telegram, TemporaryDirectory() as folder:
+        settings = telegram.token, telegram.url, f"sqlite:///{folder}/spool.db"
+        async with word_counter(*settings):
+            for number in range(1, 151):
+                telegram.say(1, f"forwarded message #{number}.")
+            telegram.say(2, "my_file*.txt")
+            print(f"chat 2 < {await telegram.wait_for(2)}")
+            await telegram.wait_for(1)
+        answered = len(telegram.texts(1))
+        print(f"Stopped with {150 - answered} of chat 1's 150 messages waiting in the spool.")
+        async with word_counter(*settings):
+            await telegram.wait_for(1, f"#{answered + 1}.")
+        for text in telegram.texts(1):
+            print(f"chat 1 < {text}")
 
 
 if __name__ == "__main__":
     if token := os.environ.get("TELEGRAM_TOKEN"):
         api_url = os.environ.get("TELEGRAM_API_URL", "https://api.telegram.org")
-        anyio.run(word_counter(token, api_url).run)
+        spool_url = os.environ.get("SPOOL_URL", "sqlite:///word-counter.db")
+        anyio.run(word_counter(token, api_url, spool_url).run)
     else:
         anyio.run(rehearse)

@@ -19,10 +19,12 @@ def output_of(example):
     return result.stdout.splitlines()
 
 
-def test_without_a_token_the_bot_talks_to_the_fake():
-    output = output_of(telegram_bot)
-    assert "chat 1 < 1 word(s) in: my_file*.txt" in output
-    assert "0 updates are left unconfirmed." in output
+def test_without_a_token_the_bot_answers_past_a_flood_and_goes_on_after_a_restart():
+    other, *flood = [line for line in output_of(telegram_bot) if line.startswith("chat")]
+    assert other == "chat 2 < 1 word(s) in: my_file*.txt"
+    assert 2 <= len(flood) < 150
+    for number, line in enumerate(flood, 1):
+        assert line == f"chat 1 < 3 word(s) in: forwarded message #{number}."
 
 
 def test_the_aiogram_bot_keeps_its_conversation_in_order():
@@ -31,15 +33,17 @@ def test_the_aiogram_bot_keeps_its_conversation_in_order():
 
 
 @pytest.mark.anyio
-async def test_with_a_token_the_bot_runs_until_it_is_stopped():
+async def test_with_a_token_the_bot_runs_until_it_is_stopped(sqlite_url):
     with FakeTelegram() as telegram:
         env = NO_TOKEN | {"TELEGRAM_TOKEN": telegram.token, "TELEGRAM_API_URL": telegram.url}
+        env["SPOOL_URL"] = sqlite_url
         command = [sys.executable, telegram_bot.__file__]
         async with await anyio.open_process(command, env=env, stdout=None, stderr=None) as bot:
             telegram.say(1, "two words")
             await telegram.wait_for(1, "2 word(s)", timeout=60)
+            await until(lambda: not telegram.unconfirmed)
             bot.terminate()
-        assert (bot.returncode, telegram.unconfirmed) == (0, 0)
+        assert bot.returncode == 0
 
 
 @pytest.mark.anyio

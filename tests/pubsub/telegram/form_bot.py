@@ -10,12 +10,12 @@ from aiogram.client.telegram import TelegramAPIServer
 from aiogram.filters import CommandStart
 from aiogram.fsm.state import State, StatesGroup
 from aiogram.fsm.storage.redis import RedisStorage
-from aiogram.types import Update
 
 from headrace import Router
 from headrace.plugins import SignalsHandler
 from headrace.pubsub import from_url
-from headrace.pubsub.telegram import TelegramSubscriber
+from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber
+from headrace.pubsub.telegram.aiogram import feed
 
 LEASE = 6.0
 
@@ -70,11 +70,8 @@ def run(token: str, api_url: str, redis_url: str, folder: Path) -> None:
     spool = from_url(redis_url, lease=LEASE)
     router = Router("form", TelegramSubscriber(token, spool=spool, api_url=api_url))
     router.add_plugin(SignalsHandler())
-
-    async def feed(update: Update) -> None:
-        await dispatcher.feed_update(bot, update)
-
-    router.add_handler("bot", feed, topic="*", concurrency=8)
+    api = TelegramPublisher(token, api_url=api_url, chat_limit=None, overall_limit=None)
+    router.add_handler("bot", feed(dispatcher, bot), topic="*", publisher=api, concurrency=8)
 
     async def main():
         running = asyncio.create_task(router.run())
