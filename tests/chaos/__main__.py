@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--messages", type=_count, default=Plan.messages)
     add("--faults", type=_count, default=Plan.faults)
     add("--kinds", nargs="+", default=Plan.kinds, metavar="KIND")
-    add("--restarts", type=_count, default=Plan.restarts, help="how many faults restart the broker")
+    add("--restarts", type=_count, default=Plan.restarts, help="about how many restart the broker")
     add("--time-limit", type=_count, default=Plan.time_limit, help="seconds for each backend")
     add("--ack-early", action="store_true", help="break the router, to see the checker fail")
     add("--keep", action="store_true", help="keep the record of a run that passes, too")

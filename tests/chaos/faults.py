@@ -105,9 +105,9 @@ def dropping_reply(proxy: Proxy, request: bytes) -> Iterator[None]:
 
 def deal(kinds: Sequence[str], count: int, restarts: int, chance: random.Random) -> list[str]:
     """Shuffled rounds of the kinds. Broker restarts are slow, so only some rounds have them."""
+    quick = [kind for kind in kinds if kind not in _RESTARTS] or kinds
     dealt: list[str] = []
     while len(dealt) < count:
-        dealt += chance.sample(kinds, len(kinds))
-        if sum(kind in _RESTARTS for kind in dealt) >= restarts:
-            kinds = [kind for kind in kinds if kind not in _RESTARTS] or kinds
+        is_due = sum(kind in _RESTARTS for kind in dealt) <= restarts * len(dealt) / count
+        dealt += chance.sample(some := kinds if is_due else quick, len(some))
     return dealt[:count]

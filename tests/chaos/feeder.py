@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime
 
 import anyio
 
 from headrace import BrokerError, Message, PublishError
-from headrace.pubsub import from_url
-from tests.chaos.load import key_of
-from tests.chaos.record import STAGES, TOPICS, Journal, Sent, number_in, payload
+from headrace.pubsub import PubSub, from_url
+from tests.chaos.load import delay_of, key_of
+from tests.chaos.record import COPIER, STAGES, TOPICS, Delayed, Journal, Sent, number_in, payload
 from tests.chaos.target import Target
 
 _BATCH = 150  # more than the keys, so that one publish holds messages that must stay in order
@@ -19,39 +21,54 @@ class Feeder:
     """Publishes numbered messages in order, for as long as they are below `allowed`."""
 
     def __init__(self, target: Target, journal: Journal) -> None:
-        self.allowed = self._sent = 0
-        self._bus = from_url(target.url, **target.options)
+        self.allowed = self.sent = 0
+        self._bus = self._delayer = from_url(target.url, **target.options)
+        self._groups = [(self._bus, topic, stage) for stage, (topic, _) in STAGES.items()]
+        if target.delay_url:
+            self._delayer = from_url(target.delay_url)
+            self._groups.insert(0, (self._delayer, TOPICS[0], COPIER))
         self._journal = journal
 
     async def run(self) -> None:
-        async with self._bus:
+        async with AsyncExitStack() as stack:
+            for bus in {self._bus, self._delayer}:
+                await stack.enter_async_context(bus)
             while True:
-                numbers = range(self._sent, min(self._sent + _BATCH, self.allowed))
-                await self._publish(
-                    [Message(payload(TOPICS[0], n), key=key_of(n)) for n in numbers]
-                )
-                self._sent = numbers.stop
+                numbers = range(self.sent, min(self.sent + _BATCH, self.allowed))
+                began = time.time()
+                messages = [_message(number, began) for number in numbers]
+                if self._delayer is not self._bus:
+                    await self._publish(self._delayer, [*filter(_is_delayed, messages)], began)
+                    messages = [message for message in messages if not _is_delayed(message)]
+                await self._publish(self._bus, messages, began)
+                self.sent = numbers.stop
                 await anyio.sleep(_PAUSE)
 
-    async def all_through(self, but_set_aside: bool) -> bool:
-        """Whether the broker shows no work left. This paces the run; the checker judges it."""
-        if self._sent < self.allowed:
+    async def all_through(self, but_waiting: bool) -> bool:
+        """Whether the broker shows no work left. This paces the run; the checker judges it.
+
+        With `but_waiting`, delayed messages and keys that were handed back may be left.
+        """
+        if self.sent < self.allowed:
             return False
-        for stage, (topic, _) in STAGES.items():
-            try:
-                left = await self._bus.backlog(topic, stage)
-            except BrokerError:
+        try:
+            if not but_waiting and await self._delayer.count_delayed(TOPICS[0]):
                 return False
-            if left is None or left.waiting + left.pending > but_set_aside * left.set_aside:
-                return False
+            for bus, topic, group in self._groups:
+                left = await bus.backlog(topic, group)
+                if left is None or left.waiting + left.pending > but_waiting * left.set_aside:
+                    return False
+        except BrokerError:
+            return False
         return True
 
-    async def _publish(self, messages: Sequence[Message]) -> None:
+    async def _publish(self, bus: PubSub, messages: Sequence[Message], began: float) -> None:
         """Send again only what an error calls unsent, and so put that list to the test."""
+        is_repeat = False
         while messages:
             unsent: Sequence[Message] = ()
             try:
-                await self._bus.publish(TOPICS[0], *messages)
+                await bus.publish(TOPICS[0], *messages)
             except PublishError as error:
                 unsent = error.unsent
             except BrokerError:
@@ -59,5 +76,26 @@ class Feeder:
             now, failed = time.time(), set(map(id, unsent))
             confirmed = [message for message in messages if id(message) not in failed]
             self._journal.write(*(Sent(now, number_in(m.payload)) for m in confirmed))
+            for message in filter(_is_delayed, confirmed):
+                self._journal.write(_due(message, began, now, is_repeat))
             if messages := unsent:
+                is_repeat = True
                 await anyio.sleep(_PAUSE)
+
+
+def _message(number: int, now: float) -> Message:
+    body, key = payload(TOPICS[0], number), key_of(number)
+    if (delay := delay_of(number)) is None or number % 2:
+        return Message(body, key=key, delay=delay)
+    return Message(body, key=key, deliver_at=datetime.fromtimestamp(now + delay, UTC))
+
+
+def _is_delayed(message: Message) -> bool:
+    return message.delay is not None or message.deliver_at is not None
+
+
+def _due(message: Message, began: float, confirmed: float, is_repeat: bool) -> Delayed:
+    """A try that failed may reach the broker later still, and then replaces the message."""
+    earliest = began + delay_of(number := number_in(message.payload))
+    latest = max(earliest, confirmed + (message.delay or 0))
+    return Delayed(number, earliest, None if is_repeat else latest)

@@ -4,6 +4,8 @@ Times are epoch seconds, so that they compare with the brokers' own.
 """
 
 import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -11,6 +13,8 @@ import msgspec
 TOPICS = ("orders", "invoices", "receipts")
 STAGES = {"invoice": TOPICS[:2], "receipt": TOPICS[1:]}
 """For each stage, the topic that it reads and the one that it writes."""
+COPIER = "copy"
+"""The group that copies delayed messages to a backend that cannot delay."""
 
 
 class Event(msgspec.Struct, tag=True, array_like=True, frozen=True, gc=False):
@@ -18,9 +22,12 @@ class Event(msgspec.Struct, tag=True, array_like=True, frozen=True, gc=False):
 
 
 class Setup(Event):
+    """The first line. With an inbox, the last stage has effects."""
+
     backend: str
     seed: int
     messages: int
+    has_inbox: bool = False
 
 
 class Sent(Event):
@@ -28,6 +35,14 @@ class Sent(Event):
 
     at: float
     number: int
+
+
+class Delayed(Event):
+    """A message that was sent with a delay, and the bounds of its due time, as far as known."""
+
+    number: int
+    earliest: float
+    latest: float | None
 
 
 class Began(Event):
@@ -86,7 +101,7 @@ class Mishap(Event):
 
 
 _decoder = msgspec.json.Decoder(
-    Setup | Sent | Began | Ended | Stored | Dropped | Applied | Fault | Mishap
+    Setup | Sent | Delayed | Began | Ended | Stored | Dropped | Applied | Fault | Mishap
 )
 _encoder = msgspec.json.Encoder()
 
@@ -101,17 +116,23 @@ class Journal:
     def write(self, *events: Event) -> None:
         os.write(self._file, _encoder.encode_lines(events))
 
+    def write_all(self, events: Iterable[Event]) -> None:
+        """As `write`, for more events than should be in memory at once."""
+        rest = iter(events)
+        while some := list(islice(rest, 10_000)):
+            self.write(*some)
+
     def close(self) -> None:
         os.close(self._file)
 
 
-def read(directory: Path) -> list[Event]:
-    """Every event, with each process's in the order of their writing."""
-    events = []
-    for path in sorted(directory.glob("*.jsonl")):
-        whole_lines, _, _cut_short_by_a_kill = path.read_bytes().rpartition(b"\n")
-        events += _decoder.decode_lines(whole_lines)
-    return events
+def read(directory: Path) -> Iterator[Event]:
+    """Every event: the run's own first, and each process's in the order of their writing."""
+    for path in sorted(directory.glob("*.jsonl"), key=lambda path: (path.stem != "run", path)):
+        with path.open("rb") as file:
+            while block := file.read(2**20) + file.readline():
+                whole_lines, _, _cut_short_by_a_kill = block.rpartition(b"\n")
+                yield from _decoder.decode_lines(whole_lines)
 
 
 def payload(topic: str, number: int | str) -> bytes:

@@ -19,7 +19,9 @@ from tests.chaos.targets import TARGETS
 from tests.chaos.worker import Orders
 
 _HASTE = 0.25  # the share of faults that do not wait for the recovery from the one before
+_LONGEST_WAIT_FOR_FEEDER = 3.0
 _LONGEST_WAIT_FOR_WORK = 1.0
+_LONGEST_RECOVERY = 300.0
 
 
 @dataclass(frozen=True)
@@ -32,23 +34,28 @@ class Plan:
     faults: int = 55
     kinds: Sequence[str] = ()  # all that the target has
     restarts: int = 10
-    time_limit: float = 600.0
+    time_limit: float | None = None
     ack_early: bool = False
+
+    @property
+    def seconds_allowed(self) -> float:
+        return self.time_limit or 120 + 15 * self.faults + self.messages / 200
 
 
 def run(plan: Plan, directory: Path, on_fault: Callable[[Fault], None] = lambda _: None) -> None:
     """Carry the plan out, and leave its record and the workers' logs in an empty `directory`."""
 
     def orders(name: str, stage: str) -> Orders:
+        buses = target.url, target.options, target.delay_url
         place = str(directory.absolute())
-        return Orders(name, stage, target.url, target.options, place, plan.seed, plan.ack_early)
+        return Orders(name, stage, *buses, place, plan.messages, plan.seed, plan.ack_early)
 
     with closing(Journal(directory, "run")) as journal, TARGETS[plan.backend]() as target:
         if unknown := set(plan.kinds) - set(target.faults):
             raise SystemExit(
                 f"{plan.backend} has no fault {min(unknown)!r}: try {[*target.faults]}"
             )
-        journal.write(Setup(plan.backend, plan.seed, plan.messages))
+        journal.write(Setup(plan.backend, plan.seed, plan.messages, bool(target.effects)))
         with ExitStack() as stack:
             crew = stack.enter_context(Crew(orders, journal))
             portal = stack.enter_context(start_blocking_portal())
@@ -67,8 +74,9 @@ def run(plan: Plan, directory: Path, on_fault: Callable[[Fault], None] = lambda 
             except TimeoutError as error:
                 journal.write(Mishap(str(error)))
         for topic in TOPICS:
-            journal.write(*target.read(topic))
-        journal.write(*target.effects())
+            journal.write_all(target.read(topic))
+        if target.effects:
+            journal.write_all(target.effects())
 
 
 class Storm:
@@ -88,7 +96,7 @@ class Storm:
         self._crew = crew
         self._feeder = feeder
         self._is_calm = is_calm
-        self._deadline = time.monotonic() + plan.time_limit
+        self._deadline = time.monotonic() + plan.seconds_allowed
 
     def start_workers(self) -> None:
         for stage in [*STAGES] * self._target.replicas:
@@ -97,14 +105,18 @@ class Storm:
     def strike(self, index: int, kind: str, journal: Journal) -> Fault:
         plan, chance = self._plan, self.chance
         if chance.random() >= _HASTE:
-            self._wait_for_calm(but_set_aside=True)  # so that faults also meet keys that wait
+            self._wait_for_calm(but_waiting=True)  # so that faults also meet keys that wait
         victim = chance.choice(self._crew.of(chance.choice([*STAGES])))
-        progress, give_up_at = victim.progress, time.monotonic() + _LONGEST_WAIT_FOR_WORK
-        self._feeder.allowed = plan.messages * (2 * index + 1) // (2 * plan.faults)
-        self._wait_until(lambda: victim.progress > progress or time.monotonic() > give_up_at, 0.005)
+        feeder, before = self._feeder, self._feeder.allowed
+        feeder.allowed = half = plan.messages * (2 * index + 1) // (2 * plan.faults)
+        self._wait(lambda: feeder.sent > before, _LONGEST_WAIT_FOR_FEEDER)
+        progress = victim.progress
+        self._wait(
+            lambda: victim.progress > progress or feeder.sent == half, _LONGEST_WAIT_FOR_WORK
+        )
         time.sleep(chance.uniform(0, 0.1))
         # Half of the wave was held back, so that the fault meets traffic however late it comes.
-        self._feeder.allowed = plan.messages * (index + 1) // plan.faults
+        feeder.allowed = plan.messages * (index + 1) // plan.faults
         began = time.time()
         self._target.faults[kind](Scene(self._crew, victim, chance, journal))
         return Fault(kind, victim.stage if kind in OF_A_WORKER else None, began, time.time())
@@ -112,16 +124,18 @@ class Storm:
     def wind_down(self) -> None:
         self._feeder.allowed = self._plan.messages
         for stage in STAGES:
-            self._wait_for_calm(but_set_aside=False)
+            self._wait_for_calm(but_waiting=False)
             for worker in self._crew.of(stage):
                 self._crew.terminate(worker)
 
-    def _wait_for_calm(self, *, but_set_aside: bool) -> None:
-        self._wait_until(partial(self._is_calm, but_set_aside), 0.1)
+    def _wait_for_calm(self, *, but_waiting: bool) -> None:
+        if not self._wait(partial(self._is_calm, but_waiting), _LONGEST_RECOVERY, 0.1):
+            raise TimeoutError(f"work was still left after a wait of {_LONGEST_RECOVERY:g} s")
 
-    def _wait_until(self, condition: Callable[[], bool], interval: float) -> None:
-        while time.monotonic() < self._deadline:
-            if condition():
-                return
+    def _wait(self, condition: Callable[[], bool], longest: float, interval: float = 0.005) -> bool:
+        give_up_at = time.monotonic() + longest
+        while (now := time.monotonic()) < self._deadline:
+            if (is_met := condition()) or now > give_up_at:
+                return is_met
             time.sleep(interval)
-        raise TimeoutError(f"the run did not finish within {self._plan.time_limit:g} s")
+        raise TimeoutError(f"the run did not finish within {self._plan.seconds_allowed:g} s")

@@ -1,7 +1,7 @@
 """What a run needs of a backend, and what a fault is given."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from tests.chaos.crew import Crew, Worker
@@ -31,11 +31,13 @@ class Target:
         faults: By name, all that can be done to it and to its workers.
         read: Gives all that a topic holds, using none of headrace's code.
         effects: Likewise the rows that the last stage wrote, if the backend has an inbox.
+        delay_url: The bus on which delayed messages wait, if this one cannot delay.
     """
 
     url: str
     options: dict[str, float]
     replicas: int
     faults: Faults
-    read: Callable[[str], list[Stored]]
-    effects: Callable[[], list[Applied]] = list
+    read: Callable[[str], Iterable[Stored]]
+    effects: Callable[[], Iterable[Applied]] | None = None
+    delay_url: str | None = None

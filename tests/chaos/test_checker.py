@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.chaos.checker import check
 from tests.chaos.record import (
     Applied,
     Began,
+    Delayed,
     Dropped,
     Ended,
     Fault,
@@ -22,11 +24,11 @@ from tests.chaos.record import (
 )
 
 
-def history(*, orders=(0, 1, 2), calls=(0, 1, 2), invoices=None):
+def history(*, orders=(0, 1, 2), calls=(0, 1, 2), invoices=None, has_inbox=False):
     """Three messages of one key: sent at 1 s, invoiced from 10 s, and receipted from 20 s."""
     invoices = calls if invoices is None else invoices
     return [
-        Setup("any", seed=1, messages=3),
+        Setup("any", seed=1, messages=3, has_inbox=has_inbox),
         *(Sent(1.0, number) for number in range(3)),
         *(Stored(1.0, "orders", "k", number) for number in orders),
         *handled("invoice", calls, start=10),
@@ -47,10 +49,11 @@ def test_a_faultless_record_passes():
 
 
 @pytest.mark.parametrize(
-    ("effects", "lost", "twice"), [([0, 1, 2], [], []), ([0, 2], [1], []), ([0, 1, 1, 2], [], [1])]
+    ("effects", "lost", "twice"),
+    [([0, 1, 2], [], []), ([0, 2], [1], []), ([], [0, 1, 2], []), ([0, 1, 1, 2], [], [1])],
 )
 def test_each_message_must_have_exactly_one_effect(effects, lost, twice):
-    verdict = check([*history(), *map(Applied, effects)])
+    verdict = check([*history(has_inbox=True), *map(Applied, effects)])
     assert (verdict.lost, verdict.applied_twice) == (lost, twice)
     assert verdict.passed == (not lost and not twice)
 
@@ -95,8 +98,9 @@ def test_a_failed_call_does_not_let_the_next_message_start():
 def test_no_fault_excuses_two_calls_of_a_key_in_one_process():
     events = [*history(), Fault("SIGSTOP", "invoice", 0, 30)]
     assert check([*events, Began(11.2, "other", "invoice", "k", 0)]).passed
-    verdict = check([*events, Began(11.2, "p", "invoice", "k", 0)])
-    assert verdict.out_of_order == ["p ran 1 and 0 of k at once"]
+    after = events.index(Began(11, "p", "invoice", "k", 1)) + 1
+    events.insert(after, Began(11.2, "p", "invoice", "k", 0))
+    assert check(events).out_of_order == ["p ran 1 and 0 of k at once"]
 
 
 @pytest.mark.parametrize("kind", ["kill -9", "SIGSTOP", "long stall", "lossy failover"])
@@ -124,6 +128,44 @@ def test_a_dropped_entry_excuses_nothing_else(flaw, dropped):
     assert not check([*history(**flaw), dropped]).passed
 
 
+def test_a_delayed_message_takes_its_place_when_it_joins_the_topic():
+    late = Delayed(0, 0.9, 0.9)
+    assert check([*history(orders=[1, 0, 2], calls=[1, 0, 2]), late]).passed
+    verdict = check([*history(orders=[1, 0, 2], calls=[0, 1, 2], invoices=[1, 0, 2]), late])
+    assert verdict.out_of_order == ["invoice began 0 of k before it had handled 1"]
+
+
+def test_a_delayed_message_excuses_no_other():
+    verdict = check([*history(orders=[2, 0, 1], calls=[2, 0, 1]), Delayed(0, 0.9, 0.9)])
+    assert verdict.out_of_order == ["orders holds 2 before 1 of k"]
+
+
+@pytest.mark.parametrize(("latest", "passed"), [(0.6, False), (0.8, True), (None, True)])
+def test_delayed_messages_join_in_the_order_of_their_due_times(latest, passed):
+    assert check([*history(), Delayed(0, 0.7, 0.9), Delayed(1, 0.5, latest)]).passed == passed
+
+
+def test_a_delayed_message_that_never_joins_is_lost():
+    verdict = check([*history(orders=[0, 2], calls=[0, 2]), Delayed(1, 0.9, 0.9)])
+    assert (verdict.passed, verdict.lost, verdict.early) == (False, [1], [])
+
+
+@pytest.mark.parametrize(
+    "flaw", [[Delayed(0, 1.01, 2)], [Delayed(0, 0.9, 1), Began(0.8, "other", "invoice", "k", 0)]]
+)
+def test_a_message_that_is_stored_or_handled_before_it_is_due_is_early(flaw):
+    verdict = check([*history(), *flaw])
+    assert (verdict.passed, verdict.early) == (False, [0])
+
+
+def test_a_long_record_is_read_whole_with_the_setup_first(tmp_path):
+    setup, sent = Setup("any", 1, 100_000), [Sent(1.0, number) for number in range(100_000)]
+    for process, events in (("a-worker", sent), ("run", [setup])):
+        with closing(Journal(tmp_path, process)) as journal:
+            journal.write_all(events)
+    assert list(record.read(tmp_path)) == [setup, *sent]
+
+
 def test_recovery_lasts_until_all_that_was_sent_is_through():
     faults = [Fault("cut", None, 0, 0.5), Fault("cut", None, 4, 5), Fault("cut", None, 30, 31)]
     recoveries = check([*history(), *faults]).recoveries
@@ -140,7 +182,7 @@ def test_a_line_that_a_kill_cut_short_is_left_out(tmp_path):
     journal.write(Sent(1.0, 7))
     journal.close()
     journal.path.write_bytes(journal.path.read_bytes() + b'["Sent",2.')
-    assert record.read(tmp_path) == [Sent(1.0, 7)]
+    assert list(record.read(tmp_path)) == [Sent(1.0, 7)]
 
 
 def test_the_checker_imports_nothing_from_headrace():

@@ -31,6 +31,7 @@ def test_faults_lose_nothing_and_keep_each_key_in_order(backend, tmp_path):
     verdict = verdict_of(tmp_path, backend, kinds=kinds, faults=faults, messages=9000)
     assert verdict.passed, report(verdict)
     assert len({recovery.fault.kind for recovery in verdict.recoveries}) == faults
+    assert verdict.delayed
     assert any(recovery.in_progress for recovery in verdict.recoveries)
 
 

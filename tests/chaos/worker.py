@@ -13,8 +13,8 @@ from headrace.middlewares import InstantAck
 from headrace.plugins import SignalsHandler
 from headrace.pubsub import from_url
 from tests.chaos.effects import Effects
-from tests.chaos.load import LEASE, trouble_with
-from tests.chaos.record import STAGES, TOPICS, Began, Ended, Journal, number_in, payload
+from tests.chaos.load import LEASE, has_effect, trouble_with
+from tests.chaos.record import COPIER, STAGES, TOPICS, Began, Ended, Journal, number_in, payload
 
 CONCURRENCY = 32
 LONGEST_CALL = 0.02
@@ -31,9 +31,15 @@ class Orders(msgspec.Struct):
     stage: str
     url: str
     options: dict[str, float]
+    delay_url: str | None
     directory: str
+    messages: int
     seed: int
     ack_early: bool
+
+
+async def copy(message: Message) -> Message:
+    return message.copy()
 
 
 async def work(orders: Orders) -> None:
@@ -47,6 +53,15 @@ async def work(orders: Orders) -> None:
     router.add_plugin(SignalsHandler())
     if orders.ack_early:
         router.add_middleware(InstantAck())
+    if orders.delay_url and source == TOPICS[0]:
+        router.add_handler(
+            COPIER,
+            copy,
+            topic=source,
+            subscriber=from_url(orders.delay_url, lease=LEASE),
+            publish_to=source,
+            group=COPIER,
+        )
 
     @router.handler(
         stage,
@@ -59,6 +74,7 @@ async def work(orders: Orders) -> None:
     async def relay(message: Message) -> bytes | None:
         call = (name, stage, message.key, number := number_in(message.payload))
         succeeded, trouble = False, trouble_with(number, stage)
+        is_applied = effects and has_effect(number, orders.messages)
         journal.write(Began(time.time(), *call))
         try:
             await anyio.sleep(SLOW_CALL if trouble == "slow" else chance.uniform(0, LONGEST_CALL))
@@ -66,7 +82,7 @@ async def work(orders: Orders) -> None:
             # With early acks no call fails, so that whatever is lost is lost to a fault.
             if (keeps_failing or chance.random() < FAILURE_RATE) and not orders.ack_early:
                 raise RuntimeError("failed on purpose")
-            if effects:
+            if is_applied:
                 await effects.apply(message)
             succeeded = True
         except AlreadyHandled:
@@ -74,7 +90,7 @@ async def work(orders: Orders) -> None:
             raise
         finally:
             journal.write(Ended(time.time(), *call, succeeded))
-        return None if effects else payload(target, number)
+        return None if is_applied else payload(target, number)
 
     await router.run()
 

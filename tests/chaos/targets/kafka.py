@@ -1,7 +1,8 @@
-"""One Kafka node behind a proxy."""
+"""One Kafka node behind a proxy. Delayed messages wait on a Redis, and are copied from there."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from sys import intern
 
 import anyio
 
@@ -9,7 +10,7 @@ from tests.chaos import faults
 from tests.chaos.load import LEASE
 from tests.chaos.record import TOPICS, Stored, number_in
 from tests.chaos.target import Target
-from tests.support import KafkaBroker
+from tests.support import KafkaBroker, RedisServer
 from tests.support.kafka_clients import OtherClients
 
 _PARTITIONS = 6
@@ -26,24 +27,30 @@ def kafka() -> Iterator[Target]:
             for topic in TOPICS:
                 await clients.create(topic, _PARTITIONS)
 
-    async def read(topic: str) -> list[Stored]:
-        async with OtherClients(server.url) as clients:
-            records = await clients.records(topic)
-        return [
-            Stored(record.timestamp / 1000, topic, record.key.decode(), number_in(record.value))
-            for record in records
-        ]
-
-    with KafkaBroker.behind_proxy() as server:
+    with KafkaBroker.behind_proxy() as server, RedisServer() as delayer:
         anyio.run(create_topics)
         yield Target(
             server.url,
             options={"session_timeout": LEASE, "timeout": LEASE},
-            replicas=2,
+            replicas=3,
             faults={
                 **faults.OF_A_WORKER,
                 **faults.of_a_server(server),
                 **faults.of_a_network(server.proxy, _REQUESTS),
             },
-            read=lambda topic: anyio.run(read, topic),
+            read=lambda topic: anyio.run(read, server.url, topic),
+            delay_url=delayer.url,
         )
+
+
+async def read(url: str, topic: str) -> list[Stored]:
+    stored: list[Stored] = []
+    async with OtherClients(url) as clients, clients.consumer(topic) as consumer:
+        count = sum((await consumer.end_offsets(list(consumer.assignment()))).values())
+        while len(stored) < count:
+            for records in (await consumer.getmany(timeout_ms=1000)).values():
+                stored += (
+                    Stored(r.timestamp / 1000, topic, intern(r.key.decode()), number_in(r.value))
+                    for r in records
+                )
+    return stored

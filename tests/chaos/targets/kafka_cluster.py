@@ -9,9 +9,10 @@ import anyio
 from aiokafka.errors import KafkaError
 
 from tests.chaos.load import LEASE
-from tests.chaos.record import TOPICS, Stored, number_in
+from tests.chaos.record import TOPICS, Stored
 from tests.chaos.target import Scene, Target
-from tests.support import KafkaBroker
+from tests.chaos.targets.kafka import read
+from tests.support import KafkaBroker, RedisServer
 from tests.support.kafka_clients import OtherClients
 from tests.support.waiting import until
 
@@ -26,17 +27,18 @@ _SETTINGS = {
 @contextmanager
 def kafka_cluster() -> Iterator[Target]:
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # It logs each try at a dead broker.
-    with KafkaBroker.cluster(_SIZE, _SETTINGS) as servers:
+    with KafkaBroker.cluster(_SIZE, _SETTINGS) as servers, RedisServer() as delayer:
         cluster = _Cluster(servers)
         yield Target(
             cluster.url,
             options={"session_timeout": LEASE, "timeout": LEASE},
-            replicas=2,
+            replicas=3,
             faults={
                 "leader crash": cluster.kill_leader,
                 "coordinator crash": cluster.kill_coordinator,
             },
             read=cluster.read,
+            delay_url=delayer.url,
         )
 
 
@@ -76,10 +78,7 @@ class _Cluster:
         self._ask(has_replicas_in_sync(_SIZE))
 
     def read(self, topic: str) -> list[Stored]:
-        return [
-            Stored(each.timestamp / 1000, topic, each.key.decode(), number_in(each.value))
-            for each in self._ask(lambda clients: clients.records(topic))
-        ]
+        return self._ask(lambda _: read(self.url, topic))
 
     def _ask(self, question: Callable[[OtherClients], Awaitable]):
         """The first answer that is true."""

@@ -51,7 +51,7 @@ def single() -> Iterator[Target]:
 
 @contextmanager
 def cluster() -> Iterator[Target]:
-    def read(topic: str) -> list[Stored]:
+    def read(topic: str) -> Iterator[Stored]:
         return _read(shard_of(nodes, topic)[0], topic)
 
     with redis_cluster(replicated=True) as nodes:
@@ -90,18 +90,14 @@ def _fail_over_with_loss(nodes: list[RedisServer], scene: Scene) -> None:
     scene.journal.write(*(Dropped(e.at, e.topic, e.number) for e in last if e not in kept))
 
 
-def _read(server: RedisServer, topic: str, since: int = 0) -> list[Stored]:
+def _read(server: RedisServer, topic: str, since: int = 0) -> Iterator[Stored]:
     with client_of(server) as client:
-        entries = client.xrange(topic, since)
-    return [
-        Stored(
-            int(entry_id.partition(b"-")[0]) / 1000,
-            topic,
-            fields[b"key"].decode(),
-            number_in(fields[b"payload"]),
-        )
-        for entry_id, fields in entries
-    ]
+        start = b"%d" % since
+        while entries := client.xrange(topic, start, count=10_000):
+            for entry_id, fields in entries:
+                at = int(entry_id.partition(b"-")[0]) / 1000
+                yield Stored(at, topic, fields[b"key"].decode(), number_in(fields[b"payload"]))
+            start = b"(" + entries[-1][0]
 
 
 def _sha_of(script: str) -> bytes:

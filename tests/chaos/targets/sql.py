@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain
 
 from tests.chaos import faults
 from tests.chaos.load import LEASE
@@ -70,26 +71,23 @@ def postgres() -> Iterator[Target]:
 
 
 def _target(url: str, direct: str, prefix: str, options: dict[str, float], kinds: Faults) -> Target:
-    def query(statement: str) -> list:
+    def query(statement: str) -> Iterator[tuple]:
         with closing(connect(direct)) as connection:
-            cursor = connection.execute(statement)
-            return cursor.fetchall() if cursor.description else []
+            yield from connection.execute(statement)
 
-    def read(topic: str) -> list[Stored]:
-        rows = query(
-            f"""SELECT t.name, published_at, key, payload, 0, position
-                FROM {prefix}messages JOIN {prefix}topics t ON t.id = topic
-                UNION ALL SELECT topic, published_at, key, payload, 1, id FROM {prefix}outbox
-                ORDER BY 5, 6"""
-        )
-        return [
-            Stored(at, topic, key.decode(), number_in(body))
-            for name, at, key, body, *_ in rows
-            if name == topic.encode()
-        ]
+    def read(topic: str) -> Iterator[Stored]:
+        name = f"'{topic}'" if url.startswith("postgres") else f"CAST('{topic}' AS BLOB)"
+        columns = f"SELECT published_at, key, payload FROM {prefix}"
+        topic_id = f"(SELECT id FROM {prefix}topics WHERE name = {name})"
+        for at, key, body in chain(
+            query(f"{columns}messages WHERE topic = {topic_id} ORDER BY position"),
+            query(f"{columns}outbox WHERE topic = {name} AND due = 0 ORDER BY id"),
+        ):
+            yield Stored(at, topic, key.decode(), number_in(body))
 
     def effects() -> list[Applied]:
         return [Applied(number) for (number,) in query("SELECT number FROM effects")]
 
-    query("CREATE TABLE effects (number integer)")  # with no constraint that could hide a repeat
+    with closing(connect(direct)) as connection:  # with no constraint that could hide a repeat
+        connection.execute("CREATE TABLE effects (number integer)")
     return Target(url, options, _REPLICAS, kinds, read, effects)
