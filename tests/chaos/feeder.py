@@ -13,14 +13,14 @@ from tests.chaos.load import delay_of, key_of
 from tests.chaos.record import COPIER, STAGES, TOPICS, Delayed, Journal, Sent, number_in, payload
 from tests.chaos.target import Target
 
-_BATCH = 150  # more than the keys, so that one publish holds messages that must stay in order
 _PAUSE = 0.04
 
 
 class Feeder:
     """Publishes numbered messages in order, for as long as they are below `allowed`."""
 
-    def __init__(self, target: Target, journal: Journal) -> None:
+    def __init__(self, target: Target, journal: Journal, batch: int) -> None:
+        self._batch = batch
         self.allowed = self.sent = 0
         self._bus = self._delayer = from_url(target.url, **target.options)
         self._groups = [(self._bus, topic, stage) for stage, (topic, _) in STAGES.items()]
@@ -34,9 +34,11 @@ class Feeder:
             for bus in {self._bus, self._delayer}:
                 await stack.enter_async_context(bus)
             while True:
-                numbers = range(self.sent, min(self.sent + _BATCH, self.allowed))
+                numbers = range(self.sent, min(self.sent + self._batch, self.allowed))
                 began = time.time()
                 messages = [_message(number, began) for number in numbers]
+                for message in filter(_is_delayed, messages):  # in case it is never confirmed
+                    self._journal.write(_due(message, began, None))
                 if self._delayer is not self._bus:
                     await self._publish(self._delayer, [*filter(_is_delayed, messages)], began)
                     messages = [message for message in messages if not _is_delayed(message)]
@@ -76,8 +78,9 @@ class Feeder:
             now, failed = time.time(), set(map(id, unsent))
             confirmed = [message for message in messages if id(message) not in failed]
             self._journal.write(*(Sent(now, number_in(m.payload)) for m in confirmed))
+            # A try that failed may reach the broker later still, and replace a delayed message.
             for message in filter(_is_delayed, confirmed):
-                self._journal.write(_due(message, began, now, is_repeat))
+                self._journal.write(_due(message, began, None if is_repeat else now))
             if messages := unsent:
                 is_repeat = True
                 await anyio.sleep(_PAUSE)
@@ -94,8 +97,6 @@ def _is_delayed(message: Message) -> bool:
     return message.delay is not None or message.deliver_at is not None
 
 
-def _due(message: Message, began: float, confirmed: float, is_repeat: bool) -> Delayed:
-    """A try that failed may reach the broker later still, and then replaces the message."""
+def _due(message: Message, began: float, stored_by: float | None) -> Delayed:
     earliest = began + delay_of(number := number_in(message.payload))
-    latest = max(earliest, confirmed + (message.delay or 0))
-    return Delayed(number, earliest, None if is_repeat else latest)
+    return Delayed(number, earliest, stored_by and max(earliest, stored_by + (message.delay or 0)))

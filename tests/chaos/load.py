@@ -7,10 +7,12 @@ from tests.chaos.record import STAGES
 LEASE = 3.0
 """The lease, session timeout and request timeout. It is short, so that a run is."""
 
+# Messages come in rounds, and a message's place in its round decides what kind of key it has.
 _ROUND = 100
-_HEALTHY_KEYS = 90  # few, so that each has many messages in flight to get out of order
-_TROUBLED = _ROUND - _HEALTHY_KEYS
-_KEYS_FOR_EACH_TROUBLED = 5  # so that a long run does not wait for ten keys to finish failing
+_BUSY = 10  # places that always have the same key, so that it has many messages in flight
+_HEALTHY = 90
+_TROUBLED = _ROUND - _HEALTHY
+_KEYS_A_PLACE = 10  # for the other places. With few keys, batches are small and a run takes hours.
 _DELAY_EVERY = 47  # a prime, so that every key has its turn
 _MOST_EFFECTS = 20_000
 
@@ -20,13 +22,13 @@ def key_of(number: int) -> str:
 
 
 def has_healthy_key(number: int) -> bool:
-    return number % _ROUND < _HEALTHY_KEYS
+    return number % _ROUND < _HEALTHY
 
 
 def trouble_with(number: int, stage: str) -> str | None:
     """One message in 400 fails in each stage, and one is slow in the last. Keys take turns."""
     turn, place = divmod(number, _ROUND)
-    if place != _HEALTHY_KEYS + turn % _TROUBLED:
+    if place != _HEALTHY + turn % _TROUBLED:
         return None
     first, last = STAGES
     return {(0, first): "fails", (1, last): "slow", (2, last): "fails"}.get((turn % 4, stage))
@@ -40,11 +42,12 @@ def delay_of(number: int) -> float | None:
 
 def has_effect(number: int, messages: int) -> bool:
     """Every key has effects in a short run. In a long one that would take SQLite hours."""
-    return _key_number(number) % math.ceil(messages / _MOST_EFFECTS) == 0
+    return (_key_number(number) + 1) % math.ceil(messages / _MOST_EFFECTS) == 0
 
 
 def _key_number(number: int) -> int:
     turn, place = divmod(number, _ROUND)
-    if place < _HEALTHY_KEYS:
+    if place < _BUSY:
         return place
-    return place + _TROUBLED * (turn // _TROUBLED % _KEYS_FOR_EACH_TROUBLED)
+    # A key keeps its place for three rounds, so that each has messages close behind one another.
+    return _BUSY + (place - _BUSY) * _KEYS_A_PLACE + turn // 3 % _KEYS_A_PLACE

@@ -38,7 +38,10 @@ class Sent(Event):
 
 
 class Delayed(Event):
-    """A message that was sent with a delay, and the bounds of its due time, as far as known."""
+    """A message that was sent with a delay, and the bounds of its due time, so far as known.
+
+    A later line for the same message replaces this one.
+    """
 
     number: int
     earliest: float

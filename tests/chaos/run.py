@@ -1,5 +1,6 @@
 """One run: for each fault, a wave of messages, and the fault in the middle of it."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -59,7 +60,8 @@ def run(plan: Plan, directory: Path, on_fault: Callable[[Fault], None] = lambda 
         with ExitStack() as stack:
             crew = stack.enter_context(Crew(orders, journal))
             portal = stack.enter_context(start_blocking_portal())
-            feeder = Feeder(target, journal)
+            # Ten batches to a wave, so that a fault always finds publishes still to come.
+            feeder = Feeder(target, journal, batch=math.ceil(plan.messages / plan.faults / 10))
             stack.callback(portal.start_task_soon(feeder.run).cancel)
             storm = Storm(plan, target, crew, feeder, partial(portal.call, feeder.all_through))
             try:

@@ -18,6 +18,7 @@ from tests.chaos.record import COPIER, STAGES, TOPICS, Began, Ended, Journal, nu
 
 CONCURRENCY = 32
 LONGEST_CALL = 0.02
+WAITING_SHARE = 0.1  # of the calls. The others only yield, so that batches are large.
 FAILURE_RATE = 0.002
 SLOW_CALL = 0.4 * LEASE  # long enough to need a renewal
 FAILING_ATTEMPTS = 4
@@ -77,7 +78,8 @@ async def work(orders: Orders) -> None:
         is_applied = effects and has_effect(number, orders.messages)
         journal.write(Began(time.time(), *call))
         try:
-            await anyio.sleep(SLOW_CALL if trouble == "slow" else chance.uniform(0, LONGEST_CALL))
+            wait = chance.uniform(0, LONGEST_CALL) if chance.random() < WAITING_SHARE else 0
+            await anyio.sleep(SLOW_CALL if trouble == "slow" else wait)
             keeps_failing = trouble == "fails" and message.attempt <= FAILING_ATTEMPTS
             # With early acks no call fails, so that whatever is lost is lost to a fault.
             if (keeps_failing or chance.random() < FAILURE_RATE) and not orders.ack_early:
