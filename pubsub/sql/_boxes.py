@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Coroutine, Sequence
 from hashlib import sha256
 from typing import Any
@@ -17,6 +18,7 @@ from headrace.pubsub.sql._transactions import Transaction, is_async, transaction
 
 _ROWS_AT_ONCE = 100
 _SWEEP_ROWS = 5000
+_FILE = "(SELECT file FROM pragma_database_list WHERE name = 'main')"
 
 
 class Boxes:
@@ -28,9 +30,11 @@ class Boxes:
         self._inbox_ttl = inbox_ttl
         self._sweeper = Sweeper(database, inbox_ttl)
         self._name_on_server: str | None = None
-        # On Postgres our statement itself says where it ran, which saves a round trip.
-        where = f"current_database(), (SELECT max(version) FROM {self._driver.prefix}version)"
-        self._returning = "1" if self._driver.vendor == "sqlite" else where
+        self._has_checked_file = False
+        # Our statement itself says where it ran. A second one would cost a round trip, and on
+        # SQLite would keep every other writer waiting meanwhile.
+        place = _FILE if self._driver.vendor == "sqlite" else "current_database()"
+        self._where = f"{place}, (SELECT max(version) FROM {self._driver.prefix}version)"
 
     async def publish(
         self, given: object, topic: str, messages: Sequence[Message], *, block: bool = False
@@ -42,12 +46,11 @@ class Boxes:
             some = rows[start : start + _ROWS_AT_ONCE]
             dues = [f"{now} + ?" if row[WIDTH + 1 :] == (False,) else "?" for row in some]
             marks = ", ".join([f"(?, ?, ?, ?, ?, ?, {due})" for due in dues])
-            inserted = await transaction.run(
-                f"INSERT INTO {self._driver.prefix}outbox (topic, {COLUMNS}, due) VALUES {marks} "
-                f"RETURNING {self._returning}",
+            await self._insert(
+                transaction,
+                f"INSERT INTO {self._driver.prefix}outbox (topic, {COLUMNS}, due) VALUES {marks}",
                 *[value for row in some for value in (name, *(*row, 0.0)[: WIDTH + 1])],
             )
-            self._check_server(inserted)
 
     async def mark(self, given: object, message: Message, *, block: bool = False) -> None:
         """Put a record of the message in the inbox, or raise `AlreadyHandled`."""
@@ -58,14 +61,13 @@ class Boxes:
             )
         transaction = await self._join(given, block)
         # A second transaction with the same record waits here for the first one's outcome.
-        is_new = await transaction.run(
+        is_new = await self._insert(
+            transaction,
             f"INSERT INTO {self._driver.prefix}inbox (digest, expires) "
-            f"VALUES (?, {_tables.NOW[self._driver.vendor]} + ?) "
-            f"ON CONFLICT DO NOTHING RETURNING {self._returning}",
+            f"VALUES (?, {_tables.NOW[self._driver.vendor]} + ?) ON CONFLICT DO NOTHING",
             sha256(json.dumps(marking(message)).encode()).digest()[:16],
             self._inbox_ttl,
         )
-        self._check_server(is_new)
         self.sweep()
         if not is_new:
             raise AlreadyHandled(message)
@@ -82,7 +84,8 @@ class Boxes:
         if transaction.vendor != driver.vendor:
             raise ArgumentError(f"the transaction is on {transaction.vendor}, not on {driver.name}")
         if driver.vendor == "sqlite":
-            await self._check_file(transaction)
+            if not self._has_checked_file:
+                await self._check_file(transaction)
         elif self._name_on_server is None:  # Our own connection also makes the tables if need be.
             if block:
                 self._name_on_server = self._database.write_blocking(_name_on_server)
@@ -90,33 +93,52 @@ class Boxes:
                 self._name_on_server = await self._database.write(_name_on_server)
         return transaction
 
-    def _check_server(self, inserted: list[Row]) -> None:
-        if inserted and self._name_on_server is not None:
-            name, version = inserted[0]
-            if name != self._name_on_server:
-                raise ArgumentError(
-                    f"the transaction is on the database {name!r}, not on {self._driver.name}"
-                )
-            _tables.check_version([(version,)], self._driver.name)
+    async def _insert(self, transaction: Transaction, statement: str, *values: object) -> bool:
+        """Returns whether it added a row, and raises if the tables are not this backend's."""
+        statement += f" RETURNING {self._where}"
+        if self._driver.vendor != "sqlite":
+            rows = await transaction.run(statement, *values)
+        else:
+            try:
+                rows = await transaction.run(statement, *values)
+            except Exception as error:  # Each library has its own class for it.
+                if not re.search("no such table|has no column", str(error)):
+                    raise
+                await self._check_file(transaction)  # The tables may have been rolled back.
+                rows = await transaction.run(statement, *values)
+            if not rows:
+                await self._check_file(transaction)
+        if rows:
+            self._check_place(*rows[0])
+        return bool(rows)
+
+    def _check_place(self, place: str, version: int) -> None:
+        driver = self._driver
+        if driver.vendor == "sqlite":
+            if str(driver.identity) != place and str(driver.identity) != os.path.realpath(place):
+                raise ArgumentError(f"the transaction is on {place!r}, not on {driver.name}")
+        elif place != self._name_on_server:
+            raise ArgumentError(
+                f"the transaction is on the database {place!r}, not on {driver.name}"
+            )
+        _tables.check_version([(version,)], driver.name)
 
     async def _check_file(self, transaction: Transaction) -> None:
         """Check the tables, or make them, in the transaction: it may have the file's only lock."""
-        driver = self._driver
+        prefix = self._driver.prefix
         # As a write, since SQLite may refuse one to a transaction that has begun with a read.
-        look = (
-            f"UPDATE {driver.prefix}version SET version = version "
-            "RETURNING version, (SELECT file FROM pragma_database_list WHERE name = 'main')"
-        )
+        look = f"UPDATE {prefix}version SET version = version RETURNING {self._where}"
         if (rows := await _run_unless("no such table", transaction, look)) is None:
-            first, *rest = _tables.definitions("sqlite", driver.prefix)
+            first, *rest = _tables.definitions("sqlite", prefix)
             await transaction.run("SAVEPOINT headrace")  # sqlite3 may have put off its BEGIN.
             if await _run_unless("already exists", transaction, first) is not None:
                 for statement in rest:
                     await transaction.run(statement)
             rows = await transaction.run(look)
-        _tables.check_version(rows, driver.name)
-        if os.path.realpath(path := rows[0][1]) != str(driver.identity):
-            raise ArgumentError(f"the transaction is on {path!r}, not on {driver.name}")
+        if not rows:
+            raise _tables.not_ours(self._driver.name)
+        self._check_place(*rows[0])
+        self._has_checked_file = True
 
 
 async def _run_unless(complaint: str, transaction: Transaction, statement: str) -> list[Row] | None:
