@@ -19,8 +19,8 @@ _PAUSE = 0.04
 class Feeder:
     """Publishes numbered messages in order, for as long as they are below `allowed`."""
 
-    def __init__(self, target: Target, journal: Journal, batch: int) -> None:
-        self._batch = batch
+    def __init__(self, target: Target, journal: Journal, messages: int, batch: int) -> None:
+        self._messages, self._batch = messages, batch
         self.allowed = self.sent = 0
         self._bus = self._delayer = from_url(target.url, **target.options)
         self._groups = [(self._bus, topic, stage) for stage, (topic, _) in STAGES.items()]
@@ -36,7 +36,7 @@ class Feeder:
             while True:
                 numbers = range(self.sent, min(self.sent + self._batch, self.allowed))
                 began = time.time()
-                messages = [_message(number, began) for number in numbers]
+                messages = [_message(n, key_of(n, self._messages), began) for n in numbers]
                 for message in filter(_is_delayed, messages):  # in case it is never confirmed
                     self._journal.write(_due(message, began, None))
                 if self._delayer is not self._bus:
@@ -86,8 +86,8 @@ class Feeder:
                 await anyio.sleep(_PAUSE)
 
 
-def _message(number: int, now: float) -> Message:
-    body, key = payload(TOPICS[0], number), key_of(number)
+def _message(number: int, key: str, now: float) -> Message:
+    body = payload(TOPICS[0], number)
     if (delay := delay_of(number)) is None or number % 2:
         return Message(body, key=key, delay=delay)
     return Message(body, key=key, deliver_at=datetime.fromtimestamp(now + delay, UTC))

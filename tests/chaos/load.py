@@ -9,16 +9,15 @@ LEASE = 3.0
 
 # Messages come in rounds, and a message's place in its round decides what kind of key it has.
 _ROUND = 100
-_BUSY = 10  # places that always have the same key, so that it has many messages in flight
 _HEALTHY = 90
 _TROUBLED = _ROUND - _HEALTHY
-_KEYS_A_PLACE = 10  # for the other places. With few keys, batches are small and a run takes hours.
+_MOST_KEYS_A_PLACE = 10
 _DELAY_EVERY = 47  # a prime, so that every key has its turn
 _MOST_EFFECTS = 20_000
 
 
-def key_of(number: int) -> str:
-    return f"key-{_key_number(number)}"
+def key_of(number: int, messages: int) -> str:
+    return f"key-{_key_number(number, messages)}"
 
 
 def has_healthy_key(number: int) -> bool:
@@ -42,12 +41,14 @@ def delay_of(number: int) -> float | None:
 
 def has_effect(number: int, messages: int) -> bool:
     """Every key has effects in a short run. In a long one that would take SQLite hours."""
-    return (_key_number(number) + 1) % math.ceil(messages / _MOST_EFFECTS) == 0
+    return (_key_number(number, messages) + 1) % math.ceil(messages / _MOST_EFFECTS) == 0
 
 
-def _key_number(number: int) -> int:
+def _key_number(number: int, messages: int) -> int:
+    """A key's messages go one publish at a time, so a long run needs more keys.
+
+    A key keeps its place for two rounds, so that its messages still come close behind one another.
+    """
     turn, place = divmod(number, _ROUND)
-    if place < _BUSY:
-        return place
-    # A key keeps its place for three rounds, so that each has messages close behind one another.
-    return _BUSY + (place - _BUSY) * _KEYS_A_PLACE + turn // 3 % _KEYS_A_PLACE
+    keys = min(math.ceil(messages / 10_000), _MOST_KEYS_A_PLACE)
+    return place * keys + (turn // 2 + turn // 20) % keys  # out of step with the trouble

@@ -61,7 +61,8 @@ def run(plan: Plan, directory: Path, on_fault: Callable[[Fault], None] = lambda 
             crew = stack.enter_context(Crew(orders, journal))
             portal = stack.enter_context(start_blocking_portal())
             # Ten batches to a wave, so that a fault always finds publishes still to come.
-            feeder = Feeder(target, journal, batch=math.ceil(plan.messages / plan.faults / 10))
+            batch = math.ceil(plan.messages / plan.faults / 10)
+            feeder = Feeder(target, journal, plan.messages, batch)
             stack.callback(portal.start_task_soon(feeder.run).cancel)
             storm = Storm(plan, target, crew, feeder, partial(portal.call, feeder.all_through))
             try:
@@ -131,7 +132,7 @@ class Storm:
                 self._crew.terminate(worker)
 
     def _wait_for_calm(self, *, but_waiting: bool) -> None:
-        if not self._wait(partial(self._is_calm, but_waiting), _LONGEST_RECOVERY, 0.1):
+        if not self._wait(partial(self._is_calm, but_waiting), _LONGEST_RECOVERY, 0.25):
             raise TimeoutError(f"work was still left after a wait of {_LONGEST_RECOVERY:g} s")
 
     def _wait(self, condition: Callable[[], bool], longest: float, interval: float = 0.005) -> bool:

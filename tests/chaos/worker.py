@@ -1,5 +1,6 @@
 """One stage of the pipeline, as a process to kill or freeze."""
 
+import asyncio
 import random
 import sys
 import time
@@ -79,7 +80,7 @@ async def work(orders: Orders) -> None:
         journal.write(Began(time.time(), *call))
         try:
             wait = chance.uniform(0, LONGEST_CALL) if chance.random() < WAITING_SHARE else 0
-            await anyio.sleep(SLOW_CALL if trouble == "slow" else wait)
+            await asyncio.sleep(SLOW_CALL if trouble == "slow" else wait)
             keeps_failing = trouble == "fails" and message.attempt <= FAILING_ATTEMPTS
             # With early acks no call fails, so that whatever is lost is lost to a fault.
             if (keeps_failing or chance.random() < FAILURE_RATE) and not orders.ack_early:
