@@ -105,17 +105,19 @@ CREATE TABLE headrace.job_queues (
 CREATE TABLE headrace.jobs (
     digest bytea PRIMARY KEY,
     queue bytea NOT NULL,
-    id bytea NOT NULL,
-    change bigint NOT NULL,
-    interrupted bigint NOT NULL,
-    place bigint,
-    check_at double precision,
-    state bytea NOT NULL,
-    result bytea
+    value bytea NOT NULL
 );
 
-CREATE INDEX jobs_changes ON headrace.jobs (queue, change);
+CREATE TABLE headrace.job_sets (
+    name bytea NOT NULL,
+    sort text COLLATE "C" NOT NULL,
+    id bytea NOT NULL,
+    PRIMARY KEY (name, sort)
+);
 
-CREATE INDEX jobs_places ON headrace.jobs (queue, place) WHERE place IS NOT NULL;
-
-CREATE INDEX jobs_checks ON headrace.jobs (queue, check_at) WHERE check_at IS NOT NULL;
+CREATE TABLE headrace.job_events (
+    queue bytea NOT NULL,
+    change bigint NOT NULL,
+    events bytea NOT NULL,
+    PRIMARY KEY (queue, change)
+);

@@ -103,17 +103,19 @@ CREATE TABLE headrace_job_queues (
 CREATE TABLE headrace_jobs (
     digest blob PRIMARY KEY,
     queue blob NOT NULL,
-    id blob NOT NULL,
-    change bigint NOT NULL,
-    interrupted bigint NOT NULL,
-    place bigint,
-    check_at double precision,
-    state blob NOT NULL,
-    result blob
+    value blob NOT NULL
 );
 
-CREATE INDEX headrace_jobs_changes ON headrace_jobs (queue, change);
+CREATE TABLE headrace_job_sets (
+    name blob NOT NULL,
+    sort text NOT NULL,
+    id blob NOT NULL,
+    PRIMARY KEY (name, sort)
+) WITHOUT ROWID;
 
-CREATE INDEX headrace_jobs_places ON headrace_jobs (queue, place) WHERE place IS NOT NULL;
-
-CREATE INDEX headrace_jobs_checks ON headrace_jobs (queue, check_at) WHERE check_at IS NOT NULL;
+CREATE TABLE headrace_job_events (
+    queue blob NOT NULL,
+    change bigint NOT NULL,
+    events blob NOT NULL,
+    PRIMARY KEY (queue, change)
+);

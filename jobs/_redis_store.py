@@ -1,86 +1,70 @@
-"""Job state in Redis, shared by every process."""
+"""Job state in Redis, shared by every process.
+
+The script cannot be told every key that it needs, since those depend on the order and the clock.
+That is safe because all have one hash tag, and no key has the prefix as its name: while a slot is
+migrated, both nodes answer TRYAGAIN to a command of several keys that lacks one, so the script
+never sees half a queue.
+"""
 
 import asyncio
 import json
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
-from itertools import chain
+from importlib.resources import files
+from itertools import chain, islice
 from typing import Any
 
 import anyio
+import msgspec
 
 from headrace import BrokerError
 from headrace.backend import Merger, retry
-from headrace.jobs._errors import IntakePaused
-from headrace.jobs._redis_script import EVENTS_KEPT, QUEUE_KEYS, STEPS
-from headrace.jobs._store import Outcome, Record, Tally
+from headrace.jobs import _ledger
+from headrace.jobs._entries import TOP_PRIORITY, JobEntry
+from headrace.jobs._store import ACK, ADMIT, HOLD, Step, share_of
 from headrace.pubsub.redis import RedisPubSub
 
-Argument = bytes | str | int
-_Step = tuple[str, bytes, Argument, Argument, Argument]
+EVENTS_KEPT = 1000
 
-_FORMAT_VERSION = 1
-_STEPS_PER_CALL = 200
-_FOR_EVER = 100 * 365 * 86400  # Much more would overflow in Redis.
-_IN_MILLISECONDS = frozenset({"waited", "ran", "busy"})
+_FORMAT_VERSION = 2
+
+
+def _script() -> str:
+    shared = ("BUCKET", "BUCKETS", "MOST_AT_ONCE", "EVERY", "LONGEST_UNREAD")
+    constants = {name: getattr(_ledger, name) for name in (*shared, "WORKER_DIED", "NEVER_RAN")}
+    constants |= {"ADMIT": ADMIT, "HOLD": HOLD, "ACK": ACK}
+    constants |= {"TOP_PRIORITY": TOP_PRIORITY, "EVENTS_KEPT": EVENTS_KEPT}
+    names = JobEntry.__struct_fields__
+    defaults = ", ".join(map(json.dumps, JobEntry.__struct_defaults__))
+    lines = [
+        *(f"local {name} = {json.dumps(value)}" for name, value in constants.items()),
+        f"local function entry({', '.join(names)})",
+        f"  return {{{', '.join(f'{name} = {name}' for name in names)}}} end",
+        f"local function with_defaults(id, n, since) return entry(id, n, since, {defaults}) end",
+        "local function decoded(text) return entry(unpack((cmsgpack.unpack(text)))) end",
+        f"local function encoded(j) return cmsgpack.pack({{j.{', j.'.join(names)}}}) end",
+    ]
+    for name in ("_line", "_format_1", "_ledger"):
+        lines.append(files("headrace.jobs").joinpath(f"{name}.lua").read_text("utf-8"))
+    return "\n".join(lines)
+
+
+_SCRIPT = _script()
 
 
 class RedisStore:
     """A `Store` whose concurrent steps share one script call."""
 
-    def __init__(self, redis: RedisPubSub, queue: str, keep_for: float, *, owned: bool) -> None:
+    def __init__(self, redis: RedisPubSub, queue: str, keep_for: int, *, owned: bool) -> None:
         self._redis = redis
         self._owned = owned
         self._prefix = f"headrace:jobs:v{_FORMAT_VERSION}:{{{queue}}}:"
-        self._keep_for = _milliseconds(keep_for)
-        self._merger = Merger(self._send, share=lambda _: 1 / _STEPS_PER_CALL)
+        self._keep_for = keep_for
+        self._merger: Merger[tuple[Step, ...], list[Any]] = Merger(self._send, share_of)
 
-    async def create(self, job_id: str, ttl: float | None) -> bool:
-        reply = await self._step("create", job_id, "" if ttl is None else _milliseconds(ttl))
-        if isinstance(reply, bytes):
-            raise IntakePaused(_text(reply) or "")
-        return bool(reply)
-
-    async def confirm(self, job_id: str) -> None:
-        await self._step("confirm", job_id)
-
-    async def claim(self, job_id: str, uuid: str, run: str, max_attempts: int) -> Record | None:
-        return _brief(await self._step("claim", job_id, _raw(uuid), run, max_attempts))
-
-    async def progress(self, job_id: str, run: str, stage: str) -> None:
-        await self._step("progress", job_id, run, _raw(stage))
-
-    async def finish(self, job_id: str, run: str, outcome: Outcome, detail: bytes) -> Record | None:
-        return _brief(await self._step("finish", job_id, run, outcome, detail))
-
-    async def cancel(self, job_id: str) -> bool | None:
-        reply = await self._step("cancel", job_id)
-        return None if reply is None else bool(reply)
-
-    async def read(self, job_id: str) -> tuple[Record, Tally] | None:
-        if (reply := await self._step("read", job_id)) is None:
-            return None
-        (state, attempts, error), stage, result, ahead, ran_for, expires_in, tally = reply
-        record = Record(
-            state.decode(),
-            attempts,
-            _text(error),
-            _text(stage),
-            result or None,
-            ahead,
-            ran_for / 1000,
-            None if expires_in is None else expires_in / 1000,
-        )
-        return record, _summed(tally)
-
-    async def overview(self) -> tuple[int, int, str | None, Tally]:
-        queued, running, paused, tally = await self._step("overview", "")
-        return queued, running, _text(paused), _summed(tally)
-
-    async def set_paused(self, reason: str | None) -> None:
-        await self._step("pause", "", _raw(reason or ""))
+    def take(self, *steps: Step) -> Awaitable[list[Any]]:
+        return self._merger.call(self._prefix, steps)
 
     @asynccontextmanager
     async def listening(
@@ -102,16 +86,12 @@ class RedisStore:
         if self._owned:
             await self._redis.aclose()
 
-    def _step(
-        self, name: str, job_id: str, a: Argument = "", b: Argument = "", c: Argument = ""
-    ) -> Awaitable[Any]:
-        return self._merger.call(self._prefix, (name, _raw(job_id), a, b, c))
-
-    async def _send(self, prefix: str, steps: list[_Step]) -> Any:
-        # An id that is not UTF-8 is declared under a near name, which is in the same slot.
-        jobs = dict.fromkeys(f"job:{step[1].decode(errors='replace')}" for step in steps if step[1])
-        keys = [prefix + name for name in ("", *QUEUE_KEYS, *jobs)]
-        return await self._redis.run_script(STEPS, keys, self._keep_for, *chain(*steps))
+    async def _send(self, prefix: str, calls: list[tuple[Step, ...]]) -> list[list[Any]]:
+        keys, steps = [prefix, prefix + "queue"], msgspec.msgpack.encode(list(chain(*calls)))
+        while not (packed := await self._redis.run_script(_SCRIPT, keys, self._keep_for, steps)):
+            pass  # It has moved some jobs from format 1, and has more to move.
+        replies = iter(msgspec.msgpack.decode(packed))
+        return [list(islice(replies, len(steps))) for steps in calls]
 
     async def _listen(self, stream: str, callback: Callable[[str | None], None]) -> None:
         """Follow a stream of job ids. Redis's pub/sub would drop those sent during a reconnect."""
@@ -130,27 +110,3 @@ class RedisStore:
         with suppress(BrokerError, anyio.EndOfStream):
             await retry(follow, lambda *_: None)
         callback(None)  # It is closed, and each listener must meet that error for itself.
-
-
-def _brief(reply: Any) -> Record | None:
-    return None if reply is None else Record(reply[0].decode(), reply[1], _text(reply[2]))
-
-
-def _summed(pairs: list[bytes]) -> Tally:
-    total: defaultdict[str, float] = defaultdict(float)
-    for field, amount in zip(pairs[::2], pairs[1::2], strict=True):
-        name = field.decode()
-        total[name] += int(amount) / (1000 if name in _IN_MILLISECONDS else 1)
-    return total
-
-
-def _milliseconds(seconds: float) -> int:
-    return max(round(min(seconds, _FOR_EVER) * 1000), 1)
-
-
-def _raw(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")
-
-
-def _text(raw: bytes | None) -> str | None:
-    return raw.decode("utf-8", "surrogatepass") if raw else None

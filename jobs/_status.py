@@ -16,10 +16,12 @@ class JobStatus:
         state: One of queued and running, or the final done, failed, cancelled and expired.
         stage: What this attempt last gave to `Job.progress`.
         attempts: How many have begun. One that a shutdown cut short is not counted.
-        position: How many queued jobs are ahead; None unless it is queued.
+        position: How many queued jobs are ahead; None unless it is queued and its delay is over.
         eta: Seconds until it is done, at the last hour's rate of work; None if that is unknown.
         result: What the worker returned, once it is done.
         error: Why its last attempt failed.
+        owner: As it was submitted, as text.
+        priority: As it was submitted.
     """
 
     id: str
@@ -30,6 +32,8 @@ class JobStatus:
     eta: float | None
     result: Any
     error: str | None
+    owner: str | None = None
+    priority: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +41,7 @@ class JobStats:
     """A queue at one moment. The means cover the last hour, and are None if it had no jobs.
 
     Attributes:
-        queued: Jobs waiting for a worker.
+        queued: Jobs waiting for a worker. Those whose delay is not over are left out.
         running: Jobs that a worker has taken.
         waiting_time: The mean seconds from submit to first start.
         failed_share: Of the jobs that ran to an end, the share that failed.

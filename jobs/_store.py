@@ -1,97 +1,87 @@
-"""What a queue needs of the place that keeps its jobs' state.
+"""What a queue needs of the place that keeps its jobs.
 
-    queued -> running -> done | failed
-      |  ^-------'|
-      '-> expired '-> cancelled (also from queued)
-
-Each method is one atomic step, and a final state is never changed. It is kept for `keep_for` from
-when a worker has seen it, since until then the job's message is still in the queue.
+A store takes steps. `Ledger` defines them: each has a name and plain arguments, is atomic, and
+gives plain data. Redis takes the same steps in Lua, and a test holds the two to the same replies.
 """
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
-from headrace.jobs._status import State
+import msgspec
 
-BUCKET_SECONDS = 300
-BUCKETS = 12
+from headrace import Message
 
-WORKER_DIED = "its worker died, or lost its lease, during the last attempt"
-NEVER_RAN = "middleware acked it without letting it run"
+JOB_ID = "job_id"
 
-Outcome = Literal["done", "failed", "retry", "refund"]
-"""How an attempt ended. After "retry" and "refund" the job is queued; "refund" uncounts it."""
+ADMIT, HOLD, ACK = 0, 1, 2
+"""What to do with a message of the queue's topic."""
 
-Tally = Mapping[str, float]
-"""Sums over the last hour. `started` jobs had `waited` seconds. `ended` jobs, of which some
-`failed`, took `attempts` and `ran` for some seconds; some job or other was running for `busy`."""
+Step = tuple[Any, ...]
+Channel = Literal["changes", "work"]
+"""Tells the id of each job that changes; or "ready" and "ended", if workers have one to see to."""
 
-
-@dataclass(frozen=True, slots=True)
-class Record:
-    """A job's state.
-
-    Attributes:
-        ahead: How many queued jobs were submitted before it.
-        ran_for: Seconds since its latest attempt began.
-        expires_in: Seconds until its ttl is over, if it has one and has never started.
-    """
-
-    state: State
-    attempts: int
-    error: str | None = None
-    stage: str | None = None
-    result: bytes | None = None
-    ahead: int = 0
-    ran_for: float = 0.0
-    expires_in: float | None = None
+_STEPS_PER_CALL = 500
+_TEXT_PER_CALL = 4 * 2**20
+_FOR_EVER = 100 * 365 * 86400  # Much more would lose digits in Redis.
 
 
 class Store(Protocol):
-    """Keeps the state of one queue's jobs."""
+    """Keeps one queue's jobs."""
 
-    async def create(self, job_id: str, ttl: float | None) -> bool:
-        """Note a job unless it is known, and say whether its message has yet to be sent.
-
-        Raises `IntakePaused`. A job that is never confirmed is forgotten after `keep_for`.
-        """
-
-    async def confirm(self, job_id: str) -> None:
-        """Note that a job's message has been sent."""
-
-    async def claim(self, job_id: str, uuid: str, run: str, max_attempts: int) -> Record | None:
-        """Begin the attempt named `run`, unless the job has ended or must end now.
-
-        The first message to claim a job is its only one: for any other `uuid` this gives None.
-        """
-
-    async def progress(self, job_id: str, run: str, stage: str) -> None:
-        """Set the stage, if `run` is still the job's attempt."""
-
-    async def finish(self, job_id: str, run: str, outcome: Outcome, detail: bytes) -> Record | None:
-        """End an attempt with its result or error. Only "done" counts from a superseded one."""
-
-    async def cancel(self, job_id: str) -> bool | None:
-        """Whether this ended the job; None if it is unknown."""
-
-    async def read(self, job_id: str) -> tuple[Record, Tally] | None:
-        """A job's state, with the queue's recent work."""
-
-    async def overview(self) -> tuple[int, int, str | None, Tally]:
-        """The numbers queued and running, why intake is paused, and the recent work."""
-
-    async def set_paused(self, reason: str | None) -> None:
-        """Pause intake, or with None resume it."""
+    def take(self, *steps: Step) -> Awaitable[list[Any]]:
+        """Take the steps together, in order, and give their replies. Raises `BrokerError`."""
 
     def listening(
-        self, channel: Literal["changes", "interrupts"], callback: Callable[[str | None], None]
+        self, channel: Channel, callback: Callable[[str | None], None]
     ) -> AbstractAsyncContextManager[None]:
-        """Have `callback` called with the id of each job that changes, or ends under its worker.
+        """Have `callback` called with each event.
 
         It gets None when some may have been missed, and may be called from any thread.
         """
 
     async def aclose(self) -> None:
         """Let go of any connections of its own."""
+
+
+def share_of(steps: Sequence[Step]) -> float:
+    """How much of one round trip the steps fill."""
+    text = sum([len(step[2]) for step in steps if step[0] in ("admit", "finish")])
+    return len(steps) / _STEPS_PER_CALL + text / _TEXT_PER_CALL
+
+
+def milliseconds(seconds: float) -> int:
+    """A duration as steps take it. Only 0 becomes 0."""
+    return max(round(min(seconds, _FOR_EVER) * 1000), int(seconds > 0))
+
+
+def valid_text(text: str) -> str:
+    """Text as steps take it: without surrogates."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def job_id_of(message: Message) -> str:
+    """The id of the job that a message of the queue's topic stands for."""
+    return valid_text(message.metadata.get(JOB_ID) or message.uuid)
+
+
+def admission(message: Message, *, from_topic: bool) -> Step:
+    """The step that stores a job's message."""
+    payload = message.payload.decode("utf-8", "surrogateescape")
+    fields = [message.uuid, message.metadata, message.key, payload]
+    try:
+        request = msgspec.json.encode(fields).decode()
+    except UnicodeError:  # Only the slower library can write and read surrogates.
+        request = json.dumps(fields)
+    return "admit", job_id_of(message), request, valid_text(message.key or ""), from_topic
+
+
+def stored_message(request: str) -> Message:
+    """The message that `admission` stored."""
+    try:
+        uuid, metadata, key, text = msgspec.json.decode(request)
+    except msgspec.DecodeError:
+        uuid, metadata, key, text = json.loads(request)
+    payload = text.encode("utf-8", "surrogateescape")
+    return Message.received(payload, uuid=uuid, metadata=metadata, key=key)

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import anyio
 import anyio.lowlevel
 
-from headrace.jobs._store import Record, Store
+from headrace.jobs._store import Store
 from headrace.lowlevel import Notifier
 
 _POSITION_REFRESH = 1.0
@@ -24,12 +24,12 @@ class Watch:
         """Call it before each read, so that no change falls between the read and the wait."""
         self.stale, self._changes_seen = False, self._listener.changes
 
-    async def wait(self, record: Record, *, positions: bool) -> None:
+    async def wait(self, check_in: float | None, *, positions: bool) -> None:
         """Wait until the job may have changed; with `positions`, also its place in the queue."""
-        queued, listener = record.state == "queued", self._listener
-        with anyio.move_on_after(record.expires_in if queued else None):
+        listener = self._listener
+        with anyio.move_on_after(check_in):
             # Every start moves the whole queue, so its places are refreshed only now and then.
-            with anyio.move_on_after(_POSITION_REFRESH if queued and positions else None):
+            with anyio.move_on_after(_POSITION_REFRESH if positions else None):
                 await self.changed.until(lambda: self.stale)
                 return
             await listener.any_change.until(lambda: listener.changes != self._changes_seen)

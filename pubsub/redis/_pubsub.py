@@ -48,7 +48,7 @@ class RedisPubSub:
         timeout: float = 5.0,
         max_size: int = 16 * 1024 * 1024,
     ) -> None:
-        self._lease = check_seconds("lease", lease)
+        self.lease = self._lease = check_seconds("lease", lease)
         if retention is not None:
             check_seconds("retention", retention)
         self._server = Server(url_or_client, check_seconds("timeout", timeout))

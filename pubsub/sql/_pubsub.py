@@ -39,7 +39,7 @@ class _SqlPubSub:
         inbox_ttl: Duration,
         timeout: Duration,
     ) -> None:
-        self._lease = check_duration("lease", lease)
+        self.lease = self._lease = check_duration("lease", lease)
         self._database = Database(driver, check_duration("timeout", timeout))
         kept_for = None if retention is None else check_duration("retention", retention)
         self._topics = Topics(self._database, kept_for)

@@ -105,17 +105,22 @@ CREATE TABLE {p}job_queues (
 CREATE TABLE {p}jobs (
     digest {bytes} PRIMARY KEY,
     queue {bytes} NOT NULL,
-    id {bytes} NOT NULL,
-    change bigint NOT NULL,
-    interrupted bigint NOT NULL,
-    place bigint,
-    check_at double precision,
-    state {bytes} NOT NULL,
-    result {bytes}
+    value {bytes} NOT NULL
 );
-CREATE INDEX {i}jobs_changes ON {p}jobs (queue, change);
-CREATE INDEX {i}jobs_places ON {p}jobs (queue, place) WHERE place IS NOT NULL;
-CREATE INDEX {i}jobs_checks ON {p}jobs (queue, check_at) WHERE check_at IS NOT NULL;
+
+CREATE TABLE {p}job_sets (
+    name {bytes} NOT NULL,
+    sort {ascii} NOT NULL,
+    id {bytes} NOT NULL,
+    PRIMARY KEY (name, sort)
+){compact};
+
+CREATE TABLE {p}job_events (
+    queue {bytes} NOT NULL,
+    change bigint NOT NULL,
+    events {bytes} NOT NULL,
+    PRIMARY KEY (queue, change)
+);
 """
 
 NOW: dict[Vendor, str] = {

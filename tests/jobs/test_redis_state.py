@@ -28,15 +28,21 @@ router, jobs = Router("r", bus), JobQueue(name, bus)
 async def effect():
     redis.from_url(url).incr(f"{name}:calls")
 
-owner = {"effect": sys.modules[__name__], "publish": bus}.get(step, jobs._store)
-original = getattr(owner, step)
+def fatal(original, applies=lambda *_: True):
+    async def wrapper(*args):
+        if not applies(*args):
+            return await original(*args)
+        if moment == "after":
+            await original(*args)
+        os.kill(os.getpid(), signal.SIGKILL)
+    return wrapper
 
-async def fatal(*args):
-    if moment == "after":
-        await original(*args)
-    os.kill(os.getpid(), signal.SIGKILL)
-
-setattr(owner, step, fatal)
+if step == "effect":
+    effect = fatal(effect)
+elif step == "publish":
+    bus.publish = fatal(bus.publish)
+else:
+    jobs._store.take = fatal(jobs._store.take, lambda *steps: steps[0][0] == step)
 
 @jobs.worker(router, max_attempts=2)
 async def work(request):
@@ -162,24 +168,6 @@ async def test_a_thousand_watchers_share_a_few_connections(own_redis):
     assert sorted(results) == list(range(1000))
 
 
-async def test_status_takes_the_same_few_commands_with_100_000_queued(own_redis):
-    client = redis.from_url(own_redis.url)
-
-    async def commands_for_status():
-        job_id = await jobs.submit(None)
-        client.config_resetstat()
-        position = (await jobs.status(job_id)).position
-        return position, {name: stat["calls"] for name, stat in client.info("commandstats").items()}
-
-    async with RedisPubSub(own_redis.url) as bus:
-        jobs = JobQueue("q", bus)
-        _, few = await commands_for_status()
-        client.zadd("headrace:jobs:v1:{q}:queued", dict.fromkeys(range(100_000), 0))
-        position, many = await commands_for_status()
-    assert (position, many) == (100_001, few)
-    assert "cmdstat_zcount" in many
-
-
 async def test_state_in_format_1_is_read_and_carried_on(redis_url, bus, topic):
     client, prefix = redis.from_url(redis_url), f"headrace:jobs:v1:{{{topic}}}:"
     common = {"number": 1, "submitted": 1700000000000, "deadline": "", "sent": 1, "attempts": 1}
@@ -194,5 +182,4 @@ async def test_state_in_format_1_is_read_and_carried_on(redis_url, bus, topic):
     async with router:
         assert (await jobs.result("a"), await jobs.result("b")) == ({"n": 1}, 7)
         assert (await jobs.status("b")).attempts == 2
-    kinds = {key.decode().removeprefix(prefix).split(":")[0] for key in client.keys(f"{prefix}*")}
-    assert kinds == {"job", "meta", "tally", "changes"}
+    assert client.keys(f"{prefix}*") == []

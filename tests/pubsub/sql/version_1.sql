@@ -11,11 +11,9 @@ INSERT INTO headrace_pending VALUES
     (7, 2, 99, NULL, 1790000010, 0, 3, 1, b'Reject: no', '92989c458d5373e1f028686a'),
     (7, 3, NULL, NULL, 0, 0, 1, NULL, NULL, '92989c458d5373e1f028686a');
 INSERT INTO headrace_job_queues VALUES
-    (b'q', 4, b'{"submitted": 1, "last_end": 1790000002.0, "paused": null, "tallies": {}}');
-INSERT INTO headrace_jobs VALUES (
-    h'484aa8582b4e3db2b15adbd6c4d68fa0', b'q', b'j', 4, 0, NULL, 4000000000,
-    b'{"id": "j", "number": 1, "submitted": 1790000000.0, "deadline": null,
-       "forget_at": 4000000000.0, "state": "done", "attempts": 2, "sent": true,
-       "started": 1790000001.0, "uuid": "u", "run": "r", "stage": null, "error": null}',
-    b'{"words":7}'
-);
+    (b'q', 4, b'{"number": 2, "next_check": 4000000000000, "last_end": 1790000002000}');
+INSERT INTO headrace_jobs VALUES
+    (h'1a4e43b4f8228b2beeb13da7952222b8', b'q',
+     b'["j", 1, 1790000000000, "done", "done", 0, "", "", true, "", 0, false, 2, 0, 0, 4000000000000,
+        "", "", "r", 1790000001000, 2, 0, "", "", "", 0, "", false, "", 0]'),
+    (h'c8ce4b22f3abf3fdcda491c5ff109a02', b'q', b'"{\"words\":7}"');
