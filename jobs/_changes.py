@@ -137,7 +137,7 @@ class Changes:
         held, lease = list(self._held.values()), milliseconds(self._lease)
         steps = [("keep_news", news.status.id, news.ticket, lease) for news in held]
         for news, kept in zip(held, await self._store.take(*steps) if held else (), strict=True):
-            if not kept and self._held.pop(news.message.uuid, None):
+            if not kept and self._held.pop(news.message.uuid, None) is not None:
                 news.message.withdraw(cancel=True)
                 self._taker.look_now()
 

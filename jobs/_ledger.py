@@ -194,7 +194,7 @@ class Ledger:
     def read(self, job_id: str) -> dict[str, Any] | None:
         """What users may know of a job."""
         job = self._find(job_id)
-        return job and self._view(job)
+        return None if job is None else self._view(job)
 
     def request(self, job_id: str) -> str | None:
         return self._shelf.requests.get(job_id)
