@@ -21,8 +21,17 @@ from typing import Any
 import anyio
 import pytest
 
-from headrace import Backoff, Message, Router, Subscription, consume
-from headrace.backend import DelaysMessages, ReportsBacklog, SharesKeys
+from headrace import Backoff, LifecycleError, Message, Router, Subscription, consume
+from headrace.backend import (
+    DelaysMessages,
+    ListsStuckKeys,
+    ListsTopics,
+    ReadsHistory,
+    ReportsBacklog,
+    SeekResult,
+    SeeksGroups,
+    SharesKeys,
+)
 from headrace.lowlevel import background, task_group
 
 __all__ = ["PubSubConformance"]
@@ -39,6 +48,16 @@ def _numbered(count: int, start: int = 0, *, keys: int = 0) -> list[Message]:
 
 def _numbers(messages: Iterable[Message]) -> list[int]:
     return sorted(int(message.payload) for message in messages)
+
+
+def _require(pubsub: object, *abilities: type) -> None:
+    for ability in abilities:
+        if not isinstance(pubsub, ability):
+            pytest.skip(f"the backend lacks {ability.__name__}")
+
+
+async def _history(pubsub: Any, topic: str, **period: datetime) -> list[Message]:
+    return [message async for batch in pubsub.history(topic, **period) for message in batch]
 
 
 class PubSubConformance:
@@ -482,6 +501,121 @@ class PubSubConformance:
         assert (due.delay, due.deliver_at) == (None, None)
         assert not await pubsub.cancel_delayed(topic, "moved")
         assert await pubsub.count_delayed(topic) == 1
+
+    async def test_topics_are_listed_with_their_groups(self, pubsub: Any, topic: str) -> None:
+        _require(pubsub, ListsTopics)
+        assert await pubsub.written(topic) == 0
+        await pubsub.publish(topic, *_numbered(3))
+        for group in ("two", "one"):
+            await self._drain(pubsub, topic, 3, group)
+        topics = await pubsub.topics()
+        assert (topics[topic], await pubsub.written(topic)) == (["one", "two"], 3)
+        assert list(topics) == sorted(topics)
+
+    async def _publish_in_three_periods(self, pubsub: Any, topic: str) -> list[datetime]:
+        """Publish 0 to 119, and return the times before 40 and 80, by the broker's clock."""
+        for start in (0, 40, 80):
+            await pubsub.publish(topic, *_numbered(40, start, keys=4))
+            await anyio.sleep(0.02)
+        times = {int(m.payload): m.published_at or 0 for m in await _history(pubsub, topic)}
+        firsts = [min(times[n] for n in range(start, start + 40)) for start in (40, 80)]
+        return [datetime.fromtimestamp(first - 0.005, UTC) for first in firsts]
+
+    async def test_history_gives_a_period_with_each_messages_position(
+        self, pubsub: Any, topic: str
+    ) -> None:
+        _require(pubsub, ReadsHistory)
+        assert await _history(pubsub, topic) == []
+        second, third = await self._publish_in_three_periods(pubsub, topic)
+        everything = await _history(pubsub, topic)
+        positions = {pubsub.position_of(message): message.uuid for message in everything}
+        assert (_numbers(everything), len(positions)) == (list(range(120)), 120)
+        year = timedelta(days=365)
+        for period, expected in [
+            ({"since": second}, range(40, 120)),
+            ({"until": second}, range(40)),
+            ({"since": second, "until": third}, range(40, 80)),
+            ({"since": second - 100 * year, "until": third + year}, range(120)),
+            ({"since": third + year}, range(0)),
+            ({"until": second - 100 * year}, range(0)),
+            ({"since": third, "until": second}, range(0)),
+        ]:
+            found = await _history(pubsub, topic, **period)
+            assert _numbers(found) == list(expected)
+            assert all(positions[pubsub.position_of(each)] == each.uuid for each in found)
+
+    async def test_a_reader_from_a_time_goes_on_to_what_is_new(
+        self, pubsub: Any, topic: str
+    ) -> None:
+        _require(pubsub, ReadsHistory)
+        _, third = await self._publish_in_three_periods(pubsub, topic)
+        async with (
+            pubsub.subscribe_since(topic, third) as recent,
+            pubsub.subscribe_since(topic, third + timedelta(days=1)) as ahead,
+        ):
+            await pubsub.publish(topic, *_numbered(1, start=120))
+            assert _numbers(await self._fetch(recent, 41)) == list(range(80, 121))
+            assert _numbers(await self._fetch(ahead, 1)) == [120]
+
+    async def test_a_seek_counts_what_it_repeats_and_skips(self, pubsub: Any, topic: str) -> None:
+        _require(pubsub, SeeksGroups, ReadsHistory)
+        second, third = await self._publish_in_three_periods(pubsub, topic)
+        assert await pubsub.seek(topic, "g", third) == SeekResult(repeated=0, skipped=80)
+        assert _numbers(await self._drain(pubsub, topic, 40)) == list(range(80, 120))
+        assert await pubsub.seek(topic, "g", "earliest", dry_run=True) == SeekResult(120, 0)
+        assert await pubsub.seek(topic, "g", second) == SeekResult(80, 0)
+        async with pubsub.subscribe(topic, group="g") as subscription:
+            fetched = await self._fetch(subscription, 80)
+            assert _numbers(fetched) == list(range(40, 120))
+            await subscription.commit([m for m in fetched if int(m.payload) % 4 == 0])
+        assert await pubsub.seek(topic, "g", third, dry_run=True) == SeekResult(10, 30)
+        assert await pubsub.seek(topic, "g", third + timedelta(days=1)) == SeekResult(0, 60)
+        await pubsub.publish(topic, *_numbered(1, start=120))
+        assert _numbers(await self._drain(pubsub, topic, 1)) == [120]
+
+    async def test_a_group_with_a_member_is_not_moved(self, pubsub: Any, topic: str) -> None:
+        _require(pubsub, SeeksGroups)
+        async with pubsub.subscribe(topic, group="busy") as subscription:
+            with pytest.raises(LifecycleError):
+                await pubsub.seek(topic, "busy", "latest")
+            await pubsub.publish(topic, *_numbered(3))
+            assert await pubsub.seek(topic, "busy", "latest", dry_run=True) == SeekResult(0, 3)
+            assert _numbers(await self._fetch(subscription, 3)) == [0, 1, 2]
+
+    async def _leave_a_key_stuck(self, pubsub: Any, topic: str) -> None:
+        """Of ten messages with two keys, those of key-0 wait for an hour and the rest are acked."""
+        await self._require_shared_keys(pubsub, topic)
+        await pubsub.publish(topic, *_numbered(10, keys=2))
+        with anyio.fail_after(self.patience):
+            async with consume(pubsub, topic, group="g") as messages:
+                for _ in range(6):
+                    message = await anext(messages)
+                    message.nack(delay=3600) if message.key == "key-0" else message.ack()
+                while [each.behind for each in await pubsub.stuck(topic, "g")] != [4]:
+                    await anyio.sleep(0.05)
+
+    async def test_a_stuck_key_is_listed_and_can_be_retried_at_once(
+        self, pubsub: Any, topic: str
+    ) -> None:
+        _require(pubsub, ListsStuckKeys)
+        assert await pubsub.stuck(topic, "g") == []
+        await self._leave_a_key_stuck(pubsub, topic)
+        [stuck] = await pubsub.stuck(topic, "g", key="key-0")
+        assert (stuck.key, stuck.attempts, stuck.behind) == ("key-0", 1, 4)
+        assert 3000 < stuck.due_in < 3602
+        assert await pubsub.stuck(topic, "g", key="key-1") == []
+        assert not await pubsub.retry_now(topic, "g", "nowhere")
+        assert await pubsub.retry_now(topic, "g", stuck.position)
+        returned = await self._drain(pubsub, topic, 5)
+        assert ([int(m.payload) for m in returned], returned[0].attempt) == ([0, 2, 4, 6, 8], 2)
+        assert await pubsub.stuck(topic, "g") == []
+
+    async def test_a_seek_forgets_what_was_handed_back(self, pubsub: Any, topic: str) -> None:
+        _require(pubsub, SeeksGroups, ListsStuckKeys)
+        await self._leave_a_key_stuck(pubsub, topic)
+        assert await pubsub.seek(topic, "g", "earliest") == SeekResult(5, 0)
+        assert await pubsub.stuck(topic, "g") == []
+        assert [m.attempt for m in await self._drain(pubsub, topic, 10)] == [1] * 10
 
     async def test_a_deleted_group_starts_afresh(self, pubsub: Any, topic: str) -> None:
         if not hasattr(pubsub, "delete_group"):

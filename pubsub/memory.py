@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, Self
 
 import anyio
@@ -17,6 +17,7 @@ from headrace.lowlevel import Log, Notifier, check_count, check_duration, check_
 from headrace.pubsub import _memory_spool
 from headrace.pubsub._delays import is_delayed
 from headrace.pubsub._memory_topic import Clock, Group, Member, Topic, lock
+from headrace.pubsub._seeking import epoch_of, period_of
 
 __all__ = ["MemoryPubSub"]
 
@@ -31,6 +32,9 @@ class MemoryPubSub:
     """
 
     merges_publishes = True
+    needs_one_process: str | None = (
+        "each worker has its own memory backend and sees no other's messages"
+    )
 
     def __init__(self, capacity: int = 10_000, *, publish_timeout: float = 30.0) -> None:
         self._capacity = check_count("capacity", capacity)
@@ -185,9 +189,18 @@ class MemoryPubSub:
             for topic, log in sorted(self._topics.items())
         }
 
-    async def history(self, topic: str) -> AsyncIterator[list[Message]]:
-        """What the topic holds now, in batches. Unlike a subscription, it ends."""
-        yield self.messages(topic)
+    async def history(
+        self, topic: str, *, since: datetime | None = None, until: datetime | None = None
+    ) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches: from `since` on, and before `until`."""
+        first, end = period_of(since, until)
+        yield [m for m in self.messages(topic) if first <= (m.published_at or 0) < end]
+
+    def subscribe_since(
+        self, topic: str, since: datetime
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """Read privately, from the first message of that time or later."""
+        return self._subscribed(topic, None, "latest", epoch_of("since", since))
 
     def position_of(self, message: Message) -> str:
         """The message's offset in its topic."""
@@ -262,14 +275,17 @@ class MemoryPubSub:
 
     @asynccontextmanager
     async def _subscribed(
-        self, topic: str, group: str | None, start: Start
+        self, topic: str, group: str | None, start: Start, since: float = math.inf
     ) -> AsyncIterator[Subscription]:
         if self._closed:
             raise BrokerError("this MemoryPubSub is closed: make a new one", permanent=True)
         log = self._topic(topic)
         name = object() if group is None else group
         with lock:
-            new = Group(log.first if start == "earliest" else log.end)
+            first = log.first if start == "earliest" else log.end
+            while first > log.first and log.entries[first - 1][1] >= since:
+                first -= 1
+            new = Group(first)
             cursor = log.groups.setdefault(name, new)
         if cursor is new and group is not None and cursor.next < log.end:
             self._log.info("a new group reads its topic's history", topic=topic, group=group)

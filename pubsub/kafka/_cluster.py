@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.protocol.admin import DeleteGroupsRequest
+from aiokafka.protocol.commit import OffsetCommitRequest
 
 from headrace import Backoff, BrokerError
+from headrace.pubsub._seeking import has_members
 from headrace.pubsub.kafka._errors import MissingTopicError, is_transient, require, translated
 from headrace.pubsub.kafka._options import Options
 from headrace.pubsub.kafka._requests import Brokers, OffsetDeleteRequest
@@ -29,6 +31,7 @@ Marks = dict[int, tuple[int, str]]
 """For each partition, a committed offset and the note that goes with it."""
 
 _HAS_MEMBERS = (68, 86)  # NON_EMPTY_GROUP and GROUP_SUBSCRIBED_TO_TOPIC
+_NOT_A_MEMBER = (22, 25, 27)  # ILLEGAL_GENERATION, UNKNOWN_MEMBER_ID and REBALANCE_IN_PROGRESS
 
 
 class _UncommittedConsumer(AIOKafkaConsumer):  # type: ignore[misc]
@@ -96,6 +99,33 @@ class Cluster:
         """The offset after a partition's newest record, even if its transaction is open."""
         method = AIOKafkaConsumer.end_offsets
         return (await self._offsets(method, topic, [number], _UncommittedConsumer))[number]
+
+    async def offsets_at(self, topic: str, numbers: Collection[int], time: float) -> dict[int, Any]:
+        """Each partition's first offset of that time or later, or None if it has none."""
+
+        async def look_up(consumer: Any, partitions: list[TopicPartition]) -> dict[Any, Any]:
+            times = dict.fromkeys(partitions, math.ceil(round(time * 1000, 3)))
+            found = await consumer.offsets_for_times(times)
+            return {partition: each and each.offset for partition, each in found.items()}
+
+        return await self._offsets(look_up, topic, numbers)
+
+    async def overwrite(self, group: str, topic: str, marks: Marks, purpose: str) -> None:
+        """Commit from outside a group. If it has members, the error names `purpose`."""
+        action = f"commit the offsets of group {group!r}"
+        partitions = [(number, offset, note) for number, (offset, note) in marks.items()]
+        request = OffsetCommitRequest(group, -1, "", -1, [(topic, partitions)])
+
+        async def commit() -> None:
+            admin = await self._admin()
+            answer = await self.brokers.ask(await admin.find_coordinator(group), request)
+            for code in [code for _, each in answer.topics for _, code in each]:
+                if code in _NOT_A_MEMBER:
+                    [described] = await admin.describe_consumer_groups([group])
+                    raise has_members(group, max(len(described.groups[0][5]), 1), purpose)
+                require(code, action)
+
+        await self._patiently(action, commit)
 
     async def marks(self, group: str, topic: str, numbers: Collection[int]) -> Marks:
         """What the group has committed on those partitions."""

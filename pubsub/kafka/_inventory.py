@@ -1,5 +1,6 @@
 """What a topic holds, and what a group has left of it."""
 
+import math
 from collections.abc import AsyncGenerator
 from time import monotonic, time
 
@@ -46,13 +47,28 @@ async def backlog(client: Client, topic: str, group: str, pending: int) -> Backl
     return Backlog(total - pending, pending, age, min(set_aside, total - pending))
 
 
-async def history(client: Client, topic: str) -> AsyncGenerator[list[Message], None]:
-    """The records that the topic has now, partition by partition, a page at a time."""
+async def offsets_at(
+    client: Client, topic: str, stored: dict[int, range], time: float
+) -> dict[int, int]:
+    """In each span, the first offset of that time or later, or else its end."""
+    if time <= 0 or math.isinf(time):
+        return {number: span.stop if time > 0 else span.start for number, span in stored.items()}
+    found = await client.call(client.cluster.offsets_at, topic, stored, time)
+    return {n: span.stop if found[n] is None else found[n] for n, span in stored.items()}
+
+
+async def history(
+    client: Client, topic: str, since: float, until: float
+) -> AsyncGenerator[list[Message], None]:
+    """The records that the topic has now of that period, partition by partition, in pages."""
     stored = await spans(client, topic)
+    starts = await offsets_at(client, topic, stored, since)
+    ends = await offsets_at(client, topic, stored, until)
+    stored = {number: range(starts[number], ends[number]) for number in stored}
     async with Consumer(client, topic).opened() as consumer:
         for number, span in stored.items():
             while span:
-                messages, span = await _read(client, consumer, number, span)
+                messages, span = await read_page(client, consumer, number, span)
                 yield messages
 
 
@@ -62,18 +78,18 @@ async def _oldest(client: Client, topic: str, spans: dict[int, range]) -> dict[i
     async with Consumer(client, topic, fetch_bytes=1).opened() as consumer:  # a batch at a time
         for number, span in spans.items():
             while span and number not in times:
-                messages, span = await _read(client, consumer, number, span)
+                messages, span = await read_page(client, consumer, number, span)
                 if messages:
                     times[number] = messages[0].published_at
     return times
 
 
-async def _read(
-    client: Client, consumer: Consumer, number: int, span: range
+async def read_page(
+    client: Client, consumer: Consumer, number: int, span: range, room: int = _PAGE_BYTES
 ) -> tuple[list[Message], range]:
     """Some of the span's messages, and what is left of it."""
     give_up_at = monotonic() + client.options.timeout
-    while not (read := await consumer.read({number: Want(span.start, _PAGE_BYTES)}, _PAGE_BYTES)):
+    while not (read := await consumer.read({number: Want(span.start, room)}, room)):
         if monotonic() > give_up_at:
             raise BrokerError(f"Kafka sent no records within {client.options.timeout:g} s")
     messages = [m for page in read[number] for m in page.messages if m.receipt.offset in span]

@@ -2,13 +2,22 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from datetime import datetime
 from typing import Any, Literal, Self
 
 from headrace import ArgumentError, BrokerError, Message, PublishError, Subscription
-from headrace.backend import Backlog, Start, check_outgoing, check_subscription
+from headrace.backend import (
+    Backlog,
+    SeekResult,
+    Start,
+    StuckKey,
+    check_outgoing,
+    check_subscription,
+)
 from headrace.lowlevel import Log, check_count, check_name, check_seconds
 from headrace.pubsub._connections import PerLoop
-from headrace.pubsub.kafka import _inventory
+from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
+from headrace.pubsub.kafka import _inventory, _seeking, _stuck
 from headrace.pubsub.kafka._client import Client
 from headrace.pubsub.kafka._member import Member
 from headrace.pubsub.kafka._options import (
@@ -157,11 +166,43 @@ class KafkaPubSub:
         client = self._client()
         return await client.call(client.cluster.groups_by_topic)
 
-    async def history(self, topic: str) -> AsyncIterator[list[Message]]:
-        """What the topic holds now, in batches. Unlike a subscription, it ends."""
-        async with aclosing(_inventory.history(self._client(), check_topic(topic))) as batches:
+    async def history(
+        self, topic: str, *, since: datetime | None = None, until: datetime | None = None
+    ) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches: from `since` on, and before `until`."""
+        period = period_of(since, until)
+        async with aclosing(
+            _inventory.history(self._client(), check_topic(topic), *period)
+        ) as batches:
             async for batch in batches:
                 yield batch
+
+    def subscribe_since(
+        self, topic: str, since: datetime
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """Read privately, from the first message of that time or later."""
+        return self._subscription(check_topic(topic), None, None, epoch_of("since", since))
+
+    async def seek(
+        self, topic: str, group: str, to: Start | datetime, *, dry_run: bool = False
+    ) -> SeekResult:
+        """Move a group that has no live members, making it if need be. A dry run only counts."""
+        names = check_topic(topic), check_name("group", group)
+        return await _seeking.seek(self._client(), *names, target_of(to), dry_run=dry_run)
+
+    async def stuck(
+        self, topic: str, group: str, *, key: str | None = None, limit: int = 100
+    ) -> list[StuckKey]:
+        """The group's messages that were handed back to wait, oldest first; or that of `key`."""
+        names = check_topic(topic), check_name("group", group)
+        return await _stuck.stuck(
+            self._client(), *names, check_key(key), check_count("limit", limit)
+        )
+
+    async def retry_now(self, topic: str, group: str, position: str) -> bool:
+        """Make a message that `stuck` lists due now. The group must have no members."""
+        names = check_topic(topic), check_name("group", group)
+        return await _stuck.retry_now(self._client(), *names, check_name("position", position))
 
     def position_of(self, message: Message) -> str:
         """The record's `partition-offset`."""
@@ -180,10 +221,16 @@ class KafkaPubSub:
 
     @asynccontextmanager
     async def _subscription(
-        self, topic: str, group: str | None, start: Start | None
+        self, topic: str, group: str | None, start: Start | None, since: float | None = None
     ) -> AsyncIterator[Subscription]:
         client, log = self._client(), Log(topic=topic, group=group)
-        reader = Reader(client, topic, log) if group is None else Member(client, topic, log, group)
+        reader: Reader
+        if group is not None:
+            reader = Member(client, topic, log, group)
+        elif since is not None:
+            reader = _seeking.ReaderSince(client, topic, log, since)
+        else:
+            reader = Reader(client, topic, log)
         self._readers[reader] = (topic, group)
         try:
             async with reader.opened(start):

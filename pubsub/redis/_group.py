@@ -25,6 +25,7 @@ class Group:
 
     Attributes:
         state: The group's Redis keys, by role. It is emptied if this user may not touch them.
+        members: The key that lists its live members.
     """
 
     def __init__(self, server: Server, topic: str, name: str) -> None:
@@ -34,6 +35,7 @@ class Group:
         self.consumer = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
         prefix = f"{prefix_for('keys:v1', topic)}:{quote(name)}"
         self.state = {role: f"{prefix}:{role}" for role in STATE}
+        self.members = f"{prefix}:members"
         self._unanswered = 0
         self._fenced_until = 0.0
 

@@ -38,7 +38,7 @@ ALONE = b"-"  # in place of a lane: the entry's own
 MOST_ENTRIES = 1000  # in one script; Lua unpacks at most 7,999 values
 
 # A Redis that is out of memory must still be drained.
-_LANES = "#!lua flags=allow-oom\n" + COMMON + f"""
+LANES = "#!lua flags=allow-oom\n" + COMMON + f"""
 local NOBODY, ORDERED, MOST = '{NOBODY}', '{ORDERED}', {MOST_ENTRIES}
 """ + """
 local owners, waiting, due, failures, wake, fences = unpack(KEYS, 2)
@@ -187,7 +187,7 @@ end
 # lease in ms if it is time to look for dead members, the ids that were read, their lanes, and by
 # lane the first of those ids that is past its share. Last are the group's position at this member's
 # previous look for trimmed entries, and the id up to which it has rebuilt a deleted state.
-FETCH = _LANES + SIZE + """
+FETCH = LANES + SIZE + """
 local room, share, uncounted, lease, ids, lanes, surplus, checked, rebuilt = unpack(args)
 local reply = {refused = {}, entries = {}}
 local bytes = 0
@@ -366,7 +366,7 @@ return cmsgpack.pack(reply)
 
 # Arguments: ids, their lanes, and those of the ids that have a stored failure.
 # Returns whether a lane became due, and whether an entry had passed to another member.
-ACK = _LANES + """
+ACK = LANES + """
 local ids, lanes, failed = unpack(args)
 local acked, finished, lost = {}, {}, {}
 for i = 1, #ids do lanes[i] = lane_named(lanes[i], ids[i]) end
@@ -394,7 +394,7 @@ return {made_due and 1 or 0, next(lost) and 1 or 0}
 # for each entry its id, its deliveries, the lane that it was given in and that lane's new last id.
 # Returns how many entries were found deleted, whether any lane had passed to another member, and
 # the first ids of the lanes that must stay, since the member has the only copy of that entry.
-HAND_BACK = _LANES + """
+HAND_BACK = LANES + """
 local lost, staying = 0, {}
 for _, item in ipairs(args) do
   local name, wait, failure, entries = unpack(item)
@@ -426,7 +426,7 @@ return {deleted, lost, staying}
 # whether the member's order goes by their keys. If not, each goes alone, and so keeps its place.
 # Every other entry of the consumer goes too, with this delivery uncounted. So does any that stays
 # behind one of its lane that goes.
-RELEASE = _LANES + """
+RELEASE = LANES + """
 local staying, deliveries, by_key = unpack(args)
 local owned, broken, lasts = pending_of(me), {}, {}
 for _, pending in ipairs(owned) do

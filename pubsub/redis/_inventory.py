@@ -24,9 +24,12 @@ async def all_groups(server: Server) -> dict[str, list[str]]:
     }
 
 
-async def history(server: Server, topic: str) -> AsyncIterator[list[Message]]:
-    """The entries that the stream has now, a page at a time."""
-    first, last = b"-", await server.run(_scripts.LAST_ID, [topic])
+async def history(
+    server: Server, topic: str, since: float, until: float
+) -> AsyncIterator[list[Message]]:
+    """The entries that the stream has now of that period, a page at a time."""
+    first, last = b"(" + _wire.last_id_before(since), await server.run(_scripts.LAST_ID, [topic])
+    last = min(last, _wire.last_id_before(until), key=_wire.position_of)
     while entries := await server.call("XRANGE", topic, first, last, "COUNT", 200, at=topic):
         yield _wire.decode(topic, entries, None)
         first = b"(" + entries[-1][0]

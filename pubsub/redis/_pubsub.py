@@ -2,19 +2,29 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
+from datetime import datetime
 from typing import Any, Self
 
 import msgpack
 
 from headrace import Message, Subscription
-from headrace.backend import Backlog, Start, check_outgoing, check_subscription
+from headrace.backend import (
+    Backlog,
+    SeekResult,
+    Start,
+    StuckKey,
+    check_outgoing,
+    check_subscription,
+)
 from headrace.lowlevel import Log, check_count, check_name, check_seconds
-from headrace.pubsub.redis import _delay_scripts, _scripts, _spool, _wire
+from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
+from headrace.pubsub.redis import _delay_scripts, _scripts, _seeking, _spool, _stuck, _wire
 from headrace.pubsub.redis._group import Group
 from headrace.pubsub.redis._group_scripts import NOBODY
 from headrace.pubsub.redis._inventory import all_groups, history
 from headrace.pubsub.redis._member import GroupMember, is_forbidden
 from headrace.pubsub.redis._names import delay_keys, prefix_for
+from headrace.pubsub.redis._presence import present
 from headrace.pubsub.redis._readers import PrivateReader
 from headrace.pubsub.redis._retention import Retention
 from headrace.pubsub.redis._server import RefusedError, Server
@@ -74,7 +84,7 @@ class RedisPubSub:
             return reader.opened(start)
         shared, log = Group(self._server, topic, group), Log(topic=topic, group=group)
         member = GroupMember(shared, self._retention, self._writer, self._lease, log)
-        return member.opened(start)
+        return present(shared, self._lease, member.opened(start))
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog, or None if there is no such group."""
@@ -162,9 +172,37 @@ class RedisPubSub:
         """Every topic, with its groups."""
         return await all_groups(self._server)
 
-    def history(self, topic: str) -> AsyncIterator[list[Message]]:
-        """What the topic holds now, in batches. Unlike a subscription, it ends."""
-        return history(self._server, topic)
+    def history(
+        self, topic: str, *, since: datetime | None = None, until: datetime | None = None
+    ) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches: from `since` on, and before `until`."""
+        return history(self._server, check_name("topic", topic), *period_of(since, until))
+
+    def subscribe_since(
+        self, topic: str, since: datetime
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """Read privately, from the first message of that time or later."""
+        log = Log(topic=check_name("topic", topic))
+        reader = _seeking.ReaderSince(self._server, topic, self._retention, log)
+        return reader.opened_since(epoch_of("since", since))
+
+    async def seek(
+        self, topic: str, group: str, to: Start | datetime, *, dry_run: bool = False
+    ) -> SeekResult:
+        """Move a group that has no live members, making it if need be. A dry run only counts."""
+        shared = self._group(topic, group)
+        return await _seeking.seek(shared, target_of(to), self._lease, dry_run=dry_run)
+
+    async def stuck(
+        self, topic: str, group: str, *, key: str | None = None, limit: int = 100
+    ) -> list[StuckKey]:
+        """The group's messages that were handed back to wait, oldest first; or that of `key`."""
+        shared = self._group(topic, group)
+        return await _stuck.stuck(shared, check_key(key), check_count("limit", limit))
+
+    async def retry_now(self, topic: str, group: str, position: str) -> bool:
+        """Make a message that `stuck` lists due now. Returns False if it is not stuck."""
+        return await _stuck.retry_now(self._group(topic, group), check_name("position", position))
 
     def position_of(self, message: Message) -> str:
         """The id of the message's entry."""
@@ -182,3 +220,6 @@ class RedisPubSub:
 
     def __repr__(self) -> str:
         return f"<RedisPubSub {self._server.address}>"
+
+    def _group(self, topic: str, group: str) -> Group:
+        return Group(self._server, check_name("topic", topic), check_name("group", group))

@@ -1,6 +1,7 @@
 """Stream entries, as Go's watermill-redisstream writes them, with one more field for the key."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -81,6 +82,12 @@ def id_before(entry_id: bytes) -> bytes:
     """The greatest possible id below this one."""
     milliseconds, sequence = position_of(entry_id)
     return b"%d-%d" % ((milliseconds, sequence - 1) if sequence else (milliseconds - 1, 2**64 - 1))
+
+
+def last_id_before(time: float) -> bytes:
+    """The greatest possible id of an entry added before a time, which may be infinite."""
+    milliseconds = math.ceil(round(min(max(time, 0), 2**53) * 1000, 3))
+    return id_before(b"%d-0" % milliseconds) if milliseconds else b"0-0"
 
 
 def _any_layout(fields: list[bytes]) -> tuple[bytes, dict[str, str] | None, bytes, bytes]:

@@ -78,5 +78,8 @@ class Driver(Protocol):
     def connection(self) -> Connection:
         """A connection that is not open yet."""
 
+    def check_storage(self) -> None:
+        """Raise `BrokerError` unless the tables are there, and make nothing. It blocks."""
+
     def announcements(self) -> AsyncIterator[bytes | None]:
         """None once it listens, then each topic that is announced. It ends if it cannot listen."""

@@ -32,6 +32,11 @@ FIRST_TO_MOVE = f"""coalesce(
 
 _TRIM_ROWS = 5000
 
+# A row that commits late takes the time of the one before it, so that times rise with positions.
+_LATEST = "max(published_at) OVER (ORDER BY id ROWS UNBOUNDED PRECEDING)"
+_LAST = "(SELECT m.published_at FROM {messages} m WHERE m.topic = :topic AND m.position = :written)"
+_NEVER_EARLIER = f"CASE WHEN {_LAST} > {_LATEST} THEN {_LAST} ELSE {_LATEST} END"
+
 # Sizes are added up first, so that no payload is loaded in vain.
 _READ = """
     SELECT position, published_at, uuid, key, metadata, payload FROM {messages}
@@ -96,7 +101,7 @@ def empty_outbox(sql: Sql, name: bytes) -> tuple[int, bool]:
     if ids := [row_id for row_id, _, due, _ in batch if due]:
         _delayed.take_in(sql, topic, ids)
     if ids := [row_id for row_id, _, due, _ in batch if not due]:
-        written = _move(sql, "{outbox}", ids, topic, written, "id", "published_at")
+        written = _move(sql, "{outbox}", ids, topic, written, "id", _NEVER_EARLIER)
     batch, has_more_due = _batch(sql, f"SELECT id, size, due {_delayed.DUE}", topic=topic)
     if ids := [row_id for row_id, _, due in batch if due <= known_until]:
         written = _move(sql, "{delayed}", ids, topic, written, "due, id", ":now")

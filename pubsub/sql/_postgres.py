@@ -87,6 +87,25 @@ class Postgres:
     def connection(self) -> Connection:
         return _Connection(self)
 
+    def check_storage(self) -> None:
+        try:
+            with psycopg.connect(autocommit=True, **self.options) as session:
+                if not self.has_tables(session):
+                    raise _tables.missing(f"{self.name}, in schema {self.schema!r},")
+        except psycopg.Error as error:
+            raise self.explained(error) from None
+
+    def has_tables(self, session: psycopg.Connection[Row]) -> bool:
+        """Whether the schema has our tables. Raises if it has others of their names."""
+        query = "SELECT tablename FROM pg_tables WHERE schemaname = %s"
+        names = {name for (name,) in session.execute(query, [self.schema])}
+        if names.isdisjoint(_tables.NAMES):
+            return False
+        if "version" not in names:
+            raise _tables.not_ours(self.name)
+        _tables.check_version(session.execute(f"SELECT * FROM {self.prefix}version"), self.name)
+        return True
+
     async def announcements(self) -> AsyncIterator[bytes | None]:
         try:
             session = await psycopg.AsyncConnection.connect(autocommit=True, **self.options)
@@ -186,23 +205,12 @@ class _Connection:
         else:
             settings = [*driver.settings, "plan_cache_mode = force_generic_plan"]
             session.execute("; ".join(f"SET {setting}" for setting in settings))
-        if not self._has_tables(session):
+        if not driver.has_tables(session):
             session.execute(self._opening(b"tables"))
-            if not self._has_tables(session):
+            if not driver.has_tables(session):
                 self._create_tables(session)
             session.execute("COMMIT")
         return session
-
-    def _has_tables(self, session: psycopg.Connection[Row]) -> bool:
-        driver = self._driver
-        query = "SELECT tablename FROM pg_tables WHERE schemaname = %s"
-        names = {name for (name,) in session.execute(query, [driver.schema])}
-        if names.isdisjoint(_tables.NAMES):
-            return False
-        if "version" not in names:
-            raise _tables.not_ours(driver.name)
-        _tables.check_version(session.execute(f"SELECT * FROM {driver.prefix}version"), driver.name)
-        return True
 
     def _create_tables(self, session: psycopg.Connection[Row]) -> None:
         schema = self._driver.schema

@@ -1,17 +1,21 @@
 """The SQL backends' public face."""
 
 import os
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Self, TypeVar
 from urllib.parse import unquote
 
+import anyio.to_thread
+
 from headrace import ArgumentError, Message, Subscription
-from headrace.backend import Backlog, Start, check_subscription, when_blocking
-from headrace.lowlevel import check_duration, check_name
-from headrace.pubsub.sql import _inventory, _log, _spool
+from headrace.backend import Backlog, SeekResult, Start, StuckKey, check_subscription, when_blocking
+from headrace.lowlevel import check_count, check_duration, check_name
+from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
+from headrace.pubsub.sql import _inventory, _log, _seeking, _spool, _stuck
 from headrace.pubsub.sql._boxes import Boxes, run_here
 from headrace.pubsub.sql._database import Database
 from headrace.pubsub.sql._driver import Driver
@@ -80,7 +84,7 @@ class _SqlPubSub:
         check_subscription(topic, group, start)
         if group is None:
             reader = PrivateReader(self._topics, stored_name("topic", topic))
-            return reader.opened(start or "latest")
+            return reader.opened(target_of(start or "latest"))
         names, start = (topic, group), start or "earliest"
         return Member(self._topics, names, start, self._lease, self._is_same_database).opened()
 
@@ -91,6 +95,11 @@ class _SqlPubSub:
     async def check_connection(self) -> None:
         """Raise `BrokerError` if the database cannot be used."""
         await self._usable().read(lambda _: None)
+
+    async def check_storage(self) -> None:
+        """Raise `BrokerError` unless the tables are there. Unlike any other call, it makes none."""
+        driver = self._usable().driver
+        await anyio.to_thread.run_sync(driver.check_storage, abandon_on_cancel=True)
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog, or None if there is no such group."""
@@ -158,10 +167,47 @@ class _SqlPubSub:
         name = stored_name("topic", topic)
         return await self._usable().read(partial(_inventory.written, topic=name))
 
-    def history(self, topic: str) -> AsyncIterator[list[Message]]:
-        """What the topic holds now, in batches. Unlike a subscription, it ends."""
+    def history(
+        self, topic: str, *, since: datetime | None = None, until: datetime | None = None
+    ) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches: from `since` on, and before `until`."""
         self._usable()
-        return history(self._topics, stored_name("topic", topic))
+        return history(self._topics, stored_name("topic", topic), *period_of(since, until))
+
+    def subscribe_since(
+        self, topic: str, since: datetime
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """Read privately, from the first message of that time or later."""
+        reader = PrivateReader(self._topics, stored_name("topic", topic))
+        return reader.opened(epoch_of("since", since))
+
+    async def seek(
+        self, topic: str, group: str, to: Start | datetime, *, dry_run: bool = False
+    ) -> SeekResult:
+        """Move a group that has no live members, making it if need be. A dry run only counts."""
+        names, time = (stored_name("topic", topic), stored_name("group", group)), target_of(to)
+        database = self._usable()
+        await self._topics.catch_up(names[0], create=False)
+        if dry_run:
+            return await database.read(lambda sql: _seeking.preview(sql, *names, time))
+        return await database.write(lambda sql: _seeking.seek(sql, *names, time), lock_of(*names))
+
+    async def stuck(
+        self, topic: str, group: str, *, key: str | None = None, limit: int = 100
+    ) -> list[StuckKey]:
+        """The group's messages that were handed back to wait, oldest first; or that of `key`."""
+        names = stored_name("topic", topic), stored_name("group", group)
+        wanted = check_key(key), check_count("limit", limit)
+        return await self._usable().read(lambda sql: _stuck.stuck(sql, *names, *wanted))
+
+    async def retry_now(self, topic: str, group: str, position: str) -> bool:
+        """Make a message that `stuck` lists due now. Returns False if it is not stuck."""
+        names = stored_name("topic", topic), stored_name("group", group)
+        if not re.fullmatch("[0-9]{1,18}", check_name("position", position)):
+            return False
+        return await self._usable().write(
+            lambda sql: _stuck.retry_now(sql, *names, int(position)), lock_of(*names)
+        )
 
     def position_of(self, message: Message) -> str:
         """The message's position in its topic."""

@@ -1,16 +1,17 @@
 """Reading a topic without a group."""
 
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Self
 
 from headrace import Message
-from headrace.backend import Start
 from headrace.lowlevel import Log
 from headrace.pubsub.sql import _log
 from headrace.pubsub.sql._driver import Sql
 from headrace.pubsub.sql._rows import text_of
+from headrace.pubsub.sql._seeking import last_before
 from headrace.pubsub.sql._topics import Topics
 from headrace.pubsub.sql._watcher import Watch
 
@@ -25,12 +26,15 @@ class PrivateReader:
         self._log = Log(topic=text_of(topic))
 
     @asynccontextmanager
-    async def opened(self, start: Start) -> AsyncIterator[Self]:
-        """Find the place to begin at."""
+    async def opened(self, since: float) -> AsyncIterator[Self]:
+        """Begin at a time, which is infinite for either end of the topic."""
         self._topics.database.check_usable()
         written = await self._topics.catch_up(self._watch.topic)
-        self._watch.seen = written if start == "latest" else 0
-        self._has_place = start == "latest"
+        self._watch.seen = written if since > 0 else 0
+        self._has_place = since > 0
+        if math.isfinite(since):
+            search = partial(last_before, name=self._watch.topic, time=since)
+            self._watch.seen = await self._topics.database.read(search)
         with self._topics.watching(self._watch):
             yield self
 
@@ -62,11 +66,16 @@ class PrivateReader:
         pass
 
 
-async def history(topics: Topics, topic: bytes) -> AsyncIterator[list[Message]]:
-    """The messages that the topic has now, a page at a time."""
-    seen, end = 0, await topics.catch_up(topic, create=False)
+async def history(
+    topics: Topics, topic: bytes, since: float, until: float
+) -> AsyncIterator[list[Message]]:
+    """The messages that the topic has now of that period, a page at a time."""
+    await topics.catch_up(topic, create=False)
+    seen, end = await topics.database.read(
+        lambda sql: (last_before(sql, topic, since), last_before(sql, topic, until))
+    )
     while seen < end:
-        page = partial(_page, topic=topic, after=seen, limit=_log.BATCH_ROWS)
+        page = partial(_page, topic=topic, after=seen, limit=min(end - seen, _log.BATCH_ROWS))
         messages, seen, written, _ = await topics.database.read(page)
         end = min(end, written)
         if messages := [message for message in messages if message.receipt <= end]:

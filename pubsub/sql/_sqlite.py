@@ -50,6 +50,11 @@ class Sqlite:
     def connection(self) -> Connection:
         return _Connection(self.path, self.name)
 
+    def check_storage(self) -> None:
+        if _inode_of(self.path) is None:
+            raise BrokerError(f"there is no {self.name}: check the path")
+        _Connection(self.path, self.name).check_storage()
+
     async def announcements(self) -> AsyncIterator[bytes | None]:
         return
         yield
@@ -78,12 +83,18 @@ class _Connection:
                     yield _Sql(database)
             except sqlite3.Error as error:
                 self.close()
-                advice = _ADVICE.get(_code_of(error))
-                reason = f"{self._name}: {error}" + (f": {advice}" if advice else "")
-                raise BrokerError(reason) from error
+                raise self._explained(error) from error
             if writes:
                 with suppress(sqlite3.Error, OSError):  # It is tried again after the next write.
                     self._checkpoint(database)
+
+    def check_storage(self) -> None:
+        try:
+            with self.in_use, closing(sqlite3.connect(self._path)) as database:
+                if not self._has_tables(database):
+                    raise _tables.missing(self._name)
+        except sqlite3.Error as error:
+            raise self._explained(error) from error
 
     def interrupt(self) -> None:
         pass  # It waits only for the lock, and calls `check` meanwhile.
@@ -93,6 +104,10 @@ class _Connection:
             if self._open is not None:
                 self._open.close()
                 self._open = None
+
+    def _explained(self, error: sqlite3.Error) -> BrokerError:
+        advice = _ADVICE.get(_code_of(error))
+        return BrokerError(f"{self._name}: {error}" + (f": {advice}" if advice else ""))
 
     def _begin(self, statement: str, check: Callable[[], None]) -> sqlite3.Connection:
         while True:

@@ -171,6 +171,11 @@ def check_version(rows: Iterable[Row], database: str) -> None:
         )
 
 
+def missing(database: str) -> BrokerError:
+    """The error for a database that headrace has never used."""
+    return BrokerError(f"{database} has no tables of headrace: check the URL")
+
+
 def not_ours(database: str) -> BrokerError:
     """The error for tables that have our names, and not our format."""
     return BrokerError(

@@ -4,12 +4,14 @@ A protocol that has been released never gains a member: a new need gets a new pr
 """
 
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Protocol, runtime_checkable
 
 from headrace._errors import EarlierError
 from headrace._message import Message
-from headrace.backend._contract import Publisher
+from headrace.backend._contract import Publisher, Start, Subscription
 
 
 @dataclass(frozen=True, slots=True)
@@ -264,10 +266,103 @@ class ListsTopics(Protocol):
 
 @runtime_checkable
 class ReadsHistory(Protocol):
-    """A backend whose topics can be read without a subscription."""
+    """A backend whose topics can be read from a time, without reading what came before."""
 
-    def history(self, topic: str) -> AsyncIterator[list[Message]]:
-        """What the topic holds now, in batches. Unlike a subscription, it ends."""
+    def history(
+        self, topic: str, *, since: datetime | None = None, until: datetime | None = None
+    ) -> AsyncIterator[list[Message]]:
+        """What the topic holds now, in batches: from `since` on, and before `until`."""
+
+    def subscribe_since(
+        self, topic: str, since: datetime
+    ) -> AbstractAsyncContextManager[Subscription]:
+        """Read privately, from the first message of that time or later, or else from the end."""
 
     def position_of(self, message: Message) -> str:
         """The place in its topic of a message that was read. No other message has the same."""
+
+
+@dataclass(frozen=True, slots=True)
+class SeekResult:
+    """What moving a group does.
+
+    Attributes:
+        repeated: Messages that it has acked, and will get again.
+        skipped: Messages that it has not acked, and will never get.
+    """
+
+    repeated: int
+    skipped: int
+
+
+@runtime_checkable
+class SeeksGroups(Protocol):
+    """A backend that can move a group to another place in its topic."""
+
+    async def seek(
+        self, topic: str, group: str, to: Start | datetime, *, dry_run: bool = False
+    ) -> SeekResult:
+        """Have the group go on from there, and forget its attempts and all that it had waiting.
+
+        A group that is missing is made, and counted as if it had been at the earliest message.
+        Raises `LifecycleError` while the group has live members. A dry run only counts.
+        """
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StuckKey:
+    """A message that was handed back to wait for another attempt, and is not acked yet.
+
+    Attributes:
+        key: None if it has none.
+        position: As `position_of` gives it.
+        age: Seconds since it was published, if that is known.
+        due_in: Seconds until its next attempt. 0 if that is due, or running.
+        attempts: How many have failed.
+        error: The text of the last one's error, if there was one.
+        behind: How many messages of its key the group has found after it. A backend may stop
+            counting at 10,000.
+    """
+
+    key: str | None
+    position: str
+    age: float | None
+    due_in: float
+    attempts: int
+    error: str | None
+    behind: int
+
+
+@runtime_checkable
+class ListsStuckKeys(Protocol):
+    """A backend that can show what was handed back to it."""
+
+    async def stuck(
+        self, topic: str, group: str, *, key: str | None = None, limit: int = 100
+    ) -> list[StuckKey]:
+        """Up to `limit` of them, oldest first; or the one that holds up `key`."""
+
+    async def retry_now(self, topic: str, group: str, position: str) -> bool:
+        """Make that message due, and wake a member. Returns False if it is not stuck.
+
+        Raises `LifecycleError` if the backend cannot do so while the group has members.
+        """
+
+
+@runtime_checkable
+class CreatesStorage(Protocol):
+    """A backend that makes its file or tables at first use, which a tool that only looks avoids."""
+
+    async def check_storage(self) -> None:
+        """Raise `BrokerError` unless they are there. It makes nothing."""
+
+
+@runtime_checkable
+class NeedsOneProcess(Protocol):
+    """A backend that several processes may be unable to share.
+
+    Attributes:
+        needs_one_process: What goes wrong if they try, as a sentence for a warning; or None.
+    """
+
+    needs_one_process: str | None

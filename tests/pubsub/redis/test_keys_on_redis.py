@@ -164,10 +164,12 @@ async def test_an_idle_group_leaves_no_state(bus, client, topic, service, name):
     )
     await bus.publish(topic, *numbered(100, keys=3), Message("100"))
     async with router:
-        await until(lambda: client.keys(f"headrace:keys:*{topic[-12:]}*"))
+        await until(lambda: client.keys(f"headrace:keys:*{topic[-12:]}*:due"))
         assert not any(name.startswith("headrace:") for name in await bus.topics())
         await drained(bus, topic, "g")
-        assert await client.keys(f"headrace:keys:*{topic[-12:]}*") == []
+        left = await client.keys(f"headrace:keys:*{topic[-12:]}*")
+        assert {key[-8:] for key in left} == {b":members"}
+    assert await client.keys(f"headrace:keys:*{topic[-12:]}*") == []
     assert await client.xinfo_consumers(topic, "g") == []
 
 
