@@ -12,14 +12,26 @@ from typing import Any, TypeVar
 import anyio
 import click
 
-from headrace.cli import _asyncapi, _graph, _logs, _poison, _publish, _run, _stats, _tail
+from headrace.backend import Start
+from headrace.cli import (
+    _asyncapi,
+    _graph,
+    _logs,
+    _poison,
+    _publish,
+    _run,
+    _seek,
+    _stats,
+    _stuck,
+    _tail,
+)
 from headrace.cli._exit import reported
 from headrace.cli._json_lines import Envelope
 from headrace.cli._poison import Choice
 from headrace.cli._replica import Settings
 from headrace.cli._supervisor import Supervisor
 from headrace.cli._target import check_reference
-from headrace.cli._times import aware_time, duration
+from headrace.cli._times import aware_time, duration, moment, place
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,13 +40,13 @@ Names = tuple[str, ...]
 
 def dispatch() -> int:
     """Run the command that `sys.argv` gives, and return its status."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     return reported(partial(headrace.main, prog_name="headrace", standalone_mode=False))
 
 
-def _name(_context: click.Context, _parameter: click.Parameter, value: str) -> str:
-    if not value or value != value.encode(errors="replace").decode():
+def _name(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str | None:
+    if value == "" or (value and value != value.encode(errors="replace").decode()):
         raise click.BadParameter("it must be text, and not empty")
     return value
 
@@ -165,14 +177,65 @@ def publish(
 @headrace.command()
 @_url_and_topic
 @click.option("--from-start", is_flag=True, help="Begin with the oldest message, not the next.")
+@click.option("--since", metavar="TIME", type=moment, help="Begin at this time.")
+@click.option("--until", metavar="TIME", type=moment, help="End before it. Implies --no-follow.")
+@click.option("--key", metavar="KEY", help="Only messages with this key.")
+@click.option("--uuid", metavar="UUID", help="Only messages with this uuid.")
+@click.option("--no-follow", is_flag=True, help="Print what the topic holds now, and exit.")
 @click.option("--count", metavar="N", type=click.IntRange(min=1), help="Stop after N messages.")
 @_json
-def tail(url: str, topic: str, from_start: bool, count: int | None, as_json: bool) -> None:
-    """Follow a topic, without disturbing any group.
+def tail(url: str, as_json: bool, **wanted: Any) -> None:
+    """Follow or search a topic, without disturbing any group.
 
-    Each line has a message's time, uuid, key and payload. --json adds its metadata.
+    Each line has a message's time, position, uuid, key and payload. --json adds its metadata.
+    A TIME is ISO 8601, or how long ago: 90s, 30m, 2h or 7d.
     """
-    anyio.run(_tail.tail, url, topic, "earliest" if from_start else "latest", count, as_json)
+    query = _tail.Query(**wanted)
+    if query.from_start and query.since:
+        raise click.UsageError("Give --from-start or --since, not both")
+    if query.since and query.until and query.since >= query.until:
+        raise click.UsageError("--since must be earlier than --until, as in --since 2h --until 1h")
+    anyio.run(_tail.tail, url, query, as_json)
+
+
+@headrace.command()
+@_url_and_topic
+@click.option("--group", metavar="GROUP", required=True, callback=_name, help="The group to move.")
+@click.option(
+    "--to", metavar="earliest|latest|TIME", required=True, type=place, help="Where it goes on."
+)
+@click.option("--dry-run", is_flag=True, help="Only count what it would repeat and skip.")
+@click.option("--create", is_flag=True, help="Make the group, if it is missing.")
+@_json
+def seek(url: str, topic: str, group: str, to: Start | datetime, **flags: bool) -> None:
+    """Move a stopped group, to repeat or skip messages.
+
+    A TIME is ISO 8601, or how long ago: 90s, 30m, 2h or 7d.
+    """
+    anyio.run(partial(_seek.seek, url, topic, group, to, **flags))
+
+
+@headrace.command()
+@_url_and_topic
+@click.option("--group", metavar="GROUP", callback=_name, help="Only this group.")
+@click.option("--retry", metavar="KEY", help="Make this key, or this position, due now.")
+@click.option(
+    "--limit",
+    metavar="N",
+    type=click.IntRange(min=1),
+    default=100,
+    show_default=True,
+    help="The most to list for a group.",
+)
+@_json
+def stuck(
+    url: str, topic: str, group: str | None, retry: str | None, limit: int, as_json: bool
+) -> None:
+    """List the keys that wait for another attempt."""
+    if retry is None:
+        anyio.run(_stuck.list_keys, url, topic, group, limit, as_json)
+    else:
+        anyio.run(_stuck.retry, url, topic, group, retry, as_json)
 
 
 @headrace.command()

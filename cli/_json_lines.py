@@ -51,7 +51,7 @@ async def read_lines(source: IO[bytes], envelope: Envelope) -> AsyncIterator[dic
         batch: dict[int, Message] = {}
         for text in texts:
             number += 1
-            if not text.strip(_PADDING).strip():
+            if len(text) <= _LONGEST_LINE and not text.strip(_PADDING).strip():
                 continue
             try:
                 batch[number] = envelope.wrap(_payload_of(text))
@@ -63,21 +63,32 @@ async def read_lines(source: IO[bytes], envelope: Envelope) -> AsyncIterator[dic
             yield batch
 
 
+def copy_lines(source: IO[bytes], target: IO[bytes]) -> None:
+    """Copy it all, or up to a line that `read_lines` is sure to refuse, which may never end."""
+    unfinished = 0
+    while unfinished <= 4 * (_LONGEST_LINE + 2) and (chunk := source.read(_CHUNK_BYTES)):
+        target.write(chunk)
+        unfinished = 0 if b"\n" in chunk or b"\r" in chunk else unfinished + len(chunk)
+
+
 async def _text_lines(source: IO[bytes]) -> AsyncIterator[list[str]]:
     async def read() -> bytes:
         # Not in a thread: one that waits on a quiet pipe would outlast Ctrl-C.
         await (anyio.lowlevel.checkpoint() if source.seekable() else anyio.wait_readable(source))
         return source.read(_CHUNK_BYTES)
 
-    chunk, rest = await read(), ""
+    chunk, rest = await read(), io.StringIO()
     # What cannot be decoded becomes a lone surrogate, which fails later, with its line's number.
     characters = codecs.getincrementaldecoder(json.detect_encoding(chunk))("headrace.mark")
     decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-    while chunk and len(rest) <= _LONGEST_LINE:
-        *lines, rest = (rest + decoder.decode(chunk)).split("\n")
-        yield lines
-        chunk = await read()
-    yield (rest + decoder.decode(b"", final=True)).split("\n")
+    while chunk:
+        *lines, unfinished = decoder.decode(chunk).split("\n")
+        if lines:
+            lines[0], rest = rest.getvalue() + lines[0], io.StringIO()
+            yield lines
+        rest.write(unfinished)
+        chunk = await read() if rest.tell() <= _LONGEST_LINE else b""
+    yield (rest.getvalue() + decoder.decode(b"", final=True)).split("\n")
 
 
 def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:

@@ -13,11 +13,25 @@ from headrace.cli._broker import able_to, connected
 from headrace.cli._console import output, progress_bar, table_of
 from headrace.cli._exit import Status, note
 from headrace.cli._poison_topic import Action, Entry, PoisonTopic
-from headrace.cli._text import NOTHING, counted, fields_of, local_time, print_json, printable
+from headrace.cli._text import (
+    NOTHING,
+    counted,
+    fields_of,
+    local_time,
+    print_json,
+    printable,
+    shortened,
+)
 from headrace.pubsub import PubSub
 
 _MOST_ROWS = 100
 _FACTS = ("topic", "handler", "group", "attempts", "reason")
+_FROM_TELEGRAM = "an update came from Telegram, which cannot send it again; drop it"
+_NO_WAY_BACK: dict[str | None, str] = {
+    "Cron": "a schedule's tick cannot be repeated; do its work by hand, then drop it",
+    "TelegramSubscriber": _FROM_TELEGRAM,
+    "TelegramWebhook": _FROM_TELEGRAM,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +151,7 @@ class _Routes:
         if route not in self._obstacles:
             self._obstacles[route] = await self._obstacle(*route)
         if obstacle := self._obstacles[route]:
+            obstacle = _NO_WAY_BACK.get(entry.fact("subscriber"), obstacle)
             self.refused[obstacle] = self.refused.get(obstacle, 0) + 1
         return obstacle is None
 
@@ -179,8 +194,7 @@ def _fields_of(entry: Entry) -> dict[str, object]:
 
 def _row_for(entry: Entry) -> list[str]:
     handler, reason = entry.fact("handler") or NOTHING, entry.fact("reason") or NOTHING
-    summary = reason if len(reason) <= 120 else f"{reason[:117]}..."
-    return [entry.id, local_time(entry.message.published_at), handler, summary]
+    return [entry.id, local_time(entry.message.published_at), handler, shortened(reason)]
 
 
 def _page_for(entry: Entry) -> str:

@@ -1,6 +1,5 @@
 """`headrace publish`: one message, or many."""
 
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -15,14 +14,14 @@ from headrace.backend import DelaysMessages
 from headrace.cli._broker import able_to, connected
 from headrace.cli._console import progress_bar
 from headrace.cli._exit import note
-from headrace.cli._json_lines import Envelope, read_lines
+from headrace.cli._json_lines import Envelope, copy_lines, read_lines
 from headrace.cli._text import counted, report
 from headrace.pubsub import PubSub
 
 
 async def publish_one(url: str, topic: str, message: Message, as_json: bool) -> None:
     """Publish the message, and print its uuid."""
-    async with connected(url) as bus:
+    async with connected(url, create=True) as bus:
         _require_delays(bus, message)
         await bus.publish(topic, message)
     summary = f"Published {message.uuid} to {topic}."
@@ -36,7 +35,7 @@ async def publish_lines(
     published = last_line = 0
     with _opened(path) as source:
         total = await _checked_count(source, envelope) if source.seekable() else None
-        async with connected(url) as bus:
+        async with connected(url, create=True) as bus:
             _require_delays(bus, envelope)
             try:
                 with progress_bar("Publishing", total) as advance:
@@ -71,7 +70,7 @@ def _opened(path: Path | None) -> Iterator[IO[bytes]]:
             yield source
             return
         with tempfile.TemporaryFile() as copy:  # A named pipe cannot be read twice.
-            shutil.copyfileobj(source, copy)
+            copy_lines(source, copy)
             copy.seek(0)
             yield copy
 

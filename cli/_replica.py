@@ -7,7 +7,7 @@ count as the second where a service manager signals every process at once.
 import inspect
 import socket
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ import msgspec
 from structlog.contextvars import bind_contextvars
 
 from headrace import Router
+from headrace.backend import NeedsOneProcess
 from headrace.cli import _logs
 from headrace.cli._exit import reported
 from headrace.cli._run import run
@@ -80,25 +81,12 @@ def _report(link: socket.socket, event: bytes) -> None:
 
 def _warn_of_replicas(router: Router) -> None:
     affected: dict[str, list[str]] = {}
-    for warning, handler in _changed_guarantees(router):
-        affected.setdefault(warning, []).append(handler)
+    for name, handler in router.handlers.items():
+        subscriber = inspect.unwrap(handler_context(handler).subscriber)  # type: ignore[arg-type]
+        if isinstance(subscriber, NeedsOneProcess) and subscriber.needs_one_process:
+            affected.setdefault(subscriber.needs_one_process, []).append(name)
     for warning, handlers in affected.items():
         router_context(router).log.warning(warning, handlers=handlers)
-
-
-def _changed_guarantees(router: Router) -> Iterator[tuple[str, str]]:
-    for name, handler in router.handlers.items():
-        context = handler_context(handler)
-        # By name, since a backend's class cannot be imported without its extra.
-        kinds = {kind.__name__ for kind in type(inspect.unwrap(context.subscriber)).__mro__}  # type: ignore[arg-type]
-        if "MemoryPubSub" in kinds:
-            yield "each worker has its own memory backend and sees no other's messages", name
-        if "TelegramSubscriber" in kinds:
-            yield (
-                "Telegram allows a bot one poller, so the workers will conflict: poll in one "
-                "process and relay to a broker with by_kind",
-                name,
-            )
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ class _Row:
     publish_rate: float | None = None
     ack_rate: float | None = None
     delayed: int | None = None
+    set_aside: int | None = None
 
 
 async def stats(url: str, topics: Collection[str], watch: bool, as_json: bool) -> None:
@@ -102,7 +103,7 @@ def _rows(topic: str, then: _Reading | None, now: _Reading, knows_pending: bool)
     for group, backlog in now.backlogs.items():
         pending = backlog.pending if knows_pending else None
         row = _Row(topic, group, backlog.waiting, pending, backlog.oldest_age, publish_rate)
-        row.delayed = now.delayed
+        row.delayed, row.set_aside = now.delayed, backlog.set_aside
         if then is not None and (before := then.backlogs.get(group)):
             growth = backlog.waiting + backlog.pending - before.waiting - before.pending
             row.ack_rate = rate(then, growth)
@@ -114,14 +115,17 @@ def _table(rows: list[_Row]) -> Table:
         return NOTHING if value is None else f"{value:,.0f}"
 
     any_delayed = any(row.delayed for row in rows)
+    any_aside = any(row.set_aside for row in rows)
     names = [Column(title, overflow="fold") for title in ("Topic", "Group")]
-    titles = ("Waiting", "Pending", "Oldest", "In/s", "Acked/s", *["Delayed"] * any_delayed)
+    titles = ["Waiting", "Pending", "Oldest", "In/s", "Acked/s"]
+    titles += ["Set aside"] * any_aside + ["Delayed"] * any_delayed
     figures = [Column(title, justify="right", no_wrap=True) for title in titles]
     cells = (
         (
             *(row.topic, row.group or NOTHING),
             *(number(row.waiting), number(row.pending), duration(row.oldest_age)),
             *(number(row.publish_rate), number(row.ack_rate)),
+            *[number(row.set_aside)] * any_aside,
             *[number(row.delayed)] * any_delayed,
         )
         for row in rows

@@ -24,6 +24,11 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
+def shortened(text: str) -> str:
+    """No more of an error's text than suits a table's cell."""
+    return text if len(text) <= 120 else f"{text[:117]}..."
+
+
 def print_json(value: Mapping[str, object]) -> None:
     """Print one line of JSON. It is all ASCII, so it is as safe as `printable`."""
     print(json.dumps(value))

@@ -2,9 +2,11 @@
 
 import re
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import click
+
+from headrace.backend import Start
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -22,3 +24,23 @@ def aware_time(text: str) -> datetime:
         if (time := datetime.fromisoformat(text)).tzinfo is not None:
             return time
     raise click.BadParameter(f"{text!r} is no time with a zone: write 2030-01-31T09:00+01:00")
+
+
+def moment(text: str) -> datetime:
+    """A time in ISO 8601, local unless it has a zone, or so long ago.
+
+    A bare number is refused, since it could as well be a position or epoch seconds.
+    """
+    with suppress(ValueError, OverflowError, OSError, click.BadParameter):
+        if re.match(r"\d{4}-\d\d-", text):
+            return datetime.fromisoformat(text).astimezone(UTC)
+        if text[-1:].isalpha():
+            return datetime.now(UTC) - timedelta(seconds=duration(text))
+    raise click.BadParameter(
+        f"{text!r} is no time: write 2030-01-31T09:00+01:00, or how long ago: 90s, 30m, 2h or 7d"
+    )
+
+
+def place(text: str) -> Start | datetime:
+    """Either end of a topic, or a `moment`."""
+    return "earliest" if text == "earliest" else "latest" if text == "latest" else moment(text)

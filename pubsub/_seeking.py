@@ -39,9 +39,9 @@ def check_key(key: str | None) -> str | None:
     return None if key is None else check_name("key", key)
 
 
-def has_members(group: str, count: int, action: str = "move it") -> LifecycleError:
+def has_members(group: str, count: int) -> LifecycleError:
     """The error for a group that may not be changed while it is running."""
     return LifecycleError(
         f"group {group!r} has {count} live member{'s' * (count != 1)}: stop them before you "
-        f"{action}. One that has crashed counts until its lease or session ends"
+        "move it. One that has crashed counts until its lease or session ends"
     )

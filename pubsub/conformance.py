@@ -610,6 +610,19 @@ class PubSubConformance:
         assert ([int(m.payload) for m in returned], returned[0].attempt) == ([0, 2, 4, 6, 8], 2)
         assert await pubsub.stuck(topic, "g") == []
 
+    async def test_a_running_member_retries_a_stuck_key_when_asked(
+        self, pubsub: Any, topic: str
+    ) -> None:
+        _require(pubsub, ListsStuckKeys)
+        await self._leave_a_key_stuck(pubsub, topic)
+        with anyio.fail_after(self.patience):
+            async with consume(pubsub, topic, group="g") as messages:
+                [stuck] = await pubsub.stuck(topic, "g")
+                assert await pubsub.retry_now(topic, "g", stuck.position)
+                message = await anext(messages)
+                assert (int(message.payload), message.attempt) == (0, 2)
+                message.ack()
+
     async def test_a_seek_forgets_what_was_handed_back(self, pubsub: Any, topic: str) -> None:
         _require(pubsub, SeeksGroups, ListsStuckKeys)
         await self._leave_a_key_stuck(pubsub, topic)

@@ -110,8 +110,8 @@ class Cluster:
 
         return await self._offsets(look_up, topic, numbers)
 
-    async def overwrite(self, group: str, topic: str, marks: Marks, purpose: str) -> None:
-        """Commit from outside a group. If it has members, the error names `purpose`."""
+    async def overwrite(self, group: str, topic: str, marks: Marks) -> None:
+        """Commit from outside a group. Raises `LifecycleError` if it has members."""
         action = f"commit the offsets of group {group!r}"
         partitions = [(number, offset, note) for number, (offset, note) in marks.items()]
         request = OffsetCommitRequest(group, -1, "", -1, [(topic, partitions)])
@@ -122,7 +122,7 @@ class Cluster:
             for code in [code for _, each in answer.topics for _, code in each]:
                 if code in _NOT_A_MEMBER:
                     [described] = await admin.describe_consumer_groups([group])
-                    raise has_members(group, max(len(described.groups[0][5]), 1), purpose)
+                    raise has_members(group, max(len(described.groups[0][5]), 1))
                 require(code, action)
 
         await self._patiently(action, commit)

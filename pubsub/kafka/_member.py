@@ -8,6 +8,7 @@ over again if they prove to be still its own.
 
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import count
 from time import monotonic, time
 
@@ -23,6 +24,7 @@ from headrace.pubsub.kafka._membership import Assignment, Membership
 from headrace.pubsub.kafka._notes import Wait
 from headrace.pubsub.kafka._partition import Partition
 from headrace.pubsub.kafka._reader import Reader
+from headrace.pubsub.kafka._stuck import answer_retries
 
 _LANES_BYTES, _FEWEST_LANES = 8 * 1024 * 1024, 8
 _CATCH_UP_FETCH, _CATCH_UP_BYTES = 256 * 1024, 4 * 1024 * 1024
@@ -127,7 +129,10 @@ class Member(Reader):
     async def _serve_assignment(self, membership: Membership, assignment: Assignment) -> None:
         self._recovered("consumer")
         if await self._take_over(assignment):
-            async with background(lambda: self._read_ahead(membership), self._catch_up, self._tend):
+            read_ahead = partial(self._read_ahead, membership)
+            where = self._client, self._topic, self._group, self._partitions
+            answer = partial(answer_retries, *where, self._changed.notify)
+            async with background(read_ahead, self._catch_up, self._tend, answer):
                 while self._reading:
                     with anyio.move_on_after(_BEAT):
                         await self._rebalanced.until(lambda: assignment.revoked or assignment.lost)

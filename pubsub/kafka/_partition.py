@@ -149,6 +149,16 @@ class Partition:
         dues = [lane.wait.due for lane in self.lanes.values() if lane.wait and lane.wait.due > now]
         return min([*dues, self.blocked_until or math.inf])
 
+    def has_sleepers(self, now: float) -> bool:
+        """Whether any lane waits for its time."""
+        return any(lane.wait and lane.wait.due > now for lane in self.lanes.values())
+
+    def make_due(self, offset: int, now: float) -> None:
+        """End the wait of the record at `offset`, if it has one."""
+        for lane in self.lanes.values():
+            if lane.wait is not None and lane.first == offset:
+                lane.wait = lane.wait._replace(due=min(lane.wait.due, now))
+
     def lagging(self, now: float) -> list[int]:
         """The offsets from which lanes are ready to catch up."""
         return [

@@ -200,7 +200,7 @@ class KafkaPubSub:
         )
 
     async def retry_now(self, topic: str, group: str, position: str) -> bool:
-        """Make a message that `stuck` lists due now. The group must have no members."""
+        """Make a message that `stuck` lists due now. Returns False if it is not stuck."""
         names = check_topic(topic), check_name("group", group)
         return await _stuck.retry_now(self._client(), *names, check_name("position", position))
 

@@ -39,7 +39,7 @@ async def seek(client: Client, topic: str, group: str, time: float, *, dry_run: 
         skipped += max(target - offset, 0) - _finished_in(note, range(offset, target))
     if not dry_run:
         moved = {number: (offset, "") for number, offset in targets.items()}
-        await client.call(client.cluster.overwrite, group, topic, moved, "move it")
+        await client.call(client.cluster.overwrite, group, topic, moved)
     return SeekResult(repeated, skipped)
 
 

@@ -1,15 +1,28 @@
-"""The records that were handed back, as the notes beside a group's offsets have them."""
+"""The records that were handed back, as the notes beside a group's offsets have them.
 
-from time import time
+Kafka lets only its members change a running group. So a retry is asked for by committing the
+record's offset in a second group, the mailbox, which has no members. The partition's owner answers
+there, and whoever asked then deletes the mailbox.
+"""
 
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic, time
+
+import anyio
+
+from headrace import BrokerError, LifecycleError
 from headrace.backend import StuckKey
 from headrace.pubsub.kafka import _notes
 from headrace.pubsub.kafka._client import Client
 from headrace.pubsub.kafka._cluster import Marks
 from headrace.pubsub.kafka._consumer import Consumer
 from headrace.pubsub.kafka._inventory import read_page, spans
+from headrace.pubsub.kafka._partition import Partition
 
-_ACTION = "retry a key, since Kafka lets only its members change a running group"
+_MAILBOX = ".headrace-retry"
+_ASKED, _DONE = "headrace-retry/1 asked", "headrace-retry/1 done"
+_LOOK_INTERVAL, _REST_AFTER_ERROR = 1.0, 30.0
 
 
 async def stuck(
@@ -44,7 +57,7 @@ async def stuck(
 
 
 async def retry_now(client: Client, topic: str, group: str, position: str) -> bool:
-    """Rewrite the note that has the record. Kafka allows that only while the group is stopped."""
+    """Rewrite the note that has the record, or have the member that owns the note do so."""
     marks = await client.call(client.cluster.marks, group, topic, await spans(client, topic))
     for number, (offset, text) in marks.items():
         note = _notes.read(offset, text)
@@ -53,6 +66,51 @@ async def retry_now(client: Client, topic: str, group: str, position: str) -> bo
                 # A second early, since a note rounds times up.
                 note.behind[index] = each._replace(wait=each.wait._replace(due=time() - 1))
                 changed: Marks = {number: (offset, _notes.write(offset, note)[0])}
-                await client.call(client.cluster.overwrite, group, topic, changed, _ACTION)
+                try:
+                    await client.call(client.cluster.overwrite, group, topic, changed)
+                except LifecycleError:
+                    await _ask(client, topic, group, number, each.offset, each.wait.due)
                 return True
     return False
+
+
+async def answer_retries(
+    client: Client,
+    topic: str,
+    group: str,
+    partitions: dict[int, Partition],
+    wake: Callable[[], None],
+) -> None:
+    """As a member, look for requests for as long as any of its keys waits."""
+    call, cluster, mailbox = client.call, client.cluster, group + _MAILBOX
+    while True:
+        await anyio.sleep(_LOOK_INTERVAL)
+        sleeping = [n for n, partition in partitions.items() if partition.has_sleepers(time())]
+        try:
+            requests = await call(cluster.marks, mailbox, topic, sleeping) if sleeping else {}
+            for number, (offset, text) in requests.items():
+                if text == _ASKED:
+                    partitions[number].make_due(offset, time())
+                    wake()
+                    await call(cluster.overwrite, mailbox, topic, {number: (offset, _DONE)})
+        except (BrokerError, LifecycleError):  # An ACL may forbid it, and nothing else needs it.
+            await anyio.sleep(_REST_AFTER_ERROR)
+
+
+async def _ask(client: Client, topic: str, group: str, number: int, at: int, due: float) -> None:
+    call, cluster, mailbox = client.call, client.cluster, group + _MAILBOX
+    give_up_at = monotonic() + client.options.timeout + _LOOK_INTERVAL
+    await call(cluster.overwrite, mailbox, topic, {number: (at, _ASKED)})
+    try:
+        while time() + _LOOK_INTERVAL < due:
+            if await call(cluster.marks, mailbox, topic, [number]) == {number: (at, _DONE)}:
+                return
+            if monotonic() > give_up_at:
+                raise BrokerError(
+                    f"no member of group {group!r} answered the request to retry: try again, and "
+                    f"check that they may use the group {mailbox!r}"
+                )
+            await anyio.sleep(_LOOK_INTERVAL / 5)
+    finally:
+        with suppress(BrokerError):  # Kafka forgets it in the end.
+            await call(cluster.delete_group, mailbox, topic)

@@ -343,10 +343,7 @@ class ListsStuckKeys(Protocol):
         """Up to `limit` of them, oldest first; or the one that holds up `key`."""
 
     async def retry_now(self, topic: str, group: str, position: str) -> bool:
-        """Make that message due, and wake a member. Returns False if it is not stuck.
-
-        Raises `LifecycleError` if the backend cannot do so while the group has members.
-        """
+        """Make that message due, and wake a member. Returns False if it is not stuck."""
 
 
 @runtime_checkable

@@ -19,7 +19,9 @@ COMMANDS = {name: command for name, command in root.commands.items() if name != 
 FLAGS = {
     "run": "--workers --reload --log-level --json",
     "publish": "--file --key --key-field --metadata --delay --at --json",
-    "tail": "--from-start --count --json",
+    "tail": "--from-start --since --until --key --uuid --no-follow --count --json",
+    "seek": "--group --to --dry-run --create --json",
+    "stuck": "--group --retry --limit --json",
     "stats": "--watch --json",
     "graph": "--json",
     "asyncapi": "",
@@ -68,6 +70,9 @@ async def test_without_the_extra_one_line_names_it(tmp_path):
         (["tail", "orders", "unix://:hunter2@/absent"], "must begin with"),
         (["tail", "memory://", "orders", "unix://:hunter2@/absent"], "extra argument"),
         (["tail", "memory://", "t", "unix:///a,unix://:hunter2@/b"], "unix:///a,unix://***@/b"),
+        (["tail", "memory://", "t", "--since", "1h", "--until", "2h"], "must be earlier"),
+        (["tail", "memory://", "t", "--since", "99999999999d"], "is no time"),
+        (["seek", "memory://", "t", "--group", "g", "--to", "20260101"], "is no time"),
         (["publish", "memory://", "orders", "x", "--metadata", "a"], "NAME=VALUE"),
         (["publish", "memory://", "orders", "--file", "absent"], "does not exist"),
         (["poison", "drop", "memory://", "poison"], "either IDs or --all"),
@@ -85,6 +90,20 @@ async def test_a_broker_out_of_reach_is_named_without_its_password(headrace, sch
     line = await headrace("stats", f"{scheme}://ada:hunter2@{address}").refused(3)
     assert address in line
     assert "hunter2" not in line
+
+
+@pytest.mark.parametrize("words", ["tail URL t", "stats URL", "stuck URL t", "poison list URL t"])
+async def test_a_mistyped_sqlite_path_is_told_and_not_made(headrace, tmp_path, words):
+    line = await headrace(*words.replace("URL", "sqlite:///typo.db").split()).refused(3)
+    assert "typo.db: check the path" in line
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_a_database_that_headrace_never_used_gets_no_tables(headrace, postgres_url, tmp_path):
+    (tmp_path / "other.db").touch()
+    for url in (postgres_url, postgres_url, "sqlite:///other.db"):
+        assert "has no tables of headrace" in await headrace("stats", url).refused(3)
+    assert (tmp_path / "other.db").read_bytes() == b""
 
 
 async def test_a_wrong_password_is_told_as_such(headrace):

@@ -3,6 +3,7 @@ import pytest
 from headrace import Message, Router
 from headrace.middlewares import Deduplicate, PoisonQueue
 from headrace.pubsub import from_url
+from headrace.pubsub.cron import Cron
 from tests.cli.topics import refuse_writes, stored
 from tests.support.waiting import drained, until
 
@@ -188,3 +189,17 @@ async def test_an_entry_is_shown_whole_and_harmless(headrace, url, bus, topic, p
 async def test_a_topic_that_does_not_exist_is_pointed_out(headrace, url, poison, words):
     command = await headrace("poison", *words.split(), url, poison).ended()
     assert f"no topic {poison}" in command.err
+
+
+async def test_a_poisoned_tick_is_left_with_the_reason(headrace, sqlite_url, poison):
+    async def report(_: Message) -> None:
+        raise ValueError("no")
+
+    async with from_url(sqlite_url) as bus:
+        router = Router("reports", bus, close_pubsubs=False)
+        router.add_middleware(PoisonQueue(poison, max_attempts=1))
+        router.add_handler("report", report, topic="* * * * * *", subscriber=Cron(bus))
+        async with router:
+            await until(lambda: stored(bus, poison))
+    command = headrace("poison", "requeue", sqlite_url, poison, "--all")
+    assert "a schedule's tick cannot be repeated" in await command.refused(1)

@@ -99,6 +99,13 @@ async def test_piped_lines_go_as_they_come_until_a_bad_one(headrace, redis_url, 
     assert [message.payload for message in await stored(redis_bus, topic)] == [b"1", b"2"]
 
 
+@pytest.mark.parametrize("options", [[], ["--file", "/dev/stdin"]])
+async def test_an_endless_line_is_refused(headrace, redis_url, topic, options):
+    with subprocess.Popen(["cat", "/dev/zero"], stdout=subprocess.PIPE) as endless:
+        command = headrace("publish", redis_url, topic, *options, stdin=endless.stdout)
+        assert "line 1: longer than" in await command.refused(2)
+
+
 async def test_ctrl_c_ends_the_wait_for_a_pipe_and_says_where_to_resume(
     headrace, redis_url, redis_bus, topic
 ):

@@ -53,7 +53,7 @@ async def test_a_second_telegram_poller_is_warned_of(run):
         command = run(
             "app:bot", "--workers", 2, env={"TOKEN": telegram.token, "API_URL": telegram.url}
         )
-        await command.said("allows a bot one poller")
+        await command.said("only one process poll for a bot")
         command.process.terminate()
         await command.ended()
 
