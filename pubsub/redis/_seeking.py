@@ -109,16 +109,16 @@ async def seek(group: Group, time: float, lease: float, *, dry_run: bool) -> See
 
 
 async def _rank(group: Group, entry_id: bytes) -> int:
-    progress = [entry_id, b"(" + entry_id, 0, 0]
+    progress: list[bytes | int] | int = [entry_id, b"(" + entry_id, 0, 0]
     while isinstance(progress, list):
         progress = await group.server.run(_RANK, [group.topic], *progress)
-    return int(progress)
+    return progress
 
 
 async def _pending_up_to(group: Group, last: bytes) -> int:
     total, first = 0, b"-"
     while True:
         count, reached = await group.server.run(_PENDING, [group.topic], group.name, first, last)
-        total, first = total + count, b"(" + reached
+        total, first = total + int(count), b"(" + reached
         if not count or reached == last:
             return total
