@@ -20,7 +20,8 @@ def append_once(sql: Sql, name: bytes, rows: Sequence[Row], remember: float) -> 
         # Not hashed, so that uuids which count up share the index's pages.
         uuid = row[1] if len(row[1]) <= _LONGEST_UUID else sha256(row[1]).digest()
         new.setdefault(b"once %016x %b" % (topic, uuid), row)
-    digests, inserted = list(new), set()
+    digests = list(new)
+    inserted: set[bytes] = set()
     for start in range(0, len(digests), _LOOKED_UP_AT_ONCE):
         some = {f"d{n}": each for n, each in enumerate(digests[start:][:_LOOKED_UP_AT_ONCE])}
         values = ", ".join(f"(:{parameter}, :now + :remember)" for parameter in some)
