@@ -78,7 +78,7 @@ class TelegramSubscriber:
         )
         self._spool = None if spool is None else Spool(spool, api.bot_id)
         self._poller = Poller(updates, self._inboxes)
-        self._spool_poller = self._spool and SpoolPoller(updates, self._spool, log)
+        self._spool_poller = SpoolPoller(updates, self._spool, log) if self._spool else None
         self.needs_one_process = _ONE_POLLER if spool is None else None
         if spool is not None:
             check_no_giving_up(give_up_after, on_give_up)
