@@ -4,34 +4,34 @@ from collections.abc import Awaitable, Callable
 
 from headrace import ArgumentError, ArgumentTypeError, Message, Reject
 from headrace.lowlevel import check_name
-from headrace.pubsub.telegram._params import Params, plain
+from headrace.pubsub.telegram._addressing import address_of, guest_answer
+from headrace.pubsub.telegram._params import plain
 from headrace.pubsub.telegram._splitting import split_message
 from headrace.pubsub.telegram._updates import Update, read_update
 
 
 def reply(message: Message, text: str, **params: object) -> list[Message]:
-    """The `sendMessage` calls that answer an update, for its handler to return.
+    """The calls that answer an update, for its handler to return.
 
-    They go to the update's chat and forum topic, else to its user. The text is sent as it is,
+    They go to the update's chat and topic, else to its user. An ephemeral message is answered for
+    its user's eyes only, and a guest message with `answerGuestQuery`. The text is sent as it is,
     unless `parse_mode` is given, and in several messages if it is too long for one.
 
     Args:
         message: The update.
         text: What to say.
-        params: Further parameters of `sendMessage`, such as `reply_markup`.
+        params: Further parameters of `sendMessage`, such as `reply_markup`. Another `chat_id`
+            makes it an ordinary message to that chat.
     """
-    event = _update_in(message).event
+    update = _update_in(message)
     if not check_name("text", text).strip():
         raise ArgumentError("text must not be blank: to say nothing, return None")
-    place = event.message or event
-    defaults = {
-        "chat_id": event.chat_id or event.user_id,
-        "message_thread_id": place.message_thread_id if place.is_topic_message else None,
-        "business_connection_id": place.business_connection_id,
-    }
-    if params.get("chat_id", defaults["chat_id"]) != defaults["chat_id"]:
-        defaults = {}
-    whole: Params = plain(defaults | params | {"text": text})
+    address = address_of(update)
+    if params.get("chat_id", address["chat_id"]) != address["chat_id"]:
+        address = {}
+    whole = plain(address | params | {"text": text})
+    if "guest_query_id" in whole:
+        return [Message.of(guest_answer(whole), to="answerGuestQuery")]
     if "chat_id" not in whole:
         raise Reject("the update has no chat or user to reply to: pass chat_id=")
     return [Message.of(part, to="sendMessage") for part in split_message(whole)]
