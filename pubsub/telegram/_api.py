@@ -63,6 +63,8 @@ class Refusal(TelegramError):
             reason += ". The token is wrong or was revoked: get the current one from @BotFather"
         elif code == HTTPStatus.NOT_FOUND:
             reason += ". Check the method's name, the token and api_url"
+        elif "file identifier" in description:
+            reason += ". To upload, pass File(data_or_path, name) to TelegramPublisher.call"
         permanent = code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND)
         super().__init__(reason, code=code, description=description, permanent=permanent)
         self.new_chat_id = details.migrate_to_chat_id
