@@ -40,6 +40,7 @@ _MARKED = {
         "plugins/test_loop_monitor.py",
         "pubsub/sql/",
         "pubsub/telegram/test_aiogram",
+        "pubsub/telegram/test_broadcasts.py",
         "pubsub/telegram/test_crashes.py",
         "pubsub/telegram/test_faults.py",
         "pubsub/telegram/test_handlers.py",
