@@ -28,6 +28,7 @@ MODULES = [
     "headrace.pubsub.sql",
     "headrace.pubsub.telegram",
     "headrace.pubsub.telegram.aiogram",
+    "headrace.pubsub.telegram.testing",
 ]
 
 # Users are given these and never make them.
