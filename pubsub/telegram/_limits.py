@@ -155,17 +155,18 @@ class SharedSlots:
     """A bot's limits, counted in Redis for all its processes and timed by Redis's clock.
 
     Args:
-        lease: Seconds after which a call counts as ended, in case its process has died.
+        timeout: Seconds to wait for Redis, and after which a call counts as ended in case its
+            process has died.
     """
 
     _PAUSE = 5.0
 
-    def __init__(self, url_or_client: Any, bot_id: int, lease: float) -> None:
+    def __init__(self, url_or_client: Any, bot_id: int, timeout: float) -> None:
         from headrace.pubsub.redis import RedisPubSub  # only now, since it needs its extra
 
-        self.redis = RedisPubSub(url_or_client)
+        self.redis = RedisPubSub(url_or_client, timeout=timeout)
         self._prefix = f"headrace:telegram-limits:v1:{{{bot_id}}}"
-        self._lease = math.ceil(lease * _MICROSECONDS)
+        self._lease = math.ceil(timeout * _MICROSECONDS)
         self._log = Log(bot=bot_id)
         self._ask_again_at = -math.inf
 
@@ -186,7 +187,7 @@ class SharedSlots:
         await self._run(_END, ticket)
 
     async def _run(self, script: str, ticket: Ticket) -> int | None:
-        if monotonic() < self._ask_again_at:
+        if (asked_at := monotonic()) < self._ask_again_at:
             return None
         keys = [self._prefix, *(f"{self._prefix}:{name}" for name in ticket.limits)]
         values = [ticket.cost, ticket.priority, self._lease, int("all" in ticket.limits)]
@@ -196,7 +197,8 @@ class SharedSlots:
             return int(await self.redis.run_script(script, keys, ticket.id, *values) or 0)
         except BrokerError as error:
             # A bot that cannot speak is worse than one that meets a 429 and waits.
-            self._ask_again_at = monotonic() + self._PAUSE
+            # Asking a Redis that hangs holds up every call, so that is done less often.
+            self._ask_again_at = monotonic() + max(self._PAUSE, 3 * (monotonic() - asked_at))
             self._log.warning(
                 "Redis is down: send limits count this process only", error=str(error)
             )

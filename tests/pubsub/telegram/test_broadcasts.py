@@ -263,6 +263,14 @@ async def test_while_redis_is_down_a_process_keeps_its_own_limits(
     assert lines(logs, "Redis is down")
 
 
+async def test_redis_is_given_the_publishers_timeout(publisher, own_redis):
+    async with Redis.from_url(own_redis.url) as redis:
+        await redis.client_pause(600_000, all=False)
+    async with publisher(redis=own_redis.url, timeout=0.2) as api:
+        with pytest.raises(BrokerError, match=r"Redis .* within 0\.2 s"):
+            await api.check_connection()
+
+
 async def test_closing_a_priority_closes_its_publisher(publisher):
     await (api := publisher()).priority(1).aclose()
     with pytest.raises(PublishError, match="closed"):
