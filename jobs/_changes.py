@@ -107,8 +107,8 @@ class Changes:
         self._taker.look_now()
 
     async def _take(self, limit: int) -> tuple[list[Message], int]:
-        ticket, unsent = self._taker.ticket(), self._unsent[:]
-        step = "take_news", ticket, milliseconds(self._lease), limit
+        ticket, unsent, lease = self._taker.ticket(), self._unsent[:], milliseconds(self._lease)
+        step = "take_news", ticket, lease, limit
         *_, (rows, wait), tally = await self._store.take(*unsent, step, ("tally",))
         del self._unsent[: len(unsent)]
         messages = []
@@ -124,8 +124,8 @@ class Changes:
             else:
                 self._held[message.uuid] = news
                 messages.append(message)
-        # With no wait, what has been lent is still looked at again when its lease is over.
-        return messages, 1 if self._unsent else wait or (milliseconds(self._lease) if rows else 0)
+        # Look again within a lease, in case the process that is lent a job next should die.
+        return messages, 1 if self._unsent else min(wait or lease, lease)
 
     def _shown(self, news: _News, *, quiet: bool = True) -> Step:
         again = 0.0

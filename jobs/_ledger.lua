@@ -331,14 +331,17 @@ function steps.overview()
 end
 
 function steps.take_news(ticket, lease, limit)
-  local taken = {}
+  local taken, next_look = {}, queue.next_check
   for i, job in ipairs(first('news', limit)) do
-    if job.news_at > now then return {taken, job.news_at - now} end
+    if job.news_at > now then
+      if next_look == 0 or job.news_at < next_look then next_look = job.news_at end
+      break
+    end
     job.teller, job.stale, job.news_at = ticket, false, now + lease
     save(job)
     taken[i] = {view(job), stored(job, 'request'), job.shown}
   end
-  return {taken, 0}
+  return {taken, time_until(next_look)}
 end
 
 function steps.keep_news(id, ticket, lease)

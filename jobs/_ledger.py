@@ -114,7 +114,7 @@ class Ledger:
                     taken.append([*self._hold(job, "held", member, ticket), starts, waited])
                 else:
                     skipped += 1
-        return [taken, self._queue.next_check and max(self._queue.next_check - self._now, 1)]
+        return [taken, self._time_until(self._queue.next_check)]
 
     def take_ended(self, member: str, lease: int, ticket: str) -> list[list[Any]]:
         """Jobs whose end has yet to be published."""
@@ -225,13 +225,15 @@ class Ledger:
     def take_news(self, ticket: str, lease: int, limit: int) -> list[Any]:
         """Jobs that `on_change` is to look at, and how long to wait for more."""
         taken: list[list[Any]] = []
+        next_look = self._queue.next_check  # There may be no worker to expire jobs.
         for job in self._line.first("news", limit):
             if job.news_at > self._now:
-                return [taken, job.news_at - self._now]
+                next_look = min(next_look or job.news_at, job.news_at)
+                break
             job.teller, job.stale, job.news_at = ticket, False, self._now + lease
             self._line.save(job)
             taken.append([self._view(job), self._shelf.requests.get(job.id), job.shown])
-        return [taken, 0]
+        return [taken, self._time_until(next_look)]
 
     def keep_news(self, job_id: str, ticket: str, lease: int) -> bool:
         """Renew the lease on a job that is being shown. False if it has been lost."""
@@ -353,6 +355,9 @@ class Ledger:
         oldest = self._now // BUCKET - BUCKETS
         return {b: tally for b, tally in self._queue.tallies.items() if int(b) > oldest}
 
+    def _time_until(self, moment: int) -> int:
+        return moment and max(moment - self._now, 1)
+
     def _view(self, job: JobEntry) -> dict[str, Any]:
         fields = (
             "id",
@@ -370,6 +375,6 @@ class Ledger:
             "position": self._line.position(job) if in_line else -1,
             "result": self._shelf.results.get(job.id) if job.state == "done" else "",
             "ran_for": self._now - (job.started or self._now),
-            "due_in": job.due and max(job.due - self._now, 1),
-            "check_in": job.check_at and max(job.check_at - self._now, 1),
+            "due_in": self._time_until(job.due),
+            "check_in": self._time_until(job.check_at),
         }

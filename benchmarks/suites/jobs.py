@@ -34,7 +34,7 @@ def run(rounds: int) -> Iterator[Comparison]:
     }
     rates = paired(rounds, trials).values()
     for title, field, target in [
-        ("Jobs, run and store the result", "done", 2),
+        ("Jobs, run and store the result", "done", 3),
         (f"Jobs, submit from {CONCURRENCY} tasks", "submitted", None),
     ]:
         ours, theirs = ([getattr(each, field) for each in series] for series in rates)

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 
 import pytest
+from prometheus_client import CollectorRegistry
 
 from headrace import Backoff
 from headrace.plugins import Prometheus
-from prometheus_client import CollectorRegistry
 from tests.support.ports import free_port
 from tests.support.waiting import until
 
@@ -86,4 +86,4 @@ async def test_the_shipped_alert_fires_for_a_job_that_failed_for_good(
     }
     rules = str(pytestconfig.rootpath / "docs" / "alerts.yml")
     (file := tmp_path / "test.yml").write_text(json.dumps({"rule_files": [rules], "tests": [test]}))
-    subprocess.run(["promtool", "test", "rules", file], check=True)  # noqa: ASYNC221
+    subprocess.run(["promtool", "test", "rules", file], check=True)

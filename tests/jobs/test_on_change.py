@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import anyio
 import pytest
 
-from headrace import Reject, Router
+from headrace import CloseTimeoutError, Reject, Router
 from headrace.jobs import Job, JobQueue, JobStatus
 from tests.jobs.workers import all_ended, reaches, workers
 from tests.support.waiting import until
@@ -148,7 +148,7 @@ async def test_a_call_that_a_shutdown_cuts_short_is_made_by_another_process(
 
     await jobs.cancel(await jobs.submit(None))
     JobQueue(topic, bus).on_change(other := Router("other", bus, close_pubsubs=False))(show)
-    with pytest.raises(TimeoutError):  # noqa: PT012
+    with pytest.raises(CloseTimeoutError):  # noqa: PT012
         async with router:
             await until(lambda: seen)
             await router.close(timeout=0)

@@ -59,8 +59,8 @@ async def test_a_key_outranks_priorities_and_owners(bus, jobs, topic):
     await submit(jobs, "a1", owner="a")
     await submit(jobs, "a2", owner="a", key="k")
     await submit(jobs, "urgent", owner="b", key="k", priority=9)
-    await submit(jobs, "a3", owner="a")
-    assert await order_of(bus, jobs, topic) == "a1 a2 urgent a3"
+    await submit(jobs, "paid", priority=1)
+    assert await order_of(bus, jobs, topic) == "paid a1 a2 urgent"
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -165,7 +165,9 @@ async def test_cancelled_and_expired_jobs_cost_no_rate_limit(bus, jobs, topic):
         expired = await jobs.submit("expired", ttl=0.001)
     await reaches(jobs, expired, "expired")
     live = await jobs.submit("live")
-    async with workers(bus, topic, lambda request: request, concurrency=1, middlewares=[Throttle(1, 3600)]):
+    async with workers(
+        bus, topic, lambda request: request, concurrency=1, middlewares=[Throttle(1, 3600)]
+    ):
         await reaches(jobs, live, "done")
         await drained(bus, topic, f"{topic}.workers")
 

@@ -78,7 +78,8 @@ async def test_retry_runs_a_failed_job_again_and_leaves_the_old_one(bus, jobs, t
     async with workers(bus, topic, work, 2):
         await reaches(jobs, old := await jobs.submit(Report(5), owner=7, priority=2), "failed")
         before = await jobs.status(old)
-        assert await jobs.result(new := await jobs.retry(old)) == 5
+        new = await jobs.retry(old)
+        assert await jobs.result(new) == 5
     status = await jobs.status(new)
     assert (status.owner, status.priority, status.attempts) == ("7", 2, 1)
     assert (await jobs.status(old), calls) == (before, [Report(5)] * 2)

@@ -16,7 +16,16 @@ JOBS_DATA = Path(__file__).with_name("jobs.rdb")
 JOBS_OUTCOME = Path(__file__).with_name("jobs.json")
 
 QUEUE = "reports"
-UNFINISHED = ["running", "last-attempt", "retrying", "key-1", "key-2", "queued", "far-ttl", "unsent"]
+UNFINISHED = [
+    "running",
+    "last-attempt",
+    "retrying",
+    "key-1",
+    "key-2",
+    "queued",
+    "far-ttl",
+    "unsent",
+]
 ENDED = ["done", "done-unacked", "failed", "failed-unacked", "cancelled", "cancelled-running"]
 JOBS = [*UNFINISHED, *ENDED, "expired", "expiring"]
 """Each is both a job's id and its request, and says how the release left it."""
