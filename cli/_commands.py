@@ -16,6 +16,7 @@ from headrace.backend import Start
 from headrace.cli import (
     _asyncapi,
     _graph,
+    _jobs_commands,
     _logs,
     _poison,
     _publish,
@@ -270,6 +271,9 @@ def asyncapi(reference: str) -> None:
     The router is imported as for `run`, but not started.
     """
     _asyncapi.asyncapi(reference)
+
+
+headrace.add_command(_jobs_commands.jobs)
 
 
 @headrace.group()

@@ -74,7 +74,7 @@ end
 local function hold(job, pool, member, ticket, starts, waited)
   job.holder, job.ticket = member, ticket
   move(job, pool)
-  return {job.id, stored(job, 'request'), job.since, job.attempts, job.crashes, job.handed_back,
+  return {job.id, requests[job.id] or stored(job, 'request'), job.since, job.attempts, job.crashes, job.handed_back,
     starts, waited}
 end
 
@@ -109,7 +109,7 @@ local function view(job)
   return {id = job.id, number = job.number, since = job.since, state = job.state, stage = job.stage,
     attempts = job.attempts, error = job.error, owner = job.owner, priority = job.priority,
     position = job.state == 'queued' and job.pool ~= 'delayed' and position(job) or -1,
-    result = job.state == 'done' and stored(job, 'result') or '',
+    result = job.state == 'done' and (new_results[job.id] or stored(job, 'result')) or '',
     ran_for = job.started > 0 and now - job.started or 0,
     due_in = time_until(job.due), check_in = time_until(check_at(job))}
 end
@@ -169,9 +169,11 @@ function steps.admit(id, request, key, from_topic)
 end
 
 function steps.check_messages(ids, hurry)
-  local verdicts = {}
+  local verdicts, names = {}, {}
+  for i, id in ipairs(ids) do names[i] = 'message:' .. id end
+  read_ahead(names)
   for i, id in ipairs(ids) do
-    local name = 'message:' .. id
+    local name = names[i]
     local verdict = number(name)
     if verdict == 0 then
       local job = find(id)
@@ -252,8 +254,7 @@ function steps.finish(id, detail, outcome, ticket, run)
   local job = find(id)
   if not job then return end
   if outcome == 'done' and not FINAL[job.state] then
-    call('HSET', prefix .. 'job:' .. id, 'result', detail)
-    job.error = ''
+    new_results[id], job.error = detail, ''
     end_as(job, 'done', ticket)
   elseif job.state == 'running' and job.run == run and job.ticket == ticket then
     if detail ~= '' then job.error = detail end
@@ -365,9 +366,12 @@ end
 local replies = leave_format_1() and {}
 if replies then
   sweep()
-  for i, step in ipairs(cmsgpack.unpack(ARGV[2])) do
-    replies[i] = steps[step[1]](unpack(step, 2)) or false
+  local asked, names = cmsgpack.unpack(ARGV[2]), {}
+  for _, step in ipairs(asked) do
+    if step[1] == 'release' then names[#names + 1] = 'message:' .. step[2] end
   end
+  read_ahead(names)
+  for i, step in ipairs(asked) do replies[i] = steps[step[1]](unpack(step, 2)) or false end
 end
 write_all()
 return replies and cmsgpack.pack(replies)

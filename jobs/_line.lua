@@ -14,6 +14,7 @@ local queue = saved_queue and cmsgpack.unpack(saved_queue)
   or {number = 0, next_check = 0, last_end = 0, paused = '', members = {}, tallies = {}}
 local events, readied = {changes = {}, work = {}}, 0
 local jobs, changed_jobs, numbers, changed_numbers, changed_sets = {}, {}, {}, {}, {}
+local requests, new_results = {}, {}
 
 -- Lua's stack holds only so many arguments.
 local function call_in_parts(command, key, arguments)
@@ -29,6 +30,16 @@ local function number(name)
     numbers[name] = value
   end
   return value
+end
+
+local function read_ahead(names)
+  for from = 1, #names, 2000 do
+    local values = call('HMGET', prefix .. 'numbers', unpack(names, from, math.min(from + 1999, #names)))
+    for i, value in ipairs(values) do
+      local name = names[from + i - 1]
+      numbers[name] = numbers[name] or tonumber(value) or 0
+    end
+  end
 end
 
 local function set_number(name, value) numbers[name], changed_numbers[name] = value, true end
@@ -61,17 +72,19 @@ local function check_at(job)
   return at
 end
 
--- A set's member is the text that it sorts by, a space, and the job's id.
+-- A set's member is the text that it sorts by, a space, and the job's id. With `age` and `listed` a
+-- job has 32 fields. One more would make Lua rebuild the table of each job that it reads.
 local function listings(job)
-  local pool, sets, tail = job.pool, {}, job.tail
-  if not tail then
-    tail = format('%012d ', job.number) .. job.id
-    job.tail, job.age = tail, format('%013d', job.since) .. tail
+  local pool, sets, age = job.pool, {}, job.age
+  if not age then
+    age = format('%013d%012d ', job.since, job.number) .. job.id
+    job.age = age
   end
+  local tail = age:sub(14)
   if pool ~= '' then
     local state = pool == 'delayed' and pool or job.state
-    sets['state:' .. state] = job.age
-    if job.owner ~= '' then sets['owner:' .. state .. ':' .. job.owner] = job.age end
+    sets['state:' .. state] = age
+    if job.owner ~= '' then sets['owner:' .. state .. ':' .. job.owner] = age end
   end
   if HOLDS_KEY[pool] then
     if job.key ~= '' then sets['key:' .. job.key] = format('%012d ', job.entered) .. job.id end
@@ -110,10 +123,12 @@ local function relist(job, after)
   job.listed = after
 end
 
-local function get(id)
-  local job = jobs[id]
+local function get(id, with_request)
+  local job, entry = jobs[id], nil
   if job == nil then
-    local entry = call('HGET', prefix .. 'job:' .. id, 'entry')
+    if with_request then
+      entry, requests[id] = unpack(call('HMGET', prefix .. 'job:' .. id, 'entry', 'request'))
+    else entry = call('HGET', prefix .. 'job:' .. id, 'entry') end
     job = entry and decoded(entry)
     if job then job.listed = listings(job) end
     jobs[id] = job
@@ -125,7 +140,7 @@ local function first(name, count, reverse)
   local found = call(reverse and 'ZREVRANGE' or 'ZRANGE', write_set(name), 0, count - 1)
   local list = {}
   for _, member in ipairs(found) do
-    local job = get(member:sub(member:find(' ', 1, true) + 1))
+    local job = get(member:sub(member:find(' ', 1, true) + 1), name == 'ready')
     if job then list[#list + 1] = job
     else call('ZREM', prefix .. name, member) end  -- Its key was evicted, or deleted by hand.
   end
@@ -141,7 +156,7 @@ end
 
 local function forget(job)
   relist(job, {})
-  jobs[job.id], changed_jobs[job.id] = false, nil
+  jobs[job.id], changed_jobs[job.id], requests[job.id], new_results[job.id] = false, nil, nil, nil
   call('DEL', prefix .. 'job:' .. job.id)
   set_number('message:' .. job.id, 0)
 end
@@ -223,7 +238,11 @@ local function position(job)
 end
 
 local function write_all()
-  for id, job in pairs(changed_jobs) do call('HSET', prefix .. 'job:' .. id, 'entry', encoded(job)) end
+  for id, job in pairs(changed_jobs) do
+    local key, result = prefix .. 'job:' .. id, new_results[id]
+    if result then call('HSET', key, 'entry', encoded(job), 'result', result)
+    else call('HSET', key, 'entry', encoded(job)) end
+  end
   for name in pairs(changed_sets) do write_set(name) end
   local kept, gone = {}, {}
   for name in pairs(changed_numbers) do

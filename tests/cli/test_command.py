@@ -13,8 +13,10 @@ from tests.support.ports import free_port
 
 pytestmark = pytest.mark.anyio
 
-COMMANDS = {name: command for name, command in root.commands.items() if name != "poison"} | {
-    f"poison {name}": command for name, command in root.commands["poison"].commands.items()
+COMMANDS = {
+    f"{group} {name}".strip(): command
+    for group, top in root.commands.items()
+    for name, command in getattr(top, "commands", {"": top}).items()
 }
 FLAGS = {
     "run": "--workers --reload --log-level --json",
@@ -29,6 +31,12 @@ FLAGS = {
     "poison show": "--json",
     "poison requeue": "--all --handler --to --broadcast --json",
     "poison drop": "--all --handler --json",
+    "jobs list": "--redis --json --owner --state --limit",
+    "jobs show": "--redis --json",
+    "jobs retry": "--redis --json",
+    "jobs cancel": "--redis --json",
+    "jobs pause": "--redis --json --reason",
+    "jobs resume": "--redis --json",
 }
 
 

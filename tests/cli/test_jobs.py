@@ -70,6 +70,7 @@ async def test_cancel_says_whether_it_ended_the_job(queue, jobs):
 
 @on_sqlite
 async def test_pause_refuses_new_jobs_until_resume(queue, jobs):
+    await queue.submit(None)
     await jobs("pause", "--reason", "the provider is down").ended()
     with pytest.raises(IntakePaused, match="the provider is down"):
         await queue.submit(None)
