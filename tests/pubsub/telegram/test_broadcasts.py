@@ -136,14 +136,15 @@ async def test_two_processes_reach_5000_users_with_no_429_and_a_live_reply_goes_
     assert [user for user in users if telegram.texts(user) != ["news"]] == sorted(blocked)
 
 
-async def test_publishers_on_one_redis_keep_the_default_limits_together(redis_url):
-    with Gated(flood_control=True) as telegram:
-        options = {"api_url": telegram.url, "redis": redis_url, **PATIENT}
+async def test_publishers_on_one_redis_keep_the_overall_limit_together(redis_url):
+    limit = (4, 1.0)  # so low that even a loaded machine could exceed it
+    with Gated(flood_control=True, overall_limit=limit) as telegram:
+        options = {"api_url": telegram.url, "redis": redis_url, "overall_limit": limit, **PATIENT}
         one, other = (TelegramPublisher(telegram.token, **options) for _ in range(2))
         async with one, other, anyio.create_task_group() as tasks:
-            tasks.start_soon(one.publish, "sendMessage", *map(text, range(1, 41)))
-            tasks.start_soon(other.publish, "sendMessage", *map(text, range(40, 0, -1)))
-    assert [call.status for call in telegram.calls("sendMessage")] == [200] * 80
+            tasks.start_soon(one.publish, "sendMessage", *map(text, range(1, 9)))
+            tasks.start_soon(other.publish, "sendMessage", *map(text, range(9, 17)))
+    assert [call.status for call in telegram.calls("sendMessage")] == [200] * 16
 
 
 async def test_the_keys_in_redis_are_as_documented_and_expire(telegram, publisher, redis_url):
