@@ -66,9 +66,6 @@ class Event(msgspec.Struct):
     source: "Event | str | None" = None
     date: int | None = None
     edit_date: int | None = None
-    is_topic_message: bool = False
-    message_thread_id: int | None = None
-    business_connection_id: str | None = None
 
     @property
     def chat_id(self) -> int | None:
