@@ -186,6 +186,7 @@ class Member:
         self._lanes: dict[Lane, deque[int]] = {}
         self._key_of: Callable[[Message], str | None] = lambda _: None
         self._share: Callable[[], float] = lambda: math.inf
+        self._wanted: dict[Lane, int] = {}
         self._new_first = False
         self._now = topic.clock.now
         with lock:
@@ -205,6 +206,12 @@ class Member:
                 )
                 if isinstance(found, list):
                     return found
+
+    async def want_more(self, message: Message, count: int) -> None:
+        """Have the next fetch give up to `count` more of a held message's key, if they wait."""
+        if (lane := self._held.get(message.receipt, (None, None))[1]) is not None:
+            self._wanted[lane] = count
+            self._topic.changed.notify()
 
     async def commit(self, messages: Sequence[Message]) -> None:
         group, now = self._group, self._now()
@@ -260,9 +267,19 @@ class Member:
             if self._group.ended:
                 raise anyio.EndOfStream
             self._new_first = not self._new_first and self._group.next_due() > 0
-            taken = self._take_new(limit) if self._new_first else []
+            taken = self._take_wanted(limit) if self._wanted else []
+            if self._new_first:
+                taken += self._take_new(limit - len(taken))
             taken += self._take_due(limit - len(taken))
             return taken + self._take_new(limit - len(taken))
+
+    def _take_wanted(self, limit: int) -> list[Message]:
+        taken: list[Message] = []
+        wanted, self._wanted = self._wanted, {}
+        for lane, most in wanted.items():
+            if lane in self._lanes and lane in self._group.waiting:
+                taken += self._take_run(lane, min(most, limit - len(taken)))
+        return taken
 
     def _take_new(self, limit: int) -> list[Message]:
         topic, group, share = self._topic, self._group, self._share()
@@ -292,12 +309,17 @@ class Member:
                 group.schedule(lane, stored[0])
                 continue
             # One that has failed before comes alone, as it may well go back again.
-            for _ in range(1 if stored else int(min(run, limit - len(taken), len(offsets)))):
-                taken.append(message := self._hold(self._topic.read(heappop(offsets)), lane))
-                if stored:
-                    _, message.attempt, message.last_error = stored
-            if not offsets:
-                del group.waiting[lane]
+            taken += self._take_run(lane, 1 if stored else int(min(run, limit - len(taken))))
+        return taken
+
+    def _take_run(self, lane: Lane, count: int) -> list[Message]:
+        offsets, taken = self._group.waiting[lane], []
+        for _ in range(min(count, len(offsets))):
+            taken.append(message := self._hold(self._topic.read(heappop(offsets)), lane))
+            if stored := self._group.handed_back.get(message.receipt):
+                _, message.attempt, message.last_error = stored
+        if not offsets:
+            del self._group.waiting[lane]
         return taken
 
     def _hold(self, message: Message, lane: Lane | None) -> Message:

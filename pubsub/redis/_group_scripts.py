@@ -163,15 +163,17 @@ local function set_aside_unasked(first, last)
   if last then redis.call('HSET', owners, '', last) end
 end
 
+local function wake_members()
+  local time = redis.call('TIME')
+  redis.call('DEL', wake)
+  redis.call('XADD', wake, time[1] .. string.format('%06d', time[2]) .. '-0', '', '')
+end
+
 -- Wakes the members if there is news for them, and removes the state if nothing is left in it.
 local function finish()
   if not has_state then return end
   if redis.call('EXISTS', due) == 1 then
-    if made_due and redis.call('ZCOUNT', due, '-inf', '(+inf') > 0 then
-      local time = redis.call('TIME')
-      redis.call('DEL', wake)
-      redis.call('XADD', wake, time[1] .. string.format('%06d', time[2]) .. '-0', '', '')
-    end
+    if made_due and redis.call('ZCOUNT', due, '-inf', '(+inf') > 0 then wake_members() end
     return
   end
   -- Deleting a consumer discards its pending entries for good.
@@ -186,9 +188,10 @@ end
 # Arguments: the most entries to give, the most of one lane, whether a claim goes uncounted, the
 # lease in ms if it is time to look for dead members, the ids that were read, their lanes, and by
 # lane the first of those ids that is past its share. Last are the group's position at this member's
-# previous look for trimmed entries, and the id up to which it has rebuilt a deleted state.
+# previous look for trimmed entries, the id up to which it has rebuilt a deleted state, and for
+# lanes that it holds, how many of their waiting entries it wants now.
 FETCH = LANES + SIZE + """
-local room, share, uncounted, lease, ids, lanes, surplus, checked, rebuilt = unpack(args)
+local room, share, uncounted, lease, ids, lanes, surplus, checked, rebuilt, more = unpack(args)
 local reply = {refused = {}, entries = {}}
 local bytes = 0
 
@@ -354,6 +357,12 @@ else
 end
 if lease then recover() end
 if has_state then
+  for lane, count in pairs(more or {}) do
+    if owner_in(redis.call('HGET', owners, lane)) == me then
+      give_run(lane, count, true)
+      redis.call('ZADD', due, 'XX', '+inf', lane)
+    end
+  end
   give_due()
   finish()
   local first = redis.call('ZRANGE', due, '-inf', '(+inf', 'BYSCORE', 'LIMIT', 0, 1, 'WITHSCORES')
@@ -362,6 +371,12 @@ if has_state then
 end
 reply.deleted = deleted
 return cmsgpack.pack(reply)
+"""
+
+# Argument: a lane. Ends the members' blocked reads if it has entries waiting.
+WAKE_FOR = LANES + """
+if redis.call('ZSCORE', due, args[1]) then wake_members() end
+return 0
 """
 
 # Arguments: ids, their lanes, and those of the ids that have a stored failure.

@@ -52,6 +52,7 @@ class GroupMember(Reader):
         self._recover_at = self._due_at = 0.0  # when to look for dead members, and for due lanes
         self._reads_next = False  # whether new entries have their turn, though lanes may be due
         self._look_ahead = 0  # entries to read at once, while all that are read have to wait
+        self._more: dict[bytes, int] = {}
         self._woken_by = b"0-0"
         self._checked = b"0-0"  # the group's position at the last look for trimmed entries
         self._rebuilt = b"0-0"  # how far it has got in rebuilding a state that was deleted
@@ -82,6 +83,12 @@ class GroupMember(Reader):
         """Keep keys in order. The consumer's name tells the other members so."""
         self._key_of, self._share, self._lease.orders_by_key = key_of, share, True
         self._group.consumer += scripts.ORDERED
+
+    async def want_more(self, message: Message, count: int) -> None:
+        """Have the next fetch give up to `count` more of a held message's key, if they wait."""
+        if (lane := self._lease.lanes.get(message.receipt)) and self._group.state:
+            self._more[lane] = count
+            await self._group.run(scripts.WAKE_FOR, [lane])
 
     def can_commit_with(self, publisher: Publisher) -> bool:
         """Whether the publisher writes to this very database."""
@@ -127,7 +134,7 @@ class GroupMember(Reader):
             self._due_at, lease.made_due = 0.0, False
         asked_at = monotonic()
         block = min(self._due_at, self._recover_at) - asked_at
-        if block <= 0 and not self._reads_next:
+        if self._more or (block <= 0 and not self._reads_next):
             return await self._ask([], limit)
         self._reads_next = False
         read = await self._read_stream(max(limit, self._look_ahead), block if wait else 0)
@@ -145,11 +152,13 @@ class GroupMember(Reader):
         async with lease.claiming:
             asked_at, share = monotonic(), self._share()
             recovers = not read and asked_at >= self._recover_at
-            lanes = self._lanes_of(read)
+            lanes, more = self._lanes_of(read), {}
+            if not read:  # or else they could be left no room
+                more, self._more = self._more, more
             arguments = (
                 *(limit, share, lease.attributes_crashes, recovers and int(lease.seconds * 1000)),
                 *(list(lanes), list(lanes.values()), _surplus(lanes, lease.lanes, share)),
-                *(self._checked, self._rebuilt),
+                *(self._checked, self._rebuilt, more),
             )
             reply = msgpack.unpackb(await self._group.run(scripts.FETCH, arguments), raw=True)
             for entry_id in reply[b"refused"]:

@@ -59,6 +59,7 @@ class Claim:
     Attributes:
         held: How many messages it has of each lane, with those that it gets.
         new_first: Whether new messages go ahead of lanes whose turn has come.
+        more: For lanes that it holds, how many of their waiting messages it wants now.
         taken: Each message that it gets, with its lane.
         has_more: Whether another claim might get something at once.
     """
@@ -68,6 +69,7 @@ class Claim:
     share: int
     held: Counter[str]
     new_first: bool
+    more: dict[str, int] = field(default_factory=dict)
     taken: list[tuple[Message, str | None]] = field(default_factory=list)
     room: int = _log.BATCH_BYTES
     has_more: bool = False
@@ -133,6 +135,8 @@ class Group:
             self._evict_expired()
         if self._first_to_move is not None and self._written - self._seen < claim.limit:
             self._written, claim.has_more = _log.empty_outbox(self._sql, self._seat.topic)
+        for lane, count in claim.more.items():
+            self._take_more(claim, lane, min(count, claim.wanted))
         # What a member has left behind is older than anything new, and so goes first.
         if claim.new_first and self._next_turn != 0:
             self._take_new(claim)
@@ -277,7 +281,22 @@ class Group:
         positions = {position for position, _ in firsts}
         if (length := min(claim.wanted // max(len(firsts), 1), claim.share)) > 1:
             positions.update(self._runs([lane for _, lane in firsts if lane], length))
-        messages = _log.read_these(self._sql, self._topic, list(positions), claim.room)
+        self._take(claim, list(positions))
+
+    def _take_more(self, claim: Claim, lane: str, count: int) -> None:
+        rows = self._sql(
+            """SELECT position, member FROM {pending} WHERE lane = :lane AND position > :done
+               ORDER BY position LIMIT :most""",
+            lane=lane,
+            done=self._done,
+            most=claim.held[lane] + count,
+        )
+        waiting = [position for position, member in rows if member is None][:count]
+        if waiting and rows[0][1] == self._seat.member:
+            self._take(claim, waiting)
+
+    def _take(self, claim: Claim, positions: list[int]) -> None:
+        messages = _log.read_these(self._sql, self._topic, positions, claim.room)
         rows = self._sql(
             f"""UPDATE {{pending}} SET member = :member, turn = NULL WHERE {_THESE}
                 RETURNING position, lane, crashes, attempt, hopeless, error""",

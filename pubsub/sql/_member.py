@@ -53,6 +53,7 @@ class Member:
         self._share: Callable[[], int] = lambda: 1
         self._held: dict[int, tuple[Message, str | None]] = {}
         self._lanes: Counter[str] = Counter()
+        self._more: dict[str, int] = {}
         self._turn = anyio.Lock(fast_acquire=True)
         self._trusted_until = 0.0
         self._in_doubt = self._new_first = self._fetch_failed = False
@@ -88,6 +89,12 @@ class Member:
                 raise
             if messages or has_failed:
                 return messages
+
+    async def want_more(self, message: Message, count: int) -> None:
+        """Have the next fetch give up to `count` more of a held message's key, if they wait."""
+        if lane := self._held.get(message.receipt, (None, None))[1]:
+            self._more[lane] = count
+            self._watch.wake()
 
     async def commit(self, messages: Sequence[Message]) -> None:
         await self.commit_with([(message, ()) for message in messages])
@@ -156,6 +163,7 @@ class Member:
         self._new_first = not self._new_first
         async with self._turn:
             claim = Claim(limit, self._key_of, self._share(), self._lanes.copy(), self._new_first)
+            claim.more, self._more = self._more, {}
             await self._run(lambda group, _: group.claim(claim))
             if claim.has_more:
                 self._watch.wake()
