@@ -3,11 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from itertools import takewhile
 from time import monotonic
 from typing import Any
 
-import anyio
 from aiogram import Bot, Dispatcher
 from aiogram.client.session.middlewares.base import NextRequestMiddlewareType
 from aiogram.exceptions import (
@@ -22,9 +20,9 @@ from aiogram.types import Update
 from pydantic import ValidationError
 
 from headrace import ArgumentError, ArgumentTypeError, Message, Reject
-from headrace.lowlevel import Delivery, delivery_of, describe, handler_context
+from headrace.lowlevel import delivery_of, describe, handler_context
+from headrace.pubsub.telegram._albums import rest_of_album
 from headrace.pubsub.telegram._pacing import Pacer
-from headrace.pubsub.telegram._updates import read_update
 
 __all__ = ["feed"]
 
@@ -34,11 +32,6 @@ _REFUSED_FOR_GOOD = (
     TelegramForbiddenError,
     TelegramMigrateToChat,
 )
-_ALBUM_KINDS = ("message", "channel_post", "business_message")
-_LARGEST_ALBUM = 10
-# Nothing marks an album's last part. Without a spool, the next poll may be 0.55 s away.
-_ALBUM_QUIET = 0.8
-_ALBUM_CHECKS = 16
 
 
 def feed(
@@ -94,9 +87,8 @@ class _Feed:
 
     async def __call__(self, message: Message) -> None:
         delivery = delivery_of(message)
-        if not self._albums or delivery is None or (album := _album_of(message)) is None:
+        if not (self._albums and delivery and (rest := await rest_of_album(delivery))):
             return await self._handle(message)
-        rest = await _rest_of(album, delivery)
         parts = map(self._handle, [message, *rest])
         # One part's failure must not cancel the others halfway.
         for outcome in await asyncio.gather(*parts, return_exceptions=True):
@@ -150,27 +142,3 @@ class _Pacing:
                         return await make_request(bot, method)
                 except TelegramRetryAfter as error:
                     lane.blocked_until = monotonic() + error.retry_after
-
-
-def _album_of(message: Message) -> str | None:
-    if b"media_group_id" not in message.payload or not (update := read_update(message.payload)):
-        return None
-    content = message.json()[update.kind] if update.kind in _ALBUM_KINDS else None
-    return content.get("media_group_id") if isinstance(content, dict) else None
-
-
-async def _rest_of(album: str, delivery: Delivery) -> list[Message]:
-    """The parts behind the first, once the album is full, followed by something else, or quiet."""
-    parts: list[Message] = []
-    quiet = 0
-    # A handler that is stopping fetches no more, so the whole album is left to the next one.
-    with handler_context().unless_stopping():
-        while True:
-            behind, before = delivery.behind(), len(parts)
-            parts = list(takewhile(lambda each: _album_of(each) == album, behind))
-            # Counting checks, not seconds, leaves a busy event loop the time to fetch.
-            quiet = quiet + 1 if len(parts) == before else 0
-            is_whole = len(parts) < len(behind) or len(parts) + 1 >= _LARGEST_ALBUM
-            if is_whole or quiet >= _ALBUM_CHECKS:
-                return parts
-            await anyio.sleep(_ALBUM_QUIET / _ALBUM_CHECKS)

@@ -1,0 +1,358 @@
+"""Real aiogram, fed by a router."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import AsyncExitStack
+
+import anyio
+import pytest
+from aiogram import BaseMiddleware, Bot, Dispatcher, F
+from aiogram import Router as AiogramRouter
+from aiogram.client.session.aiohttp import AiohttpSession
+from aiogram.client.telegram import TelegramAPIServer
+from aiogram.exceptions import TelegramForbiddenError
+from aiogram.filters import Command, ExceptionTypeFilter
+from aiogram.filters.callback_data import CallbackData
+from aiogram.fsm.state import State, StatesGroup
+from aiogram.fsm.storage.redis import RedisStorage
+from aiogram.utils.keyboard import InlineKeyboardBuilder
+
+from headrace import ArgumentError, ArgumentTypeError, Backoff, Router
+from headrace.pubsub import from_url
+from headrace.pubsub.telegram.aiogram import feed
+from tests.support.waiting import lines, until
+
+pytestmark = pytest.mark.anyio
+
+QUICKLY = Backoff(0.002, 0.01)
+
+
+@pytest.fixture
+def dispatcher():
+    return Dispatcher()
+
+
+@pytest.fixture
+def aiogram_bot(telegram):
+    server = TelegramAPIServer.from_base(telegram.url)
+    return lambda: Bot(telegram.token, AiohttpSession(api=server))
+
+
+@pytest.fixture
+def fed(bot, aiogram_bot, publisher):
+    """Makes a router that feeds a dispatcher, with no send limits unless the test gives some."""
+
+    def make(dispatcher, spool=None, albums=True, **options):
+        router = bot(spool=spool and from_url(spool))
+        options = {"publisher": publisher(), "redelivery": QUICKLY} | options
+        router.add_handler("bot", feed(dispatcher, aiogram_bot(), albums), topic="*", **options)
+        return router
+
+    return make
+
+
+@pytest.fixture(params=["no spool", "memory", "sqlite", "redis", "postgres"])
+def spool(request):
+    if request.param == "redis":
+        return request.getfixturevalue("own_redis").url
+    if request.param in ("sqlite", "postgres"):
+        return request.getfixturevalue(f"{request.param}_url")
+    return "memory://" if request.param == "memory" else None
+
+
+async def acked(router, count):
+    await until(lambda: router.handlers["bot"].stats().acked == count)
+
+
+class Size(CallbackData, prefix="size"):
+    inches: int
+
+
+async def test_routers_filters_and_inline_keyboards(telegram, fed, dispatcher):
+    dispatcher.include_router(shop := AiogramRouter())
+
+    @shop.message(Command("pizza"), F.chat.type == "private")
+    async def offer(message):
+        keyboard = InlineKeyboardBuilder().button(text="Large", callback_data=Size(inches=14))
+        await message.answer("Which size?", reply_markup=keyboard.as_markup())
+
+    @shop.callback_query(Size.filter(F.inches > 10))
+    async def choose(query, callback_data):
+        await query.answer()
+        return query.message.answer(f"{callback_data.inches} inches")
+
+    async with fed(dispatcher) as router:
+        telegram.say(-5, "/pizza")
+        telegram.say(1, "/pizza")
+        telegram.press(1, "size:8")
+        telegram.press(1, "size:14")
+        await acked(router, 4)
+    assert (telegram.texts(-5), telegram.texts(1)) == ([], ["Which size?", "14 inches"])
+    assert "size:14" in str(telegram.calls("sendMessage")[0].params["reply_markup"])
+    assert [call.status for call in telegram.calls("answerCallbackQuery")] == [200]
+
+
+async def test_hooks_run_around_the_updates_with_the_workflow_data(telegram, fed):
+    dispatcher, events = Dispatcher(greeting="hello"), []
+
+    @dispatcher.startup()
+    async def start(bot, bots, dispatcher, greeting):
+        await bot.send_message(9, greeting)
+        dispatcher["database"] = "open"
+
+    @dispatcher.message()
+    async def work(message, bots, database):
+        events.append(database)
+        await until(lambda: router.handlers["bot"].state == "stopping")
+        events.append("handled")
+
+    @dispatcher.shutdown()
+    async def stop(bot):
+        await bot.send_message(9, f"after {events[-1]}")
+
+    telegram.say(1, "waiting already")
+    async with fed(dispatcher) as router:
+        await until(lambda: events)
+    assert (events, telegram.texts(9)) == (["open", "handled"], ["hello", "after handled"])
+
+
+async def test_a_failing_start_up_hook_fails_the_start_and_loses_nothing(telegram, fed, dispatcher):
+    @dispatcher.startup()
+    async def start():
+        raise ConnectionError("no database")
+
+    telegram.say(1, "hello")
+    with pytest.raises(ConnectionError, match="no database"):
+        await fed(dispatcher).run()
+    assert telegram.unconfirmed == 1
+
+
+async def test_one_feed_serves_two_handlers_but_one_bot_takes_one_feed(
+    bot, aiogram_bot, dispatcher
+):
+    router, starts = bot(), []
+    dispatcher.startup.register(lambda: starts.append(1))
+    shared = feed(dispatcher, client := aiogram_bot())
+    router.add_handler("messages", shared, topic="message")
+    router.add_handler("buttons", shared, topic="callback_query")
+    async with router:
+        other = Router("other", from_url("memory://"))
+        other.add_handler("again", feed(dispatcher, client), topic="updates")
+        with pytest.raises(ArgumentError, match="give one feed to all"):
+            await other.run()
+    assert (starts, list(client.session.middleware)) == ([1], [])
+
+
+def test_swapped_arguments_are_refused(aiogram_bot, dispatcher):
+    with pytest.raises(ArgumentTypeError, match="not Bot and Dispatcher"):
+        feed(aiogram_bot(), dispatcher)
+
+
+@pytest.mark.parametrize("trouble", ["blocked", "bad Markdown", "migrated"])
+async def test_a_refused_call_is_logged_and_repeats_nothing(
+    telegram, fed, dispatcher, logs, trouble
+):
+    charges = []
+
+    @dispatcher.message()
+    async def buy(message):
+        charges.append(message.text)
+        await message.answer(message.text, parse_mode="Markdown")
+
+    if trouble == "blocked":
+        telegram.block(-1)
+    if trouble == "migrated":
+        telegram.migrate(-1, -100)
+    async with fed(dispatcher) as router:
+        telegram.say(-1, text := "my_file" if trouble == "bad Markdown" else "tea")
+        await acked(router, 1)
+    assert charges == [text]
+    assert [line["method"] for line in lines(logs, "refused a call")] == ["sendMessage"]
+
+
+async def test_an_error_handler_sees_a_refusal_first(telegram, fed, dispatcher, logs):
+    gone = []
+    dispatcher.message.register(answer)
+
+    @dispatcher.error(ExceptionTypeFilter(TelegramForbiddenError))
+    async def forget(event):
+        gone.append(event.update.message.chat.id)
+
+    telegram.block(1)
+    async with fed(dispatcher) as router:
+        telegram.say(1, "hello")
+        await acked(router, 1)
+    assert (gone, lines(logs, "refused a call")) == ([1], [])
+
+
+async def answer(message):
+    await message.answer(message.text)
+
+
+async def test_a_429_is_waited_out_inside_the_call(telegram, fed, dispatcher):
+    charges = []
+
+    @dispatcher.message()
+    async def buy(message):
+        charges.append(message.text)
+        await message.answer("paid")
+
+    telegram.fail("sendMessage", 429, "Too Many Requests: retry after 1", retry_after=1)
+    async with fed(dispatcher):
+        telegram.say(1, "tea")
+        await telegram.wait_for(1, "paid")
+    refused, sent = telegram.calls("sendMessage")
+    assert (charges, sent.at - refused.at >= 1) == (["tea"], True)
+
+
+async def test_any_other_error_brings_the_update_back_in_order(telegram, fed, dispatcher):
+    dispatcher.message.register(answer)
+    telegram.fail("sendMessage", 502, "Bad Gateway", times=6)
+    telegram.say(1, "first")
+    telegram.say(1, "second")
+    async with fed(dispatcher):
+        await telegram.wait_for(1, "second")
+    assert telegram.texts(1) == ["first", "second"]
+
+
+async def test_an_update_that_aiogram_cannot_read_is_rejected_unquoted(
+    telegram, fed, dispatcher, logs
+):
+    dispatcher.message.register(answer)
+    telegram.push("message", {"chat": {"id": 1}, "text": "private words"})
+    telegram.say(1, "next")
+    async with fed(dispatcher):
+        await telegram.wait_for(1, "next")
+    assert "aiogram cannot read the update (message." in lines(logs, "gave up")[0]["error"]
+    assert "private words" not in str(logs)
+
+
+class Order(StatesGroup):
+    dish = State()
+    street = State()
+
+
+def ordering(storage):
+    dispatcher = Dispatcher(storage=storage)
+
+    @dispatcher.message(Command("order"))
+    async def begin(message, state):
+        await state.set_state(Order.dish)
+
+    @dispatcher.message(Order.dish)
+    async def dish(message, state):
+        await state.update_data(dish=message.text)
+        await state.set_state(Order.street)
+
+    @dispatcher.message(Order.street)
+    async def street(message, state):
+        await message.answer(f"{await state.get_value('dish')} to {message.text}")
+        await state.clear()
+
+    return dispatcher
+
+
+async def test_a_burst_of_dialogs_on_redis_storage_stays_intact_across_replicas(
+    telegram, fed, own_redis
+):
+    chats = range(1, 21)
+    async with AsyncExitStack() as replicas:
+        for _ in range(3):
+            dispatcher = ordering(RedisStorage.from_url(own_redis.url))
+            await replicas.enter_async_context(fed(dispatcher, own_redis.url, concurrency=4))
+        for chat in chats:
+            for text in ("/order", f"dish {chat}", f"street {chat}"):
+                telegram.say(chat, text)
+        for chat in chats:
+            await telegram.wait_for(chat)
+    assert [telegram.texts(n) for n in chats] == [[f"dish {n} to street {n}"] for n in chats]
+
+
+class Albums(BaseMiddleware):
+    """The usual kind: the first part waits for the others, which add themselves and return."""
+
+    def __init__(self):
+        self.parts = defaultdict(list)
+
+    async def __call__(self, handler, message, data):
+        key = message.media_group_id or message.message_id
+        self.parts[key].append(message)
+        if len(self.parts[key]) == 1:
+            await asyncio.sleep(0.05)
+            await handler(message, data | {"album": self.parts.pop(key)})
+
+
+def collecting_albums(dispatcher, failures=0):
+    """The numbers of each album's parts, by chat."""
+    seen, errors = defaultdict(list), [ConnectionError()] * failures
+    dispatcher.message.outer_middleware(Albums())
+
+    @dispatcher.message()
+    async def collect(message, album):
+        seen[message.chat.id].append([part.message_id for part in album])
+        if errors:
+            raise errors.pop()
+
+    return seen
+
+
+def send_album(telegram, chat, numbers, name="a", kind="message"):
+    photo = [{"file_id": "f", "file_unique_id": "u", "width": 1, "height": 1}]
+    part = {"chat": {"id": chat, "type": "private"}, "date": 1, "photo": photo}
+    for number in numbers:
+        telegram.push(kind, part | {"message_id": number, "media_group_id": f"{chat}{name}"})
+
+
+async def test_an_album_of_five_is_one_album_though_its_parts_come_apart(
+    telegram, fed, dispatcher, spool
+):
+    seen = collecting_albums(dispatcher)
+    async with fed(dispatcher, spool) as router:
+        send_album(telegram, 1, [1, 2])
+        while router.handlers["bot"].stats().received < 2:
+            await anyio.sleep(0.001)
+        send_album(telegram, 1, [3, 4, 5])
+        await acked(router, 5)
+    assert seen == {1: [[1, 2, 3, 4, 5]]}
+
+
+async def test_a_backlog_of_albums_stays_whole_and_in_order(telegram, fed, dispatcher, spool):
+    seen, chats = collecting_albums(dispatcher), range(1, 11)
+    for chat in chats:
+        send_album(telegram, chat, range(3), "a")
+        send_album(telegram, chat, range(3, 13), "b")
+    async with fed(dispatcher, spool) as router:
+        await acked(router, 13 * len(chats))
+    assert seen == {chat: [[0, 1, 2], list(range(3, 13))] for chat in chats}
+
+
+async def test_an_album_that_fails_comes_back_whole_before_what_follows(
+    telegram, fed, dispatcher, spool
+):
+    seen = collecting_albums(dispatcher, failures=1)
+    send_album(telegram, 1, [11, 12, 13])
+    telegram.say(1, "and a word")
+    async with fed(dispatcher, spool, redelivery=Backoff(1.3, 1.3)) as router:
+        await acked(router, 4)
+    assert seen == {1: [[11, 12, 13], [11, 12, 13], [1]]}
+
+
+async def test_a_close_leaves_a_waiting_album_whole_to_the_next_process(
+    telegram, fed, dispatcher, sqlite_url
+):
+    seen = collecting_albums(dispatcher)
+    send_album(telegram, 1, [1, 2])
+    async with fed(dispatcher, sqlite_url) as router:
+        await until(lambda: router.handlers["bot"].stats().received == 2)
+    send_album(telegram, 1, [3])
+    async with fed(dispatcher, sqlite_url):
+        await until(lambda: seen)
+    assert seen == {1: [[1, 2, 3]]}
+
+
+async def test_without_albums_each_part_is_handled_alone(telegram, fed, dispatcher):
+    seen = collecting_albums(dispatcher)
+    send_album(telegram, 1, [1, 2, 3])
+    async with fed(dispatcher, albums=False) as router:
+        await acked(router, 3)
+    assert seen == {1: [[1], [2], [3]]}
