@@ -46,10 +46,9 @@ async def rest_of_album(delivery: Delivery) -> list[Message]:
             if len(parts) < len(behind) or len(parts) >= _MOST_BEHIND or quiet == _QUIET_CHECKS:
                 return parts
             if quiet % _CHECKS_PER_REQUEST == 0 and isinstance(context.subscription, _KeepsBack):
+                missing = _MOST_BEHIND - len(parts)
                 with suppress(BrokerError):  # The handler's fetch reports it.
-                    await context.subscription.want_more(
-                        delivery.fetched, _MOST_BEHIND - len(parts)
-                    )
+                    await context.subscription.want_more(delivery.fetched, missing)
             await anyio.sleep(_INTERVAL)
             quiet += 1
 

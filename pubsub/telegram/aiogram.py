@@ -1,9 +1,10 @@
 """An aiogram dispatcher as a handler. Needs aiogram 3 and the `telegram` extra."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from time import monotonic
+from http import HTTPStatus
 from typing import Any
 
 from aiogram import Bot, Dispatcher
@@ -13,7 +14,6 @@ from aiogram.exceptions import (
     TelegramEntityTooLarge,
     TelegramForbiddenError,
     TelegramMigrateToChat,
-    TelegramRetryAfter,
 )
 from aiogram.methods import TelegramMethod
 from aiogram.types import Update
@@ -22,7 +22,7 @@ from pydantic import ValidationError
 from headrace import ArgumentError, ArgumentTypeError, Message, Reject
 from headrace.lowlevel import delivery_of, describe, handler_context
 from headrace.pubsub.telegram._albums import rest_of_album
-from headrace.pubsub.telegram._pacing import Pacer
+from headrace.pubsub.telegram._publisher import TelegramPublisher, report_refusal, within_limits
 
 __all__ = ["feed"]
 
@@ -41,7 +41,7 @@ def feed(
 
     The dispatcher's start-up hooks run before the first update, and its shutdown hooks after the
     last. Meanwhile the bot's calls keep to Telegram's limits and wait out a 429. If the handler's
-    `publisher` is a `TelegramPublisher`, they count toward its limits.
+    `publisher` is a `TelegramPublisher`, they count toward its limits, and reach its `on_blocked`.
 
     An error that no aiogram error handler takes makes the update come back, unless it is
     Telegram's 400, 403 or 413, which is only logged.
@@ -76,7 +76,11 @@ class _Feed:
         data = {"dispatcher": dispatcher, "bots": (bot,), **dispatcher.workflow_data, "bot": bot}
         async with AsyncExitStack() as stack:
             stack.push_async_callback(session.close)
-            session.middleware.register(pacing := _Pacing(bot))
+            given: Any = handler_context().info.publisher
+            if not isinstance(publisher := inspect.unwrap(given), TelegramPublisher):
+                # It only keeps the limits, and never connects.
+                publisher = await stack.enter_async_context(TelegramPublisher(bot.token))
+            session.middleware.register(pacing := _Pacing(bot, publisher))
             stack.callback(session.middleware.unregister, pacing)
             await dispatcher.emit_startup(**data)
             stack.push_async_callback(dispatcher.emit_shutdown, **data)
@@ -125,20 +129,24 @@ class _Feed:
 class _Pacing:
     """A middleware for the bot's requests."""
 
-    def __init__(self, bot: Bot) -> None:
+    def __init__(self, bot: Bot, publisher: TelegramPublisher) -> None:
         self.bot = bot
-        self._pacer = Pacer((1, 1.0), (20, 60.0), (30, 1.0))
+        self._publisher = publisher
 
     async def __call__(
         self, make_request: NextRequestMiddlewareType[Any], bot: Bot, method: TelegramMethod[Any]
     ) -> Any:
         if bot != self.bot:  # Bots may share a session.
             return await make_request(bot, method)
-        chat = getattr(method, "chat_id", None)
-        async with self._pacer.lane(method.__api_method__, chat and str(chat)) as lane, lane.turn:
-            while True:
-                try:
-                    async with lane.permit():
-                        return await make_request(bot, method)
-                except TelegramRetryAfter as error:
-                    lane.blocked_until = monotonic() + error.retry_after
+        loop, params = asyncio.get_running_loop(), vars(method)
+
+        def request() -> Awaitable[Any]:
+            """The limits are kept on another event loop than the bot's connections."""
+            made = asyncio.run_coroutine_threadsafe(make_request(bot, method), loop)
+            return asyncio.wrap_future(made)
+
+        try:
+            return await within_limits(self._publisher, method.__api_method__, params, request)
+        except TelegramForbiddenError as error:
+            await report_refusal(self._publisher, params, HTTPStatus.FORBIDDEN, error.message)
+            raise

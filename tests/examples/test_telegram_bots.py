@@ -47,7 +47,7 @@ async def test_with_a_token_the_bot_runs_until_it_is_stopped(sqlite_url):
 
 
 @pytest.mark.anyio
-async def test_an_aiogram_handler_that_fails_is_called_again():
+async def test_an_aiogram_handler_that_fails_is_called_again(sqlite_url):
     dispatcher, failures = Dispatcher(), [ConnectionError()]
 
     @dispatcher.message()
@@ -58,6 +58,7 @@ async def test_an_aiogram_handler_that_fails_is_called_again():
 
     with FakeTelegram() as telegram:
         telegram.say(1, "hello")
-        async with telegram_aiogram.on_headrace(dispatcher, telegram.token, telegram.url):
-            await until(lambda: not telegram.unconfirmed)
+        where = telegram.token, telegram.url, sqlite_url
+        async with telegram_aiogram.on_headrace(dispatcher, *where):
+            await telegram.wait_for(1)
         assert telegram.texts(1) == ["at last"]

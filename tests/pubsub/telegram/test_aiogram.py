@@ -15,11 +15,13 @@ from aiogram.filters import Command, ExceptionTypeFilter
 from aiogram.filters.callback_data import CallbackData
 from aiogram.fsm.state import State, StatesGroup
 from aiogram.fsm.storage.redis import RedisStorage
+from aiogram.types import BufferedInputFile
 from aiogram.utils.keyboard import InlineKeyboardBuilder
 
-from headrace import ArgumentError, ArgumentTypeError, Backoff, Router
+from headrace import ArgumentError, ArgumentTypeError, Backoff, Message, Router
 from headrace.pubsub import from_url
 from headrace.pubsub.telegram.aiogram import feed
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support.waiting import lines, until
 
 pytestmark = pytest.mark.anyio
@@ -90,6 +92,21 @@ async def test_routers_filters_and_inline_keyboards(telegram, fed, dispatcher):
     assert (telegram.texts(-5), telegram.texts(1)) == ([], ["Which size?", "14 inches"])
     assert "size:14" in str(telegram.calls("sendMessage")[0].params["reply_markup"])
     assert [call.status for call in telegram.calls("answerCallbackQuery")] == [200]
+
+
+async def test_a_document_is_uploaded_whole_though_the_first_try_meets_a_429(
+    telegram, fed, dispatcher
+):
+    @dispatcher.message()
+    async def report(message):
+        await message.answer_document(BufferedInputFile(bytes(range(256)) * 500, "report.pdf"))
+
+    telegram.fail("sendDocument", 429, "Too Many Requests: retry after 1", retry_after=1)
+    async with fed(dispatcher) as router:
+        telegram.say(1, "report")
+        await acked(router, 1)
+    [upload] = telegram.files(1)
+    assert (upload.name, upload.data) == ("report.pdf", bytes(range(256)) * 500)
 
 
 async def test_hooks_run_around_the_updates_with_the_workflow_data(telegram, fed):
@@ -170,7 +187,9 @@ async def test_a_refused_call_is_logged_and_repeats_nothing(
     assert [line["method"] for line in lines(logs, "refused a call")] == ["sendMessage"]
 
 
-async def test_an_error_handler_sees_a_refusal_first(telegram, fed, dispatcher, logs):
+async def test_on_blocked_and_an_error_handler_both_hear_of_a_403(
+    telegram, fed, dispatcher, publisher, logs
+):
     gone = []
     dispatcher.message.register(answer)
 
@@ -179,10 +198,10 @@ async def test_an_error_handler_sees_a_refusal_first(telegram, fed, dispatcher, 
         gone.append(event.update.message.chat.id)
 
     telegram.block(1)
-    async with fed(dispatcher) as router:
+    async with fed(dispatcher, publisher=publisher(on_blocked=gone.append)) as router:
         telegram.say(1, "hello")
         await acked(router, 1)
-    assert (gone, lines(logs, "refused a call")) == ([1], [])
+    assert (gone, lines(logs, "refused a call")) == ([1, 1], [])
 
 
 async def answer(message):
@@ -203,6 +222,55 @@ async def test_a_429_is_waited_out_inside_the_call(telegram, fed, dispatcher):
         await telegram.wait_for(1, "paid")
     refused, sent = telegram.calls("sendMessage")
     assert (charges, sent.at - refused.at >= 1) == (["tea"], True)
+
+
+class TestUnderFloodControl:
+    @pytest.fixture
+    def telegram(self):
+        with FakeTelegram(flood_control=True) as fake:
+            yield fake
+
+    async def test_the_bot_is_paced_by_default(self, telegram, fed, dispatcher):
+        dispatcher.message.register(answer)
+        for chat in [1, *range(1, 41)]:
+            telegram.say(chat, "hello")
+        async with fed(dispatcher, publisher=None) as router:
+            await acked(router, 41)
+        assert [call.status for call in telegram.calls("sendMessage")] == [200] * 41
+
+    async def test_replicas_and_a_broadcast_share_one_limit(
+        self, telegram, fed, publisher, own_redis
+    ):
+        limits = {"overall_limit": (30, 1.0), "redis": own_redis.url}
+        news = [Message.of({"chat_id": chat, "text": "news"}) for chat in range(100, 120)]
+        async with AsyncExitStack() as stack:
+            for _ in range(2):
+                (dispatcher := Dispatcher()).message.register(answer)
+                router = fed(
+                    dispatcher, own_redis.url, publisher=publisher(**limits), concurrency=8
+                )
+                await stack.enter_async_context(router)
+            for chat in range(1, 51):
+                telegram.say(chat, "hello")
+            async with publisher(**limits) as api:
+                await api.publish("sendMessage", *news)
+            for chat in range(1, 51):
+                await telegram.wait_for(chat)
+        assert [call.status for call in telegram.calls("sendMessage")] == [200] * 70
+
+
+async def test_a_cancelled_call_frees_its_chat(telegram, fed, dispatcher):
+    @dispatcher.message()
+    async def impatient(message):
+        hanging = asyncio.create_task(answer(message))
+        await until(lambda: telegram.calls("sendMessage"))
+        hanging.cancel()
+        await message.answer("gave up")
+
+    telegram.hang("sendMessage")
+    async with fed(dispatcher):
+        telegram.say(1, "hello")
+        assert await telegram.wait_for(1) == "gave up"
 
 
 async def test_any_other_error_brings_the_update_back_in_order(telegram, fed, dispatcher):
