@@ -8,7 +8,7 @@ theme:
 nav:
   - Start: [index.md, tutorial.md, concepts.md, guarantees.md, migrating.md]
   - Guides: [publishing.md, middlewares.md, testing.md, outbox.md, applications.md, time.md, jobs.md, wrappers.md]
-  - Backends: [choosing.md, sqlite.md, postgres.md, sql.md, redis.md, kafka.md, telegram.md, telegram-sending.md]
+  - Backends: [choosing.md, sqlite.md, postgres.md, sql.md, redis.md, kafka.md, telegram.md, telegram-sending.md, aiogram.md]
   - Operating: [production.md, cli.md, plugins.md, slow-service.md]
   - Reference: [reference.md, lowlevel.md, backend-api.md]
   - Internals: [architecture.md, backends.md, benchmarks.md, chaos.md]
