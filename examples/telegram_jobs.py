@@ -1,38 +1,45 @@
-"""A bot that queues slow summaries, shows each user how theirs is doing, and honours /cancel.
+"""A bot that queues slow summaries, and shows each user how theirs is doing.
 
-A bulk queue uses whatever the users leave of a shared rate limit.
+Paying users go first, and the others take turns. It also honours /cancel and /remind, and sends a
+daily digest. All its state is in the spool, so it can be restarted, or run as several replicas.
 
 python examples/telegram_jobs.py                         # against a fake, with scripted users
-TELEGRAM_TOKEN=123:abc python examples/telegram_jobs.py  # against Telegram
-HEADRACE_URL=redis://localhost ...                       # so that jobs outlive a restart
+TELEGRAM_TOKEN=123:abc python examples/telegram_jobs.py  # against Telegram, with bot.db as spool
+PAYING_CHATS="7 8" SPOOL_URL=redis://localhost ...       # who goes first, and another spool
 """
 
 import os
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 import anyio
 
-from headrace import Message, PublishError, RetryLater, Router
+from headrace import Backoff, Message, Router
 from headrace.jobs import Job, JobQueue, JobStatus
-from headrace.middlewares import Throttle
+from headrace.middlewares import PoisonQueue
 from headrace.plugins import SignalsHandler
-from headrace.pubsub import from_url
-from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, reply
+from headrace.pubsub import PubSub, from_url
+from headrace.pubsub.cron import Cron
+from headrace.pubsub.memory import MemoryPubSub
+from headrace.pubsub.telegram import TelegramError, TelegramPublisher, TelegramSubscriber, reply
 from headrace.pubsub.telegram.testing import FakeTelegram
+
+HELP = "Send me a text to summarise, /cancel, or /remind with minutes and a note: /remind 10 tea"
+DAY = timedelta(days=1)
 
 Model = Callable[[str, str], Awaitable[str]]
 
 
 @dataclass
-class Ticket:
-    """A job, and the message in a chat that shows its status."""
+class Request:
+    """A text, and the message in its chat that shows the job's status."""
 
-    job_id: str
+    text: str
     chat_id: int
     message_id: int
-    shown: str
 
 
 def in_words(status: JobStatus) -> str:
@@ -47,104 +54,117 @@ def in_words(status: JobStatus) -> str:
     return f"{place}, about {minutes} minutes" if minutes > 1 else f"{place}, a minute or less"
 
 
+def saying(chat_id: int, text: str, **options) -> Message:
+    return Message.of({"chat_id": chat_id, "text": text}, key=str(chat_id), **options)
+
+
 async def pretend_model(task: str, text: str) -> str:
-    await anyio.sleep(0.4)
+    await anyio.sleep(0.2)
     return text.partition(".")[0] if task == "summarise" else f"In short: {text}."
 
 
-class Summariser:
-    def __init__(
-        self, updates: TelegramSubscriber, api: TelegramPublisher, bus, model: Model = pretend_model
-    ) -> None:
-        self._api, self._bus, self._model = api, bus, model
-        self._tickets: dict[str, Ticket] = {}
-        self.requests, self.bulk = JobQueue("summaries", bus), JobQueue("bulk-summaries", bus)
-        self.router = router = Router("summariser", bus)
-        router.add_plugin(SignalsHandler())
+def summariser(
+    token: str,
+    api_url: str,
+    bus: PubSub,
+    paying: Container[int],
+    model: Model = pretend_model,
+    **limits,
+) -> Router:
+    updates = TelegramSubscriber(token, spool=bus, api_url=api_url)
+    api = TelegramPublisher(token, api_url=api_url, **limits)
+    jobs = JobQueue("summaries", bus, keep_for=DAY.total_seconds())
+    router = Router("summariser", bus)
+    router.add_plugin(SignalsHandler())
+    poison = [PoisonQueue("summariser.poison", max_attempts=20, publisher=bus)]
 
-        limit = Throttle(5, per=1.0)
-        self.requests.worker(router, middlewares=[limit.priority(1)])(self.summarise)
-        self.bulk.worker(router, middlewares=[limit])(self.summarise)
-        router.add_handler(
-            "take", self.take, topic="message", subscriber=updates, publisher=api, concurrency=50
-        )
-        # Waiting in `take` would hold up the chat's /cancel, and soon every other chat too.
-        router.add_handler("follow", self.follow, topic="tickets", publisher=api, concurrency=500)
-
-    async def summarise(self, text: str, job: Job) -> str:
-        await job.progress("Summarising")
-        draft = await self._model("summarise", text)
-        await job.progress("Polishing")
-        return await self._model("polish", draft)
-
-    async def take(self, update: dict, message: Message) -> list[Message] | None:
+    @router.handler(
+        "take",
+        topic="message",
+        subscriber=updates,
+        publisher=api,
+        concurrency=50,
+        middlewares=poison,
+    )
+    async def take(update: dict, message: Message) -> list[Message]:
         chat, text = update["message"]["chat"]["id"], update["message"].get("text", "")
         if text == "/cancel":
-            jobs = [ticket.job_id for ticket in self._tickets.values() if ticket.chat_id == chat]
-            cancelled = [await self.requests.cancel(job_id) for job_id in jobs]
-            return None if any(cancelled) else reply(message, "There is nothing to cancel.")
+            return [] if await cancel(chat) else reply(message, "There is nothing to cancel.")
+        # Under the update's own id, an update that is handled twice makes one reminder or job.
+        if asked := re.fullmatch(r"/remind (\d{1,6}) (.+)", text, re.DOTALL):
+            wait, note = timedelta(minutes=int(asked[1])), f"Reminder: {asked[2]}"
+            await bus.publish("notices", saying(chat, note, uuid=message.uuid, delay=wait))
+            return reply(message, "I will remind you.")
         if not text or text.startswith("/"):
-            return reply(message, "Send me a text to summarise, or /cancel.")
+            return reply(message, HELP)
+        sent = await api.call("sendMessage", chat_id=chat, text="Queued")
+        request, priority = Request(text, chat, sent["message_id"]), 1 if chat in paying else 0
+        await jobs.submit(request, job_id=message.uuid, owner=chat, priority=priority)
+        return []
 
-        # Under the update's own id, an update that comes twice still makes one job.
-        job_id = await self.requests.submit(text, job_id=message.uuid)
-        shown = in_words(await self.requests.status(job_id))
-        sent = await self._api.call("sendMessage", chat_id=chat, text=shown)
-        ticket = self._tickets[job_id] = Ticket(job_id, chat, sent["message_id"], shown)
-        await self._bus.publish("tickets", Message.of(ticket))
-        return None
+    async def cancel(chat: int) -> bool:
+        unfinished = await jobs.list(chat, "queued", limit=1000) + await jobs.list(chat, "running")
+        return any([await jobs.cancel(job.id) for job in unfinished])
 
-    async def follow(self, ticket: Ticket) -> Message | None:
-        ticket = self._tickets.setdefault(ticket.job_id, ticket)  # It is new here after a restart.
-        # Watching in short turns lets the router close without waiting for the whole queue.
-        with anyio.move_on_after(5) as turn:
-            async with aclosing(self.requests.watch(ticket.job_id)) as statuses:
-                async for status in statuses:
-                    await self._show(ticket, in_words(status))
-        if turn.cancelled_caught:
-            raise RetryLater(0)
-        self._tickets.pop(ticket.job_id, None)
-        if status.state != "done":
-            return None
-        return Message.of({"chat_id": ticket.chat_id, "text": status.result}, to="sendMessage")
+    @jobs.worker(router, concurrency=2, backoff=Backoff(5, 60))
+    async def summarise(request: Request, job: Job) -> str:
+        await job.progress("Summarising")
+        draft = await model("summarise", request.text)
+        await job.progress("Polishing")
+        return await model("polish", draft)
 
-    async def _show(self, ticket: Ticket, text: str) -> None:
-        if text != ticket.shown:
-            edit = {"chat_id": ticket.chat_id, "message_id": ticket.message_id, "text": text}
-            with suppress(PublishError):  # The user may have deleted it, and still wants a result.
-                await self._api.publish("editMessageText", Message.of(edit))
-            ticket.shown = text
+    @jobs.on_change(router)
+    async def show(request: Request, status: JobStatus) -> None:
+        edit = {"chat_id": request.chat_id, "message_id": request.message_id}
+        try:
+            await api.publish("editMessageText", Message.of(edit | {"text": in_words(status)}))
+        except TelegramError as error:
+            if not error.permanent:  # A user who has deleted the message still wants the result.
+                raise
+        if status.state == "done":
+            await api.publish("sendMessage", saying(request.chat_id, status.result))
 
+    @router.handler("digest", topic="0 9 * * *", subscriber=Cron(bus), publish_to="notices")
+    async def digest(tick: datetime) -> list[Message]:
+        done = Counter(job.owner for job in await jobs.list(state="done", limit=100_000))
+        return [saying(int(chat), f"Summaries since yesterday: {n}") for chat, n in done.items()]
 
-def summariser(token: str, api_url: str, **limits) -> Summariser:
-    updates = TelegramSubscriber(token, api_url=api_url)
-    api = TelegramPublisher(token, api_url=api_url, **limits)
-    return Summariser(updates, api, from_url(os.environ.get("HEADRACE_URL", "memory://")))
+    # Replies go ahead of reminders and digests.
+    @router.handler(
+        "notify", topic="notices", publisher=api.priority(-1), prefetch=30, middlewares=poison
+    )
+    async def notify(call: dict) -> Message:
+        return Message.of(call, to="sendMessage")
+
+    return router
 
 
 async def rehearse() -> None:
     with FakeTelegram() as telegram:
-        bot = summariser(telegram.token, telegram.url, chat_limit=None)
-        async with bot.router:
-            for number in range(50):
-                await bot.bulk.submit(f"Old report {number}. Nobody waits for it.")
-            for number in range(12):
-                await bot.requests.submit(f"Request {number}. Somebody else waits for it.")
-            telegram.say(1, "Water turns the wheel. The wheel turns the stone.")
-            telegram.say(2, "A text sent by mistake.")
-            telegram.say(2, "/cancel")
-            await telegram.wait_for(1, "In short")
-            await telegram.wait_for(2, "Cancelled")
-            print(f"{(await bot.bulk.stats()).queued} of 50 bulk jobs are still waiting.")
-        calls = telegram.calls("sendMessage") + telegram.calls("editMessageText")
-        for call in sorted(calls, key=lambda call: (call.params["chat_id"], call.at)):
-            sign = "<" if call.method == "sendMessage" else "~"
-            print(f"chat {call.params['chat_id']} {sign} {call.params['text']}")
+        bus = MemoryPubSub()  # Its clock can be moved.
+        async with summariser(telegram.token, telegram.url, bus, paying={2}, chat_limit=None):
+            for number in range(1, 9):
+                telegram.say(1, f"Report {number}. It is one of many.")
+            telegram.say(1, "/help")
+            await telegram.wait_for(1, HELP)
+            telegram.say(2, "Water turns the wheel. The wheel turns the stone.")
+            await telegram.wait_for(2, "In short")
+            telegram.say(1, "/cancel")
+            telegram.say(1, "/remind 10 send the other reports")
+            await telegram.wait_for(1, "I will remind you")
+            await bus.advance(DAY)
+            await telegram.wait_for(1, "Reminder")
+            await telegram.wait_for(2, "since yesterday")
+        for chat in (1, 2):
+            for text in telegram.texts(chat):
+                print(f"chat {chat} < {text}")
 
 
 if __name__ == "__main__":
     if token := os.environ.get("TELEGRAM_TOKEN"):
         api_url = os.environ.get("TELEGRAM_API_URL", "https://api.telegram.org")
-        anyio.run(summariser(token, api_url).router.run)
+        spool = from_url(os.environ.get("SPOOL_URL", "sqlite:///bot.db"))
+        paying = {int(chat) for chat in os.environ.get("PAYING_CHATS", "").split()}
+        anyio.run(summariser(token, api_url, spool, paying).run)
     else:
         anyio.run(rehearse)
