@@ -219,6 +219,16 @@ class GroupMachine(RuleBasedStateMachine):
                 if replica.fetching.done():
                     self.end_fetch(replica)
 
+    @rule(who=replicas, pick=choices, count=limits, limit=limits, later=rarely)
+    def want_more(self, who, pick, count, limit, later):
+        """As when a call gathers an album."""
+        self.find_work(who)
+        replica = self.replicas[who]
+        if holding := self.begin_call(replica, pick):
+            self.run(replica.member.want_more(holding.fetched, count))
+            if not later:
+                self.fetch(who, limit)
+
     @rule(who=replicas, picks=st.lists(choices, min_size=1, max_size=4), commits=st.booleans())
     def handle(self, who, picks, commits):
         self.find_work(who)
