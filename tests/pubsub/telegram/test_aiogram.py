@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 
 import anyio
 import pytest
+import uvicorn
 from aiogram import BaseMiddleware, Bot, Dispatcher, F
 from aiogram import Router as AiogramRouter
 from aiogram.client.session.aiohttp import AiohttpSession
@@ -19,9 +20,12 @@ from aiogram.types import BufferedInputFile
 from aiogram.utils.keyboard import InlineKeyboardBuilder
 
 from headrace import ArgumentError, ArgumentTypeError, Backoff, Message, Router
+from headrace.middlewares import PoisonQueue
 from headrace.pubsub import from_url
+from headrace.pubsub.telegram import TelegramWebhook
 from headrace.pubsub.telegram.aiogram import feed
 from headrace.pubsub.telegram.testing import FakeTelegram
+from tests.support import free_port
 from tests.support.waiting import lines, until
 
 pytestmark = pytest.mark.anyio
@@ -403,6 +407,37 @@ async def test_an_album_that_fails_comes_back_whole_before_what_follows(
     async with fed(dispatcher, spool, redelivery=Backoff(1.3, 1.3)) as router:
         await acked(router, 4)
     assert seen == {1: [[11, 12, 13], [11, 12, 13], [1]]}
+
+
+async def test_a_poison_queue_takes_a_failing_album_part_by_part(telegram, fed, dispatcher):
+    seen, poison = collecting_albums(dispatcher, failures=3), from_url("memory://")
+    send_album(telegram, 1, [11, 12, 13])
+    telegram.say(1, "and a word")
+    middlewares = [PoisonQueue("poison", max_attempts=1, publisher=poison)]
+    async with fed(dispatcher, "memory://", middlewares=middlewares) as router:
+        await acked(router, 4)
+    assert seen == {1: [[11, 12, 13], [12, 13], [13], [1]]}
+
+
+@pytest.mark.parametrize(
+    ("has_spool", "albums"), [(True, [[1, 2, 3]]), (False, [[1], [2], [3]])], ids=["spool", "none"]
+)
+async def test_behind_a_webhook_an_album_needs_a_spool(
+    telegram, dispatcher, aiogram_bot, publisher, has_spool, albums
+):
+    seen, port = collecting_albums(dispatcher), free_port()
+    spool = from_url("memory://") if has_spool else None
+    router = Router("bot", webhook := TelegramWebhook("secret", bot_id=4242, spool=spool))
+    router.add_handler("bot", feed(dispatcher, aiogram_bot()), topic="*")
+    server = uvicorn.Server(uvicorn.Config(webhook, port=port, log_config=None, lifespan="off"))
+    send_album(telegram, 1, [1, 2, 3])
+    async with router, publisher() as api, anyio.create_task_group() as tasks:
+        tasks.start_soon(server.serve)
+        await until(lambda: server.started)
+        await api.call("setWebhook", url=f"http://127.0.0.1:{port}/", secret_token="secret")
+        await acked(router, 3)
+        server.should_exit = True
+    assert seen == {1: albums}
 
 
 async def test_a_close_leaves_a_waiting_album_whole_to_the_next_process(
