@@ -9,10 +9,11 @@ from rich.table import Column
 
 from headrace import HeadraceError
 from headrace.backend import ListsTopics
-from headrace.cli._broker import able_to, connected
+from headrace.cli._broker import connected
 from headrace.cli._console import output, progress_bar, table_of
 from headrace.cli._exit import Status, note
 from headrace.cli._poison_topic import Action, Entry, PoisonTopic
+from headrace.cli._routes import Routes
 from headrace.cli._text import (
     NOTHING,
     counted,
@@ -26,12 +27,6 @@ from headrace.pubsub import PubSub
 
 _MOST_ROWS = 100
 _FACTS = ("topic", "handler", "group", "attempts", "reason")
-_FROM_TELEGRAM = "an update came from Telegram, which cannot send it again; drop it"
-_NO_WAY_BACK: dict[str | None, str] = {
-    "Cron": "a schedule's tick cannot be repeated; do its work by hand, then drop it",
-    "TelegramSubscriber": _FROM_TELEGRAM,
-    "TelegramWebhook": _FROM_TELEGRAM,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,13 +114,14 @@ async def requeue(
         bus = await stack.enter_async_context(connected(url))
         source = await stack.enter_async_context(connected(source_url)) if source_url else bus
         advance = stack.enter_context(progress_bar("Requeuing", None))
-        poison, routes = PoisonTopic(bus, choice.topic), _Routes(source, broadcast)
+        poison, routes = PoisonTopic(bus, choice.topic), Routes(source, broadcast)
         async for batch in choice.among(poison):
-            entries = [entry for entry in batch if await routes.admit(entry)]
+            routed = [(entry, *route) for entry in batch if (route := await routes.find(entry))]
+            entries = [entry for entry, _, _ in routed]
             if entries and not requeued:
                 await poison.prepare()
-            for topic, run in groupby(entries, lambda entry: entry.fact("topic") or ""):
-                await source.publish(topic, *(entry.for_requeue() for entry in run))
+            for topic, run in groupby(routed, lambda each: each[1]):
+                await source.publish(topic, *(message for _, _, message in run))
             await poison.resolve(entries, "requeued")
             requeued += len(entries)
             advance(len(entries))
@@ -135,41 +131,6 @@ async def requeue(
     for obstacle, count in routes.refused.items():
         note(f"headrace: left {counted(count, 'entry', 'entries')}: {obstacle}")
     return Status.FAILED if routes.refused else Status.OK
-
-
-class _Routes:
-    """Holds back an entry whose message would reach nobody, or more than those who failed it."""
-
-    def __init__(self, source: PubSub, broadcast: bool) -> None:
-        self.refused: dict[str, int] = {}
-        self._source = source
-        self._broadcast = broadcast
-        self._obstacles: dict[tuple[str | None, str | None], str | None] = {}
-
-    async def admit(self, entry: Entry) -> bool:
-        route = (entry.fact("topic"), entry.fact("group"))
-        if route not in self._obstacles:
-            self._obstacles[route] = await self._obstacle(*route)
-        if obstacle := self._obstacles[route]:
-            obstacle = _NO_WAY_BACK.get(entry.fact("subscriber"), obstacle)
-            self.refused[obstacle] = self.refused.get(obstacle, 0) + 1
-        return obstacle is None
-
-    async def _obstacle(self, topic: str | None, group: str | None) -> str | None:
-        elsewhere = "if the handler reads from another broker, name that with --to"
-        if topic is None:
-            return "no topic_poisoned in the metadata says where to send it"
-        if group is not None:
-            known = await self._source.backlog(topic, group) is not None
-            return None if known else f"{topic!r} has no group {group!r} here; {elsewhere}"
-        if not self._broadcast:
-            return f"no group is named, so all that read {topic!r} would get it; see --broadcast"
-        known = topic in await _topics_of(self._source)
-        return None if known else f"there is no topic {topic!r} here; {elsewhere}"
-
-
-async def _topics_of(bus: PubSub) -> dict[str, list[str]]:
-    return await able_to("list its topics", ListsTopics, bus).topics()
 
 
 async def _note_if_absent(bus: PubSub, topic: str) -> None:

@@ -28,7 +28,7 @@ from headrace.backend import (
     check_subscription,
     derived_uuid,
 )
-from headrace.lowlevel import Log, background, check_backend, check_name, needs_extra
+from headrace.lowlevel import REQUEUED_FOR, Log, background, check_backend, check_name, needs_extra
 from headrace.pubsub._schemes import PubSub
 from headrace.pubsub.memory import MemoryPubSub
 
@@ -216,6 +216,9 @@ class _Ticks:
             Log().warning("dropped a message that is no tick", topic=self._topic, uuid=message.uuid)
             message.payload = b""
             return False
+        if REQUEUED_FOR in message.metadata:  # It keeps its time, however late it is.
+            message.key = None
+            return True
         tick = now = datetime.fromtimestamp(message.published_at or 0, UTC)
         if is_given := bool(message.payload):
             tick, is_given = self._schedule.to_give(message.json(datetime).astimezone(UTC), now)

@@ -45,6 +45,8 @@ async def test_each_cell_that_is_an_ability_is_true(name, request, topic):
             "Job queues": keeps_jobs(bus),
             "max_deliveries": isinstance(member, backend.AttributesCrashes),
             "Backlog": isinstance(bus, backend.ReportsBacklog),
+            "Moving a group": isinstance(bus, backend.SeeksGroups),
+            "Listing stuck keys": isinstance(bus, backend.ListsStuckKeys),
         }
     said = {part: can for part in found for row, can in column(name).items() if part in row}
     assert said == found

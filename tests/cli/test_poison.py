@@ -1,9 +1,13 @@
+from datetime import datetime
+
 import pytest
 
 from headrace import Message, Router
 from headrace.middlewares import Deduplicate, PoisonQueue
 from headrace.pubsub import from_url
 from headrace.pubsub.cron import Cron
+from headrace.pubsub.telegram import TelegramSubscriber
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.cli.topics import refuse_writes, stored
 from tests.support.waiting import drained, until
 
@@ -191,15 +195,49 @@ async def test_a_topic_that_does_not_exist_is_pointed_out(headrace, url, poison,
     assert f"no topic {poison}" in command.err
 
 
-async def test_a_poisoned_tick_is_left_with_the_reason(headrace, sqlite_url, poison):
-    async def report(_: Message) -> None:
-        raise ValueError("no")
+@pytest.mark.parametrize("url", ["redis", "sqlite", "postgres"], indirect=True)
+async def test_a_requeued_tick_runs_once_with_its_own_time(headrace, url, bus, topic, poison):
+    ticks = []
 
-    async with from_url(sqlite_url) as bus:
-        router = Router("reports", bus, close_pubsubs=False)
+    async def report(tick: datetime) -> None:
+        ticks.append(tick)
+        if len(ticks) == 1:
+            raise ValueError("no")
+
+    router = Router(topic, bus, close_pubsubs=False)
+    router.add_middleware(PoisonQueue(poison, max_attempts=1))
+    router.add_handler("h", report, topic="* * * * * *", subscriber=Cron(bus, tz="Asia/Tokyo"))
+    async with router:
+        await until(lambda: len(ticks) >= 2)
+        await headrace("poison", "requeue", url, poison, "--all").ended()
+        await until(lambda: ticks[0] in ticks[1:-2])
+    regular = [tick for tick in ticks if tick != ticks[0]]
+    assert len(ticks) - len(regular) == 2
+    assert regular == sorted(set(regular))
+
+
+@pytest.mark.parametrize("has_spool", [True, False])
+async def test_an_update_goes_back_only_to_a_spool(headrace, sqlite_url, poison, has_spool):
+    calls = []
+
+    async def answer(message: Message) -> None:
+        calls.append(message.uuid)
+        if len(calls) == 1:
+            raise ValueError("no")
+
+    with FakeTelegram() as telegram:
+        bus = from_url(sqlite_url)
+        spool = bus if has_spool else None
+        updates = TelegramSubscriber(telegram.token, api_url=telegram.url, spool=spool)
+        router = Router("bot", bus)
         router.add_middleware(PoisonQueue(poison, max_attempts=1))
-        router.add_handler("report", report, topic="* * * * * *", subscriber=Cron(bus))
+        router.add_handler("h", answer, topic="message", subscriber=updates)
         async with router:
+            telegram.say(7, "hello")
             await until(lambda: stored(bus, poison))
-    command = headrace("poison", "requeue", sqlite_url, poison, "--all")
-    assert "a schedule's tick cannot be repeated" in await command.refused(1)
+            command = headrace("poison", "requeue", sqlite_url, poison, "--all")
+            if has_spool:
+                await command.ended()
+                await until(lambda: calls == calls[:1] * 2)
+            else:
+                assert "has no spool here" in await command.refused(1)

@@ -8,6 +8,7 @@ import pytest
 from aiokafka import TopicPartition
 
 from headrace import Message, Router
+from headrace.backend import SeekResult
 from headrace.middlewares import Deduplicate, Throttle
 from headrace.pubsub import from_url
 from tests.cli.command import HEADRACE
@@ -102,6 +103,19 @@ async def test_a_group_goes_on_with_what_it_had_not_acked_in_order(place, group)
     url, prefix = place
     left = [message for message in ORDERS if message.uuid not in ACKED]
     assert await handled(url, f"{prefix}orders", prefix + group) == by_key(left)
+
+
+@pytest.mark.parametrize("group", ["stopped", "crashed"])
+async def test_a_group_is_listed_counted_and_moved(place, group):
+    url, prefix = place
+    topic, group = f"{prefix}orders", prefix + group
+    async with from_url(url) as bus:
+        assert group in (await bus.topics())[topic]
+        assert await bus.stuck(topic, group) == []
+        left = len(ORDERS) - len(ACKED)
+        assert await bus.seek(topic, group, "latest", dry_run=True) == SeekResult(0, left)
+        assert await bus.seek(topic, group, "earliest") == SeekResult(len(ACKED), 0)
+    assert await handled(url, topic, group) == by_key(ORDERS)
 
 
 async def test_only_the_unresolved_poison_entry_is_listed_with_its_diagnosis(place):
