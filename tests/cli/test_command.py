@@ -100,10 +100,13 @@ async def test_a_broker_out_of_reach_is_named_without_its_password(headrace, sch
     assert "hunter2" not in line
 
 
-@pytest.mark.parametrize("words", ["tail URL t", "stats URL", "stuck URL t", "poison list URL t"])
+@pytest.mark.parametrize(
+    "words",
+    ["tail URL t", "stats URL", "stuck URL t", "poison list URL t", "seek URL t --group g --to 1h"],
+)
 async def test_a_mistyped_sqlite_path_is_told_and_not_made(headrace, tmp_path, words):
     line = await headrace(*words.replace("URL", "sqlite:///typo.db").split()).refused(3)
-    assert "typo.db: check the path" in line
+    assert "typo.db': check the path" in line
     assert list(tmp_path.iterdir()) == []
 
 
