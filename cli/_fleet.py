@@ -66,7 +66,8 @@ class Fleet:
         while not self._draining:
             began = monotonic()
             run = await self._run_replica(number)
-            has_run |= run.started
+            # Once another replica has run the program, being killed is no sign of a mistake in it.
+            has_run |= run.started or (run.status < 0 and self._has_run)
             failed_starts = 0 if run.started else failed_starts + 1
             if run.started and run.ended and run.status == Status.OK:
                 return

@@ -190,7 +190,8 @@ async def test_an_entry_is_shown_whole_and_harmless(headrace, url, bus, topic, p
 
 
 @pytest.mark.parametrize("words", ["list", "requeue --all", "drop --all"])
-async def test_a_topic_that_does_not_exist_is_pointed_out(headrace, url, poison, words):
+async def test_a_topic_that_does_not_exist_is_pointed_out(headrace, url, bus, poison, words):
+    await bus.check_connection()  # On SQL, this makes the tables.
     command = await headrace("poison", *words.split(), url, poison).ended()
     assert f"no topic {poison}" in command.err
 

@@ -48,6 +48,17 @@ async def test_a_worker_that_is_killed_is_replaced(run):
     assert "its own memory backend" in warning
 
 
+async def test_a_worker_that_is_killed_while_it_starts_stops_no_other(run):
+    command = run("app:router", "--workers", 2)
+    await command.said("worker started", times=2)
+    os.kill(pids(command)[1], signal.SIGKILL)
+    await command.said("worker started", times=3)
+    await command.said("router running", times=2)
+    assert not command.logged("router closed")
+    command.process.send_signal(signal.SIGINT)
+    await command.ended()
+
+
 async def test_a_second_telegram_poller_is_warned_of(run):
     with FakeTelegram() as telegram:
         command = run(
