@@ -10,7 +10,7 @@ from typing import Any, Self
 import anyio
 import anyio.lowlevel
 
-from headrace import ArgumentError, BrokerError, Subscription
+from headrace import ArgumentError, ArgumentTypeError, BrokerError, Subscription
 from headrace.backend import Backlog, Start, check_subscription
 from headrace.lowlevel import Log, check_count, check_name, check_seconds, describe
 from headrace.pubsub._schemes import PubSub
@@ -64,6 +64,8 @@ class TelegramWebhook:
     ) -> None:
         if not _SECRET.fullmatch(check_name("secret_token", secret_token)):
             raise ArgumentError("secret_token must be 1 to 256 of A-Z, a-z, 0-9, _ and -")
+        if isinstance(bot_id, str | bytes):  # It may be the whole token, so it is not quoted.
+            raise ArgumentTypeError("bot_id must be a number: int(token.partition(':')[0])")
         bot = "webhook" if bot_id is None else str(check_count("bot_id", bot_id))
         self._secret = secret_token.encode()
         self._max_pending = check_count("max_pending", max_pending)

@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from http import HTTPStatus
+from traceback import format_exception
 from typing import Any
 
 from aiogram import Bot, Dispatcher
@@ -19,7 +20,7 @@ from aiogram.methods import TelegramMethod
 from aiogram.types import Update
 from pydantic import ValidationError
 
-from headrace import ArgumentError, ArgumentTypeError, Message, Reject
+from headrace import ArgumentError, ArgumentTypeError, HeadraceError, Message, Reject
 from headrace.lowlevel import delivery_of, describe, handler_context
 from headrace.pubsub.telegram._albums import rest_of_album
 from headrace.pubsub.telegram._publisher import TelegramPublisher, report_refusal, within_limits
@@ -35,7 +36,7 @@ _REFUSED_FOR_GOOD = (
 
 
 def feed(
-    dispatcher: Dispatcher, bot: Bot, albums: bool = True
+    dispatcher: Dispatcher, bot: Bot, *, albums: bool = True
 ) -> Callable[[Message], Awaitable[None]]:
     """A handler function that gives each update to aiogram, in place of `start_polling`.
 
@@ -82,12 +83,14 @@ class _Feed:
                 publisher = await stack.enter_async_context(TelegramPublisher(bot.token))
             session.middleware.register(pacing := _Pacing(bot, publisher))
             stack.callback(session.middleware.unregister, pacing)
-            await dispatcher.emit_startup(**data)
+            with _without_token(bot):
+                await dispatcher.emit_startup(**data)
             stack.push_async_callback(dispatcher.emit_shutdown, **data)
             self._exits = stack.pop_all()
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self._exits.aclose()
+        with _without_token(self._bot):
+            await self._exits.aclose()
 
     async def __call__(self, message: Message) -> None:
         delivery = delivery_of(message)
@@ -112,9 +115,10 @@ class _Feed:
     async def _handle(self, message: Message) -> None:
         bot, update = self._bot, self._read(message)
         try:
-            result = await self._dispatcher.feed_update(bot, update, bots=(bot,))
-            if isinstance(result, TelegramMethod):
-                await bot(result)
+            with _without_token(bot):
+                result = await self._dispatcher.feed_update(bot, update, bots=(bot,))
+                if isinstance(result, TelegramMethod):
+                    await bot(result)
         except _REFUSED_FOR_GOOD as error:
             log = handler_context().log
             write = log.warning if isinstance(error, TelegramForbiddenError) else log.error
@@ -124,6 +128,22 @@ class _Feed:
                 method=error.method.__api_method__,
                 error=describe(error),
             )
+
+
+@contextmanager
+def _without_token(bot: Bot) -> Iterator[None]:
+    """aiohttp's errors quote their URL, which would put the token in logs and poison queues."""
+    secret = bot.token.partition(":")[2]
+    try:
+        yield
+    except Exception as error:
+        if secret in "".join(format_exception(error)):
+            error.__cause__ = error.__context__ = None
+        if secret not in "".join(format_exception(error)):
+            raise
+        kind = Reject if isinstance(error, Reject) else HeadraceError
+        stand_in = kind(describe(error).replace(secret, "<token>"))
+        raise stand_in.with_traceback(error.__traceback__) from None
 
 
 class _Pacing:

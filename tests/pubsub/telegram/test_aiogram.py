@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from contextlib import AsyncExitStack
+from traceback import format_exception
 
 import anyio
 import pytest
@@ -19,7 +20,7 @@ from aiogram.fsm.storage.redis import RedisStorage
 from aiogram.types import BufferedInputFile
 from aiogram.utils.keyboard import InlineKeyboardBuilder
 
-from headrace import ArgumentError, ArgumentTypeError, Backoff, Message, Router
+from headrace import ArgumentError, ArgumentTypeError, Backoff, HeadraceError, Message, Router
 from headrace.middlewares import PoisonQueue
 from headrace.pubsub import from_url
 from headrace.pubsub.telegram import TelegramWebhook
@@ -51,7 +52,9 @@ def fed(bot, aiogram_bot, publisher):
     def make(dispatcher, spool=None, albums=True, **options):
         router = bot(spool=spool and from_url(spool))
         options = {"publisher": publisher(), "redelivery": QUICKLY} | options
-        router.add_handler("bot", feed(dispatcher, aiogram_bot(), albums), topic="*", **options)
+        router.add_handler(
+            "bot", feed(dispatcher, aiogram_bot(), albums=albums), topic="*", **options
+        )
         return router
 
     return make
@@ -459,3 +462,40 @@ async def test_without_albums_each_part_is_handled_alone(telegram, fed, dispatch
     async with fed(dispatcher, albums=False) as router:
         await acked(router, 3)
     assert seen == {1: [[1], [2], [3]]}
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+async def test_a_failed_download_puts_the_token_in_no_error(wrapped, telegram, fed, dispatcher):
+    @dispatcher.message()
+    async def download(message, bot):
+        try:
+            await bot.download_file("gone")
+        except Exception as error:
+            if wrapped:
+                raise LookupError("no file") from error
+            raise
+
+    router, errors = fed(dispatcher, "memory://"), []
+    poison = PoisonQueue(
+        "poison",
+        max_attempts=1,
+        publisher=from_url("memory://"),
+        on_poison=lambda _entry, error: errors.append(error),
+    )
+    router.add_middleware(poison)
+    async with router:
+        telegram.say(1, "a photo")
+        await until(lambda: errors)
+    text = "".join(format_exception(errors[0]))
+    assert telegram.token.partition(":")[2] not in text
+    assert "in download" in text
+    assert ("LookupError: no file" if wrapped else "ClientResponseError: 404") in text
+
+
+async def test_a_failing_hook_puts_the_token_in_no_error(fed, dispatcher):
+    @dispatcher.startup()
+    async def start(bot):
+        await bot.download_file("gone")
+
+    with pytest.raises(HeadraceError, match="bot4242:<token>/gone"):
+        await fed(dispatcher).run()
