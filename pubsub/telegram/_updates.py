@@ -86,7 +86,7 @@ class Event(msgspec.Struct):
         return None if self.user_chat_id else self.edit_date or self.date
 
 
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_id = msgspec.json.Decoder(int).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
@@ -130,7 +130,7 @@ def read_update(payload: bytes, *, refuse_deep: bool = False) -> Update | None:
     With `refuse_deep`, one that is nested too deeply to find its chat gives None too.
     """
     try:
-        fields = decode_leniently(_decode_fields, payload)
+        fields = decode_leniently(decode_fields, payload)
         update_id = _decode_id(fields.pop("update_id"))
     except (KeyError, *UNREADABLE):
         return None

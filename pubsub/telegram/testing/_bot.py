@@ -116,10 +116,14 @@ class FakeTelegram:
 
     async def wait_for(self, chat: int, fragment: str = "", *, timeout: float = 20.0) -> str:
         """Wait until one of the bot's messages in a chat contains `fragment`, and return it."""
-        with anyio.fail_after(timeout):
+        with anyio.move_on_after(timeout):
             while not (found := [text for text in self.texts(chat) if fragment in text]):
                 await anyio.sleep(0.005)
-        return found[-1]
+            return found[-1]
+        raise TimeoutError(
+            f"chat {chat} got no message with {fragment!r} in {timeout:g} s: "
+            f"its last ones are {self.texts(chat)[-5:]}"
+        )
 
     def calls(self, method: str) -> list[Call]:
         """Every request for a method so far."""

@@ -192,3 +192,10 @@ async def test_it_delivers_to_a_webhook_in_each_chats_order_until_it_is_accepted
         await until(lambda: not telegram.unconfirmed)
         server.should_exit = True
     assert [text for text, accepted in posts if accepted] == ["other chat", "first", "second"]
+
+
+async def test_a_wait_that_fails_shows_what_the_chat_has(telegram, publisher):
+    async with publisher() as api:
+        await api.call("sendMessage", chat_id=7, text="coffee")
+    with pytest.raises(TimeoutError, match=r"chat 7 got no message with 'tea'.*\['coffee'\]"):
+        await telegram.wait_for(7, "tea", timeout=0.01)
