@@ -39,7 +39,8 @@ class Spool:
     """One bot's topic.
 
     Attributes:
-        kinds: The topic of each subscription that is open in this process.
+        kinds: The topic of each subscription that this process has made. They stay when their
+            handlers stop, since Telegram would drop what a last poll no longer asked for.
     """
 
     def __init__(self, bus: PubSub, bot_id: int) -> None:
@@ -53,7 +54,8 @@ class Spool:
         self.spools: KeepsSpools = bus
         self.topic = f"headrace.telegram.v1:{bot_id}"
         self.intake = Intake()
-        self.kinds: list[str] = []
+        self.kinds: set[str] = set()
+        self._readers = 0
         self._bot_id = bot_id
         self._tidy_at = self._warn_at = 0.0
         self._merger = Merger(self._store_batch, share=lambda _: 1 / WINDOW)
@@ -80,13 +82,14 @@ class Spool:
             await self._start_with_the_others(kind, stored, log)
         async with self.bus.subscribe(self.topic, group=stored, start=start) as subscription:
             reader = SpoolReader(subscription, self.topic, kind, self.intake, log)
-            self.kinds.append(kind)
+            self.kinds.add(kind)
+            self._readers += 1
             try:
                 async with background(reader.keep_skipping, lambda: self._keep_tidy(log)):
                     yield reader
             finally:
-                self.kinds.remove(kind)
-                if not self.kinds:
+                self._readers -= 1
+                if not self._readers:
                     self.intake = Intake()
 
     async def backlog(self, kind: str, group: str) -> Backlog | None:
@@ -102,14 +105,26 @@ class Spool:
         if group in await self.spools.groups(self.topic):
             return
         backlogs = await self._backlogs()
+        left = {other: each.waiting + each.pending for other, each in backlogs.items()}
 
-        def distance(other: str) -> tuple[bool, bool, int]:
-            backlog, takes_kind = backlogs[other], other.partition(":")[0] in (kind, EVERY_KIND)
-            return _is_left_behind(backlog), not takes_kind, backlog.waiting + backlog.pending
+        def distance(other: str) -> tuple[bool, bool, bool]:
+            its_kind = other.partition(":")[0]
+            takes_kind = its_kind in (kind, EVERY_KIND)
+            return _is_left_behind(backlogs[other]), not takes_kind, its_kind != kind
 
-        if source := min(backlogs, key=distance, default=None):
-            await self.spools.copy_group(self.topic, source, group)
-            log.info("a new group starts where another is", group=group, other=source)
+        nearest = min(map(distance, backlogs), default=None)
+        if not (likely := [other for other in backlogs if distance(other) == nearest]):
+            return
+        source = min(likely, key=left.__getitem__)
+        await self.spools.copy_group(self.topic, source, group)
+        log.info("a new group starts where another is", group=group, other=source)
+        if behind := [other for other in likely if left[other] > left[source]]:
+            log.warning(
+                "a new group skips updates that other groups have yet to finish",
+                group=group,
+                others=behind,
+                hint="if it replaces one, give its handler group=<the name after the colon>",
+            )
 
     async def _backlogs(self) -> dict[str, Backlog]:
         groups = await self.spools.groups(self.topic)

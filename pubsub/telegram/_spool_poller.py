@@ -2,7 +2,8 @@
 
 The turn to poll is a message that is never acked, in a topic beside the spool. Every replica joins
 one group there, and whichever holds that message polls. So the bus passes the turn on as it does
-any message: at once when its holder leaves, and after the lease when it dies.
+any message: at once when its holder leaves, and after the lease when it dies. A holder that cannot
+reach Telegram leaves and joins again, in case the fault is in its own network.
 
 Two replicas that poll for a moment do no harm. Each stores a run of updates that begins with the
 oldest unconfirmed one, and the spool skips those that it has.
@@ -23,6 +24,7 @@ from headrace.pubsub.telegram._spool_reader import Intake
 
 _TURN = "poller"
 _REPAIR_INTERVAL = 5.0
+_MOST_FAILED_CALLS = 5
 _BACKOFF = Backoff(initial=0.1, maximum=2.0)
 
 
@@ -35,7 +37,7 @@ class SpoolPoller:
         self._log = log
         self._topic = f"{spool.topic}:{_TURN}"
         self._one_task = anyio.Lock()
-        self._failures = 0
+        self._failures = self._failed_calls = 0
 
     @asynccontextmanager
     async def subscribe(
@@ -62,8 +64,7 @@ class SpoolPoller:
         async with self._spool.bus.subscribe(self._topic, group=_TURN) as queue:
             if isinstance(queue, SharesKeys):
                 queue.order_by(lambda message: message.key, lambda: 1)
-            intake.report(None)
-            async with background(self._keep_a_turn_stored):
+            async with background(self._keep_a_turn_stored, lambda: _stand_by(intake)):
                 while not (held := await queue.fetch(1)):
                     pass
 
@@ -73,7 +74,7 @@ class SpoolPoller:
                 return not held[0].withdrawn and not self._updates.api.closed
 
             self._log.info("this process polls for the bot")
-            offset = 0
+            offset = self._failed_calls = 0
             while is_ours():
                 try:
                     offset = await self._poll(offset)
@@ -82,6 +83,9 @@ class SpoolPoller:
                         return
                     # A rival may hold a newer turn, if the bus has lost its data. Leaving tells.
                     if error.permanent or isinstance(error, RivalError):
+                        raise
+                    is_limited = self._updates.not_before > monotonic()
+                    if self._failed_calls >= _MOST_FAILED_CALLS and not is_limited:
                         raise
                     await self._failed(intake, error)
                 else:
@@ -92,8 +96,10 @@ class SpoolPoller:
         """Store the next updates. Returns the offset that confirms them, or 0 if none came."""
         if (wait := self._updates.not_before - monotonic()) > 0:
             await anyio.sleep(wait)
+        self._failed_calls += 1
         # After a failure the call does not linger, so that its success is known at once.
         shown = await self._updates.call(offset, self._spool.kinds, waits=not self._failures)
+        self._failed_calls = 0
         if not shown:
             return 0  # It hides no id, and after a quiet week the next may be lower.
         await self._spool.store(shown)
@@ -118,3 +124,9 @@ class SpoolPoller:
         self._log.warning("polling into the spool failed", error=describe(error))
         intake.report(error)
         await anyio.sleep(_BACKOFF.delay(self._failures))
+
+
+async def _stand_by(intake: Intake) -> None:
+    """If the turn does not come soon, another replica polls, and this one's error is over."""
+    await anyio.sleep(_BACKOFF.maximum)
+    intake.report(None)

@@ -11,6 +11,7 @@ from headrace import ArgumentError, Backoff, BrokerError, Message, Reject, Retry
 from headrace.pubsub import from_url
 from headrace.pubsub.memory import MemoryPubSub
 from headrace.pubsub.telegram import TelegramWebhook, _spool, reply
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support.waiting import lines, until
 
 pytestmark = pytest.mark.anyio
@@ -401,3 +402,58 @@ async def test_a_webhook_refuses_deep_nesting(depth, has_spool):
     webhook = TelegramWebhook("secret", bot_id=4242, spool=MemoryPubSub() if has_spool else None)
     body = b'{"update_id":1,' + b'"message":{' * depth + b"}" * (depth + 1)
     assert (await push(webhook, body))[0] == 400
+
+
+async def test_a_token_given_as_bot_id_is_not_quoted(telegram):
+    with pytest.raises(TypeError, match="bot_id must be a number") as refused:
+        TelegramWebhook("secret", bot_id=telegram.token)
+    assert telegram.token not in str(refused.value)
+
+
+async def test_a_kind_is_still_asked_for_after_its_handler_has_stopped(telegram, bot, sqlite):
+    seen = defaultdict(list)
+    router = recording(bot(spool=sqlite()), seen, topic="message")
+    recording(router, seen, "members", "chat_member")
+    async with router:
+        (members := router.handlers["members"]).stop()
+        await until(lambda: members.state == "stopped")
+        telegram.say(1, "makes it poll again")
+        await until(lambda: seen and not telegram.unconfirmed)
+    assert telegram.push("chat_member", {"chat": {"id": -5}}) is not None
+
+
+@pytest.mark.parametrize("other_kind", ["*", "message"])
+async def test_a_rename_keeps_a_backlog_or_says_how_to(other_kind, telegram, bot, sqlite, logs):
+    async def stuck(message: Message) -> None:
+        raise RetryLater(0.05)
+
+    def program():
+        return recording(bot(spool=sqlite()), defaultdict(list), "audit", other_kind)
+
+    router, seen = program(), defaultdict(list)
+    router.add_handler("before", stuck, topic="message")
+    async with router:
+        telegram.say(1, "unanswered")
+        await until(lambda: router.handlers["audit"].stats().acked)
+    if other_kind == "message":
+        async with recording(program(), seen, "after", "message"):
+            [warning] = lines(
+                logs, "a new group skips updates that other groups have yet to finish"
+            )
+        assert warning["others"] == ["message:bot.before"]
+    options = {"group": "bot.before"} if other_kind == "message" else {}
+    async with recording(program(), seen, "after", "message", **options):
+        await until(lambda: seen)
+    assert seen == {"1": ["unanswered"]}
+
+
+async def test_a_poller_that_cannot_reach_telegram_gives_way(telegram, bot, spool, logs):
+    seen = defaultdict(list)
+    with FakeTelegram() as broken_proxy:
+        broken_proxy.fail("getUpdates", 502, times=10_000)
+        async with recording(bot(spool=spool(), api_url=broken_proxy.url), seen) as cut_off:
+            await until(lambda: lines(logs, POLLS))
+            async with recording(bot(spool=spool()), seen):
+                telegram.say(1, "hello")
+                await until(lambda: seen and cut_off.handlers["work"].state == "running")
+    assert seen == {"1": ["hello"]}
