@@ -32,7 +32,7 @@ from headrace.cli._poison import Choice
 from headrace.cli._replica import Settings
 from headrace.cli._supervisor import Supervisor
 from headrace.cli._target import check_reference
-from headrace.cli._times import aware_time, duration, moment, place
+from headrace.cli._times import aware_time, duration, moment, past_moment, place
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -178,7 +178,7 @@ def publish(
 @headrace.command()
 @_url_and_topic
 @click.option("--from-start", is_flag=True, help="Begin with the oldest message, not the next.")
-@click.option("--since", metavar="TIME", type=moment, help="Begin at this time.")
+@click.option("--since", metavar="TIME", type=past_moment, help="Begin at this time.")
 @click.option("--until", metavar="TIME", type=moment, help="End before it. Implies --no-follow.")
 @click.option("--key", metavar="KEY", help="Only messages with this key.")
 @click.option("--uuid", metavar="UUID", help="Only messages with this uuid.")

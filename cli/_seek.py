@@ -6,6 +6,7 @@ from datetime import datetime
 from headrace.backend import ListsTopics, SeeksGroups, Start
 from headrace.cli._broker import able_to, connected, groups_of
 from headrace.cli._text import counted, report
+from headrace.cli._times import with_offset
 
 
 async def seek(
@@ -24,14 +25,10 @@ async def seek(
         if isinstance(bus, ListsTopics):  # A misspelt name would make a group that nobody reads.
             await groups_of(bus, topic, None if create else group)
         result = await seeker.seek(topic, group, to, dry_run=dry_run)
-    place = to if isinstance(to, str) else _with_offset(to)
+    place = to if isinstance(to, str) else with_offset(to)
     counts = f"repeat {counted(result.repeated, 'message', 'messages')} and skip {result.skipped:,}"
     if dry_run:
         summary = f"Moving {group} to {place} would {counts}. Nothing was changed."
     else:
         summary = f"Moved {group} to {place}. It will {counts}."
     report(summary, as_json, topic=topic, group=group, to=place, dry_run=dry_run, **asdict(result))
-
-
-def _with_offset(time: datetime) -> str:
-    return time.astimezone().isoformat(timespec="seconds")

@@ -37,10 +37,24 @@ def moment(text: str) -> datetime:
         if text[-1:].isalpha():
             return datetime.now(UTC) - timedelta(seconds=duration(text))
     raise click.BadParameter(
-        f"{text!r} is no time: write 2030-01-31T09:00+01:00, or how long ago: 90s, 30m, 2h or 7d"
+        f"{text!r} is no time: write 2025-01-31T09:00+01:00, or how long ago: 90s, 30m, 2h or 7d"
     )
 
 
+def past_moment(text: str) -> datetime:
+    """A `moment` to begin at. A backend takes one in the future for the end of the topic."""
+    if (time := moment(text)) > (now := datetime.now(UTC)):
+        raise click.BadParameter(
+            f"{text!r} is in the future, as it is now {with_offset(now)}: check its date and zone"
+        )
+    return time
+
+
 def place(text: str) -> Start | datetime:
-    """Either end of a topic, or a `moment`."""
-    return "earliest" if text == "earliest" else "latest" if text == "latest" else moment(text)
+    """Either end of a topic, or a `past_moment`."""
+    return "earliest" if text == "earliest" else "latest" if text == "latest" else past_moment(text)
+
+
+def with_offset(time: datetime) -> str:
+    """A time in ISO 8601, in the local zone."""
+    return time.astimezone().isoformat(timespec="seconds")

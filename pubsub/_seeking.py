@@ -42,6 +42,6 @@ def check_key(key: str | None) -> str | None:
 def has_members(group: str, count: int) -> LifecycleError:
     """The error for a group that may not be changed while it is running."""
     return LifecycleError(
-        f"group {group!r} has {count} live member{'s' * (count != 1)}: stop them before you "
-        "move it. One that has crashed counts until its lease or session ends"
+        f"group {group!r} has {count} live member{'s' * (count != 1)}: stop the group before "
+        "you move it. A member that crashed counts until its lease or session ends"
     )

@@ -30,3 +30,12 @@ async def test_a_missing_group_is_made_only_on_request(headrace, sqlite_url):
         assert await bus.backlog("orders", "new") is None
         assert "skip 1" in (await headrace(*seek, "--create").ended()).out
         assert (await bus.backlog("orders", "new")).waiting == 0
+
+
+async def test_a_time_in_the_future_is_refused_and_skips_nothing(headrace, sqlite_url):
+    async with from_url(sqlite_url) as bus:
+        await bus.publish("orders", Message())
+        await bus.seek("orders", "g", "earliest")
+        seek = headrace("seek", sqlite_url, "orders", "--group", "g", "--to", "2999-01-31T09:00Z")
+        assert "is in the future" in await seek.refused(2)
+        assert (await bus.backlog("orders", "g")).waiting == 1

@@ -92,3 +92,8 @@ async def test_it_ends_quietly_when_its_reader_goes(url, bus, topic):
     pipeline = ["sh", "-c", '"$@" | head -1', "sh", HEADRACE, "tail", url, topic, "--from-start"]
     result = subprocess.run(pipeline, capture_output=True, text=True, timeout=60)
     assert result.stderr == f"Following {topic}. Ctrl-C stops.\n"
+
+
+async def test_it_does_not_begin_in_the_future(headrace, sqlite_url):
+    tail = headrace("tail", sqlite_url, "orders", "--since", "2999-01-31T09:00Z")
+    assert "is in the future" in await tail.refused(2)
