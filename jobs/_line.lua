@@ -34,8 +34,8 @@ end
 
 local function read_ahead(names)
   for from = 1, #names, 2000 do
-    local values = call('HMGET', prefix .. 'numbers', unpack(names, from, math.min(from + 1999, #names)))
-    for i, value in ipairs(values) do
+    local to = math.min(from + 1999, #names)
+    for i, value in ipairs(call('HMGET', prefix .. 'numbers', unpack(names, from, to))) do
       local name = names[from + i - 1]
       numbers[name] = numbers[name] or tonumber(value) or 0
     end
