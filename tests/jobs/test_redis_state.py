@@ -168,6 +168,24 @@ async def test_a_thousand_watchers_share_a_few_connections(own_redis):
     assert sorted(results) == list(range(1000))
 
 
+async def test_status_takes_the_same_few_commands_with_100_000_queued(own_redis):
+    client = redis.from_url(own_redis.url)
+
+    async def commands_for_status():
+        job_id = await jobs.submit(None)
+        client.config_resetstat()
+        position = (await jobs.status(job_id)).position
+        return position, {name: stat["calls"] for name, stat in client.info("commandstats").items()}
+
+    async with RedisPubSub(own_redis.url) as bus:
+        jobs = JobQueue("q", bus)
+        _, few = await commands_for_status()
+        client.zadd("headrace:jobs:v2:{q}:ready", {f"0{n} {n}": 0 for n in range(100_000)})
+        position, many = await commands_for_status()
+    assert (position, many) == (100_001, few)
+    assert "cmdstat_zlexcount" in many
+
+
 async def test_state_in_format_1_is_read_and_carried_on(redis_url, bus, topic):
     client, prefix = redis.from_url(redis_url), f"headrace:jobs:v1:{{{topic}}}:"
     common = {"number": 1, "submitted": 1700000000000, "deadline": "", "sent": 1, "attempts": 1}
