@@ -45,10 +45,12 @@ local function end_as(job, state, ticket)
 end
 
 local function is_kept(job)
+  if follow_format_1(job) then end_as(job, 'cancelled') end
   if job.deadline > 0 and job.deadline <= now then end_as(job, 'expired') end
   if job.forget_at > 0 and job.forget_at <= now then
     if number('message:' .. job.id) == 0 or job.since + LONGEST_UNREAD < now then
       forget(job)
+      if queue.overlap then call('DEL', old .. 'job:' .. job.id) end
       return false
     end
     job.forget_at = now + keep_for
@@ -111,7 +113,7 @@ local function view(job)
     position = job.state == 'queued' and job.pool ~= 'delayed' and position(job) or -1,
     result = job.state == 'done' and (new_results[job.id] or stored(job, 'result')) or '',
     ran_for = job.started > 0 and now - job.started or 0,
-    due_in = time_until(job.due), check_in = time_until(check_at(job))}
+    due_in = time_until(job.due), check_in = job.pool == 'awaited' and 1000 or time_until(check_at(job))}
 end
 
 local function sweep()
@@ -151,7 +153,8 @@ function steps.admit(id, request, key, from_topic)
   if job.stored or (job.pool == 'awaited' and not from_topic) then return end
   job.forget_at = 0
   if any_awaited == nil then any_awaited = rank('awaited', '~') > 0 end
-  if any_awaited and not from_topic and job.since <= now and job.state == 'queued' then
+  if any_awaited and not from_topic and job.since <= now and job.state == 'queued'
+    and call('HGET', old .. 'job:' .. id, 'uuid') ~= MOVED then
     take_turn(job)
     return move(job, 'awaited')
   end
@@ -296,6 +299,7 @@ function steps.renew(member, lease, evict)
   end
   local held = {}
   for i, job in ipairs(first('member:' .. member, EVERY)) do
+    is_kept(job)
     held[i] = {job.id, job.ticket, FINAL[job.state] or false}
   end
   return held
@@ -325,6 +329,9 @@ function steps.tally()
 end
 
 function steps.overview()
+  if queue.overlap then
+    for _, job in ipairs(first('awaited', MOST_AT_ONCE)) do is_kept(job) end
+  end
   local oldest = first('state:queued', 1)[1]
   return {queued = rank('state:queued', '~'), running = rank('state:running', '~'),
     delayed = rank('state:delayed', '~'), oldest = oldest and now - oldest.since or 0,
@@ -374,4 +381,5 @@ if replies then
   for i, step in ipairs(asked) do replies[i] = steps[step[1]](unpack(step, 2)) or false end
 end
 write_all()
+tell_format_1()
 return replies and cmsgpack.pack(replies)

@@ -237,6 +237,15 @@ local function position(job)
   return rank('ready', place) + rank('blocked', place)
 end
 
+local function tell(stream, told)
+  local ids = {}
+  for id in pairs(told) do ids[#ids + 1] = id end
+  if #ids > 0 then
+    call('XADD', stream, 'MAXLEN', '~', EVENTS_KEPT, '*', 'ids', cjson.encode(ids))
+    call('PEXPIRE', stream, BUCKET * BUCKETS)
+  end
+end
+
 local function write_all()
   for id, job in pairs(changed_jobs) do
     local key, result = prefix .. 'job:' .. id, new_results[id]
@@ -253,15 +262,8 @@ local function write_all()
   call_in_parts('HDEL', prefix .. 'numbers', gone)
   local packed = cmsgpack.pack(queue)
   if queue.number > 0 or saved_queue or queue.paused ~= '' or next(queue.members)
-    or next(queue.tallies) then
+    or next(queue.tallies) or queue.overlap then
     if packed ~= saved_queue then call('SET', prefix .. 'queue', packed) end
   end
-  for channel, told in pairs(events) do
-    local ids = {}
-    for id in pairs(told) do ids[#ids + 1] = id end
-    if #ids > 0 then
-      call('XADD', prefix .. channel, 'MAXLEN', '~', EVENTS_KEPT, '*', 'ids', cjson.encode(ids))
-      call('PEXPIRE', prefix .. channel, BUCKET * BUCKETS)
-    end
-  end
+  for channel, told in pairs(events) do tell(prefix .. channel, told) end
 end

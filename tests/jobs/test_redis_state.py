@@ -200,4 +200,4 @@ async def test_state_in_format_1_is_read_and_carried_on(redis_url, bus, topic):
     async with router:
         assert (await jobs.result("a"), await jobs.result("b")) == ({"n": 1}, 7)
         assert (await jobs.status("b")).attempts == 2
-    assert client.keys(f"{prefix}*") == []
+    assert client.ttl(f"{prefix}job:b") > 0
