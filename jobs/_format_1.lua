@@ -25,7 +25,7 @@ local function adopt(job, was)
   local expires_in = call('PTTL', old .. 'job:' .. job.id)
   job.state, job.attempts, job.started = was.state, tonumber(was.attempts), tonumber(was.started) or 0
   job.stage, job.error = valid_text(was.stage), valid_text(was.error)
-  job.forget_at = expires_in >= 0 and now + expires_in or 0
+  job.forget_at = expires_in >= 0 and now + expires_in or FINAL[job.state] and now + LONGEST_UNREAD or 0
   job.deadline = job.state == 'queued' and tonumber(was.deadline) or 0
   if was.sent or FINAL[job.state] then job.pool = 'awaited' end
   if FINAL[job.state] then end_turn(job, false)

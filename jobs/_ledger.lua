@@ -40,6 +40,7 @@ local function end_as(job, state, ticket)
   if ticket ~= job.ticket then events.work.ended = true end
   end_turn(job, false)
   job.state, job.due, job.deadline = state, 0, 0
+  if job.pool == 'awaited' then job.forget_at = now + LONGEST_UNREAD end  -- unless it is admitted
   changed(job)
   move(job, job.stored and job.pool ~= 'held' and 'ended' or job.pool)
 end

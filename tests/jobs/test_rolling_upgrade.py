@@ -123,3 +123,14 @@ async def test_a_jobs_copy_is_forgotten_with_it(bus, topic, old):
     async with router:
         await until(lambda: not old.read("a"))
     assert await jobs.list() == []
+
+
+async def test_a_cancelled_job_whose_message_an_old_worker_acks_is_not_kept_for_ever(
+    jobs, topic, old
+):
+    old.start("a")
+    old.start("b")
+    await jobs.cancel("a")
+    old.end("b", "cancelled")
+    await all_ended(jobs)
+    assert old.client.zcard(f"headrace:jobs:v2:{{{topic}}}:checks") == 2
