@@ -11,6 +11,7 @@ from rich.table import Column
 
 from headrace.cli._broker import connected
 from headrace.cli._console import output, table_of
+from headrace.cli._exit import note
 from headrace.cli._text import NOTHING, duration, print_json, printable, report
 from headrace.jobs import JobQueue, JobStatus
 
@@ -119,6 +120,8 @@ async def pause(queue: JobQueue, reason: str, as_json: bool) -> None:
     """Refuse new jobs. Those that are queued still run."""
     await queue.pause_intake(reason)
     report(f"Intake is paused: {reason}", as_json, paused=reason)
+    if not await queue.list(limit=1):
+        note("This queue has no jobs at all: check its name.")
 
 
 @jobs.command()
