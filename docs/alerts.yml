@@ -75,10 +75,7 @@ groups:
           summary: "The jobs of {{ $labels.handler_name }} are being retried often"
 
       - alert: HeadraceJobsWaiting
-        expr: |
-          max by (job, handler_name) (headrace_jobs_oldest_wait_seconds) > 600
-          unless
-          max by (job, handler_name) (headrace_jobs_paused) > 0
+        expr: max by (job, handler_name) (headrace_jobs_oldest_wait_seconds) > 600
         for: 5m
         labels:
           severity: warning

@@ -97,7 +97,7 @@ class Metrics:
                 "headrace_jobs_oldest_wait_seconds",
                 "For how long the oldest queued job has waited.",
             ),
-            "paused": gauge("headrace_jobs_paused", "1 while the job queue is paused."),
+            "paused": gauge("headrace_jobs_paused", "1 while the queue refuses new jobs."),
         }
         self.job_wait = histogram(
             "headrace_job_wait_seconds",
