@@ -142,17 +142,18 @@ local function is_given(id, lane, consumer)
   return owner == consumer and not is_before(last, id)
 end
 
--- Sets aside the keyed entries up to `last` that were read and not asked about. Of our own, only
--- those before `first`: a read that was given up on can still arrive, and nobody sees its reply.
-local function set_aside_unasked(first, last)
-  local seen = redis.call('HGET', owners, '') or '0-0'
+-- Sets aside the keyed entries that were read and not asked about: all, or those up to the last of
+-- `asked`. Some may be our own. A read that was given up on can still arrive, even between the pages
+-- of another, and nobody sees its reply.
+local function set_aside_unasked(asked)
+  local seen, last, is_asked = redis.call('HGET', owners, '') or '0-0', asked[#asked], {}
   if last and not is_before(seen, last) then return end
+  for _, id in ipairs(asked) do is_asked[id] = true end
   for _, member in ipairs(consumers()) do
-    if member.pending > 0 and is_ordered(member.name) and (first or member.name ~= me) then
-      local up_to = member.name == me and '(' .. first or last
-      for _, pending in ipairs(pending_of(member.name, '(' .. seen, up_to)) do
+    if member.pending > 0 and is_ordered(member.name) then
+      for _, pending in ipairs(pending_of(member.name, '(' .. seen, last)) do
         local id = pending[1]
-        local lane = lane_of_key(id)
+        local lane = not (is_asked[id] and member.name == me) and lane_of_key(id)
         if lane and not is_given(id, lane, member.name)
           and not is_given(id, place_of(id), member.name) then
           set_aside(id, lane, pending[4] - 1)
@@ -243,7 +244,7 @@ local function recover()
     end
   end
   if not has_state then return end
-  if has_left then set_aside_unasked() end
+  if has_left then set_aside_unasked({}) end
   schedule(0)
   -- Other programs take entries and remove consumers too, so a sample is checked in any case.
   free_abandoned(has_left and redis.call('HGETALL', owners)
@@ -277,7 +278,7 @@ local function lost_since_read()
 end
 
 local function admit()
-  set_aside_unasked(ids[1], ids[#ids])
+  set_aside_unasked(ids)
   schedule(now)
   local lost, names, closed, given, count = lost_since_read(), {}, {}, {}, 0
   for i = 1, #ids do names[i] = lane_named(lanes[i], ids[i]) end
@@ -463,7 +464,7 @@ if has_state then
       redis.call('HSET', owners, lane, mine .. lasts[lane])
     end
   end
-  set_aside_unasked()
+  set_aside_unasked({})
   schedule(0)
   free_abandoned(redis.call('HGETALL', owners))
   finish()

@@ -119,7 +119,7 @@ class Replica:
         self.member.order_by(lambda message: message.key, lambda: share)
         self.name = self.group.consumer
         self.lease = self.member._lease
-        self.lapsed = False
+        self.lapsed = self.had_late_read = False
         self.fetching = None
         self._holdings = []
         self._ask, self.member._ask = self.member._ask, self._ask_when_told
@@ -160,7 +160,11 @@ class Replica:
             fetching.cancel()
             await asyncio.gather(fetching, return_exceptions=True)
 
+    async def read_another_page(self, limit):
+        self._read += await self.member._read_stream(limit, 0)
+
     async def _ask_when_told(self, read, limit):
+        self._read = read
         if read:
             self._has_read.set()
             await self._may_ask.wait()
@@ -296,6 +300,17 @@ class GroupMachine(RuleBasedStateMachine):
     def lose_the_reply_to_a_read(self, who):
         self.run(self.replicas[who].drop_fetch())
 
+    @rule(who=replicas, count=limits, limit=limits, keys=keys, reads_on=st.booleans())
+    def a_read_arrives_late(self, who, count, limit, keys, reads_on):
+        """Nobody sees its reply. It may come between two pages of another read."""
+        replica = self.replicas[who]
+        self.publish(keys)
+        self.client.xreadgroup("g", replica.name, {self.topic: ">"}, count=count)
+        replica.had_late_read = True
+        if reads_on and replica.fetching is not None:
+            self.publish(keys)
+            self.run(replica.read_another_page(limit))
+
     @rule(
         who=replicas, owes=st.sampled_from([None, "ack", "hand-back"]), limit=limits, then=choices
     )
@@ -427,7 +442,9 @@ class GroupMachine(RuleBasedStateMachine):
             self.client.delete(self.topic, f"{self.topic}:now")
 
     def check_that_it_drains_and_leaves_no_state(self):
-        """No live member's lease has to run out for that."""
+        """No live member's lease has to run out for that, except on what a late read took."""
+        for replica in self.replicas:
+            replica.lease.has_unheld |= replica.had_late_read
         for dead in set(self.owners().values()) - {NOBODY, *(r.name for r in self.replicas)}:
             self.expire(dead)
         state = self.state.values()
