@@ -143,8 +143,8 @@ local function is_given(id, lane, consumer)
 end
 
 -- Sets aside the keyed entries that were read and not asked about: all, or those up to the last of
--- `asked`. Some may be our own. A read that was given up on can still arrive, even between the pages
--- of another, and nobody sees its reply.
+-- `asked`. Some may be our own. A read that was given up on can still arrive, even between the
+-- pages of another, and nobody sees its reply.
 local function set_aside_unasked(asked)
   local seen, last, is_asked = redis.call('HGET', owners, '') or '0-0', asked[#asked], {}
   if last and not is_before(seen, last) then return end

@@ -300,16 +300,19 @@ class GroupMachine(RuleBasedStateMachine):
     def lose_the_reply_to_a_read(self, who):
         self.run(self.replicas[who].drop_fetch())
 
-    @rule(who=replicas, count=limits, limit=limits, keys=keys, reads_on=st.booleans())
-    def a_read_arrives_late(self, who, count, limit, keys, reads_on):
+    @rule(who=replicas, count=limits, limit=limits, keys=keys, between=st.booleans())
+    def a_read_arrives_late(self, who, count, limit, keys, between):
         """Nobody sees its reply. It may come between two pages of another read."""
         replica = self.replicas[who]
+        if between:
+            self.read_and_ask_later(who, limit, keys)
         self.publish(keys)
         self.client.xreadgroup("g", replica.name, {self.topic: ">"}, count=count)
         replica.had_late_read = True
-        if reads_on and replica.fetching is not None:
+        if between and replica.fetching is not None:
             self.publish(keys)
             self.run(replica.read_another_page(limit))
+            self.end_fetch(replica)
 
     @rule(
         who=replicas, owes=st.sampled_from([None, "ack", "hand-back"]), limit=limits, then=choices
