@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from redis.crc import key_slot
 
-OUR_OWN = (b"headrace:keys:", b"headrace:delayed:")
+OUR_OWN = (b"headrace:keys:", b"headrace:delayed:", b"headrace:jobs:")
 
 
 @lru_cache(maxsize=1024)

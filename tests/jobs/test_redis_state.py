@@ -111,6 +111,16 @@ async def test_a_cancel_reaches_a_job_in_another_process(redis_url, bus, topic):
         await jobs.result(job_id)
 
 
+async def test_the_streams_that_a_queue_keeps_for_itself_are_not_topics(own_redis):
+    bus = RedisPubSub(own_redis.url)
+    jobs, router = JobQueue("q", bus), Router("r", bus)
+    jobs.worker(router)(lambda request: request)
+    async with router:
+        await jobs.result(await jobs.submit(1))
+        assert list(redis.from_url(own_redis.url).scan_iter("headrace:*", _type="stream"))
+        assert [name for name in await bus.topics() if name.startswith("headrace:")] == []
+
+
 async def test_submitting_again_mends_a_submit_that_failed_halfway(redis_url, bus, topic):
     client, jobs, router = redis.from_url(redis_url), JobQueue(topic, bus), Router("r", bus)
     client.set(topic, "not a stream")

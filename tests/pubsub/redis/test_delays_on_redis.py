@@ -39,7 +39,7 @@ async def test_they_work_on_a_cluster_whatever_the_topic_is_called(logs):
             for number, name in enumerate([*names[:3], "{x}in"]):
                 await bus.publish(name, Message(str(number), delay=0.2))
             await until(lambda: len(got) == 4 and ticks)
-            assert not any(name.startswith("headrace:") for name in await bus.topics())
+            assert [name for name in await bus.topics() if name.startswith("headrace:")] == []
     assert sorted(numbers(got)) == [0, 1, 2, 3]
 
 

@@ -165,7 +165,7 @@ async def test_an_idle_group_leaves_no_state(bus, client, topic, service, name):
     await bus.publish(topic, *numbered(100, keys=3), Message("100"))
     async with router:
         await until(lambda: client.keys(f"headrace:keys:*{topic[-12:]}*:due"))
-        assert not any(name.startswith("headrace:") for name in await bus.topics())
+        assert [name for name in await bus.topics() if name.startswith("headrace:")] == []
         await drained(bus, topic, "g")
         left = await client.keys(f"headrace:keys:*{topic[-12:]}*")
         assert {key[-8:] for key in left} == {b":members"}
