@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import takewhile
+from math import ceil
 
 from headrace import EarlierError, Message
 from headrace.backend import Start
@@ -278,6 +279,10 @@ class Group:
             group=self.id,
             most=claim.wanted,
         )
+        if 1 < len(firsts) < claim.wanted:  # Of a few lanes, each member takes only its part.
+            statement = "SELECT count(*) FROM {members} WHERE group_id = :group"
+            [(members,)] = self._sql(statement, group=self.id)
+            del firsts[ceil(len(firsts) / members) :]
         positions = {position for position, _ in firsts}
         if (length := min(claim.wanted // max(len(firsts), 1), claim.share)) > 1:
             positions.update(self._runs([lane for _, lane in firsts if lane], length))

@@ -91,7 +91,7 @@ async def test_replicas_share_a_backlog_and_keep_each_key_in_order(
         running.remove(message.key)
         calls.append((message.key, number))
 
-    count = 100 * concurrency + 200
+    count = 80 * concurrency + 820
     replicas = [replica(work, concurrency=concurrency) for _ in range(3)]
     async with AsyncExitStack() as stack:
         for router in replicas:
