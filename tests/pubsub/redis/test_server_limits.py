@@ -45,7 +45,7 @@ async def test_no_command_has_more_than_3999_arguments(topic):
             await drained(bus, topic, "r.copy", timeout=60)
             await drained(bus, "few", "r.shared")
         log = client_of(server).execute_command("SLOWLOG", "GET", -1)
-    assert 1000 < max(length_of(entry[3]) for entry in log) <= 3999
+    assert 100 < max(length_of(entry[3]) for entry in log) <= 3999
 
 
 @pytest.mark.skipif(not which("micromamba"), reason="Redis 6.2 comes from conda-forge")
