@@ -5,6 +5,7 @@ import math
 from datetime import timedelta
 
 from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace._text import is_storable
 
 
 def check_name(argument: str, value: object) -> str:
@@ -13,6 +14,13 @@ def check_name(argument: str, value: object) -> str:
         raise ArgumentTypeError(f"{argument} must be a string, not {type(value).__name__}")
     if not value:
         raise ArgumentError(f"{argument} must not be empty")
+    return check_text(argument, value)
+
+
+def check_text(argument: str, value: str) -> str:
+    """Require text that can be stored."""
+    if not is_storable(value):
+        raise ArgumentError(f"{argument} has half a surrogate pair, which UTF-8 cannot hold")
     return value
 
 

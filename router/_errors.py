@@ -1,8 +1,12 @@
 """What headrace raises, and the two verdicts that a function can raise."""
 
 import math
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+
+from headrace._text import printable
 
 
 class HeadraceError(Exception):
@@ -80,30 +84,36 @@ class AlreadyHandled(HeadraceError):
 
 
 class RetryLater(HeadraceError):
-    """Raise it from a function to get the message again after `seconds`. It spends no attempt."""
+    """Raise it from a function to get the message again after `seconds`.
 
-    def __init__(self, seconds: float) -> None:
+    It spends no attempt, unless it `counts`: then it is a failure that chooses its own wait.
+    """
+
+    def __init__(self, seconds: float | timedelta, counts: bool = False) -> None:
+        if isinstance(seconds, timedelta):
+            seconds = seconds.total_seconds()
         if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
             raise ArgumentError(f"RetryLater takes a number of seconds, 0 or more, not {seconds!r}")
-        super().__init__(seconds)
-        self.seconds = seconds
+        super().__init__(seconds, counts)
+        self.seconds: float = seconds
+        self.counts = counts
 
     def __str__(self) -> str:
         return f"retry in {self.seconds:g} s"
 
 
-def printable(text: str) -> str:
-    """The text with its surrogates spelt out, since no output stream would take them."""
-    return text.encode("utf-8", "backslashreplace").decode()
-
-
 def describe(error: BaseException) -> str:
-    """An error's type and text, on the pattern of a traceback's last line."""
+    """An error's type and text, as in a traceback's last line, and fit to show or store."""
     try:
         text = printable(str(error))
     except Exception:
         text = "(its text cannot be shown)"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def traceback_of(error: BaseException) -> str:
+    """An error's traceback, fit to show or store. It has no local variables."""
+    return printable("".join(traceback.format_exception(error)).rstrip(), keep="\n")
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import logging
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
@@ -15,7 +14,8 @@ import structlog
 from structlog.contextvars import get_contextvars
 from structlog.typing import FilteringBoundLogger as Logger
 
-from headrace._errors import describe, printable
+from headrace._errors import describe, traceback_of
+from headrace._text import printable
 
 __all__ = ["Log", "Logger", "Sink", "router_sink"]
 
@@ -66,8 +66,7 @@ class Log:
         if cause is not None:
             # Rendered here, since structlog's default renderer would print every frame's local
             # variables, and with them passwords and payloads.
-            trace = "".join(traceback.format_exception(cause)).rstrip()
-            fields |= {"error": describe(cause), "exception": trace}
+            fields |= {"error": describe(cause), "exception": traceback_of(cause)}
         sink.write((self, event), level, fields)
 
 
@@ -118,7 +117,7 @@ class Sink:
     def _emit(
         self, event: str, suppressed: int, logger: Logger, level: str, fields: dict[str, Any]
     ) -> None:
-        fields = {name: printable(v) if type(v) is str else v for name, v in fields.items()}
+        fields = {name: _shown(name, value) for name, value in fields.items()}
         if suppressed:
             fields["similar_lines_suppressed"] = suppressed
         with suppress(Exception):  # A log that cannot be written must not stop the messages.
@@ -126,6 +125,12 @@ class Sink:
         if self._copies:
             with suppress(Exception):
                 _copy_to_logging(event, getattr(logging, level.upper()), fields)
+
+
+def _shown(name: str, value: object) -> object:
+    if isinstance(value, str):
+        return printable(value, keep="\n" if name == "exception" else "")
+    return [_shown(name, each) for each in value] if isinstance(value, list) else value
 
 
 def _copy_to_logging(event: str, level: int, fields: dict[str, Any]) -> None:

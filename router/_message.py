@@ -7,10 +7,11 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Protocol, TypeVar, overload
 
 from headrace import _json
-from headrace._checks import check_callable, check_duration, check_name, check_seconds
+from headrace._checks import check_callable, check_duration, check_name, check_text
 from headrace._errors import ArgumentError, ArgumentTypeError
 from headrace._events import NAME, marked
 from headrace._loops import fork_safe_lock
+from headrace._text import encode_text
 from headrace._uuids import random_uuid
 
 T = TypeVar("T")
@@ -63,6 +64,7 @@ class Message:
         to: Sends a returned message to another topic than `publish_to`. It is not stored.
         delay: Seconds from its publish until it joins its topic. A delivered message has none.
         deliver_at: In place of `delay`, when it joins its topic, by the broker's clock.
+        timer: Names a delayed message, so that it replaces the one that waits under that name.
         attempt: 1 plus the failures so far. A restart forgets those that were not stored.
         last_error: Why the previous attempt failed, a failed publish included.
         deliveries: The broker's count, if it keeps one. A crash raises it; a clean stop does not.
@@ -76,6 +78,7 @@ class Message:
         "to",
         "delay",
         "deliver_at",
+        "timer",
         "attempt",
         "last_error",
         "deliveries",
@@ -101,12 +104,14 @@ class Message:
         to: str | None = None,
         delay: float | timedelta | None = None,
         deliver_at: datetime | None = None,
+        timer: str | None = None,
     ) -> None:
         self.payload: bytes = payload if type(payload) is bytes else as_bytes(payload)
         self.key: str | None = None if key is None else _checked_key(key)
         self.to: str | None = None if to is None else check_name("to", to)
         self.delay: float | None = None if delay is None else _checked_delay(delay, deliver_at)
         self.deliver_at: datetime | None = None if deliver_at is None else _checked_time(deliver_at)
+        self.timer: str | None = None if timer is None else check_name("timer", timer)
         self.attempt: int = 1
         self.last_error: Exception | None = None
         self.deliveries: int | None = None
@@ -132,6 +137,7 @@ class Message:
         to: str | None = None,
         delay: float | timedelta | None = None,
         deliver_at: datetime | None = None,
+        timer: str | None = None,
     ) -> Message:
         """A message whose payload is `value` as JSON. An event also gives its name and its key."""
         if (event := marked.get(type(value))) is not None:
@@ -145,6 +151,7 @@ class Message:
             to=to,
             delay=delay,
             deliver_at=deliver_at,
+            timer=timer,
         )
 
     @staticmethod
@@ -171,6 +178,7 @@ class Message:
         message._uuid = uuid
         message.to = message.last_error = message._acked = message._retry_in = None
         message._callbacks = message._delivery = message.delay = message.deliver_at = None
+        message.timer = None
         message._withdrawn = False
         message._marks = 0
         return message
@@ -227,13 +235,13 @@ class Message:
         """Mark the message as handled. Returns False if it was nacked first. Thread-safe."""
         return self._decide(True, None)
 
-    def nack(self, delay: float | None = None) -> bool:
+    def nack(self, delay: float | timedelta | None = None) -> bool:
         """Ask for the message again, after `delay` seconds or else the usual back-off.
 
         Returns False if it was acked first. Thread-safe.
         """
         if delay is not None:
-            check_seconds("delay", delay, allow_zero=True)
+            delay = check_duration("delay", delay, allow_zero=True)
         return self._decide(False, delay)
 
     def on_settled(self, callback: Callable[[bool], Awaitable[object] | None]) -> None:
@@ -260,6 +268,7 @@ class Message:
         metadata = dict(self._metadata) if self._metadata else None
         twin = self.received(self.payload, uuid=uuid, metadata=metadata, key=self.key)
         twin.to, twin.delay, twin.deliver_at = self.to, self.delay, self.deliver_at
+        twin.timer = self.timer
         return twin
 
     def _for_attempt(self) -> Message:
@@ -275,7 +284,7 @@ class Message:
         twin._uuid = self._uuid or self.uuid
         twin._delivery = self._delivery
         twin.to = twin.last_error = twin._acked = twin._retry_in = twin._callbacks = None
-        twin.delay = twin.deliver_at = None
+        twin.delay = twin.deliver_at = twin.timer = None
         twin._withdrawn = False
         twin._marks = 0
         return twin
@@ -329,10 +338,14 @@ def check_outgoing(messages: Sequence[object], *, can_delay: bool = False) -> bo
             _checked(message._metadata)
         if message.key is not None:
             _checked_key(message.key)
+        if message._uuid is not None and not message._uuid.isascii():
+            check_text("uuid", message._uuid)
         if message.delay is not None:
             message.delay, any_delayed = _checked_delay(message.delay, message.deliver_at), True
         elif message.deliver_at is not None:
             message.deliver_at, any_delayed = _checked_time(message.deliver_at), True
+        elif message.timer is not None:
+            raise ArgumentError("a message with a timer needs a delay or a deliver_at")
     if any_delayed and not can_delay:
         raise ArgumentError(
             "this publisher cannot delay a message: publish it to Redis, SQLite or Postgres, and "
@@ -344,10 +357,7 @@ def check_outgoing(messages: Sequence[object], *, can_delay: bool = False) -> bo
 def as_bytes(payload: object) -> bytes:
     """A payload in the form in which it is stored."""
     if isinstance(payload, str):
-        try:
-            return payload.encode("utf-8", "surrogateescape")
-        except UnicodeEncodeError as error:
-            raise ArgumentError(f"payload has half a surrogate pair at {error.start}") from None
+        return encode_text(check_text("payload", payload))
     if isinstance(payload, bytes | bytearray | memoryview):
         return bytes(payload)
     raise ArgumentTypeError(
@@ -365,13 +375,15 @@ def _checked(metadata: Mapping[str, str]) -> Mapping[str, str]:
                 f"metadata must map str to str, but has {name!r}: {type(value).__name__}; "
                 "convert it with str()"
             )
+        if not (name.isascii() and value.isascii()):
+            check_text(f"metadata {name!r}", f"{name} {value}")
     return metadata
 
 
 def _checked_key(key: object) -> str:
     if not isinstance(key, str):
         raise ArgumentTypeError(f"key must be a str, not {type(key).__name__}: use str(key)")
-    return key
+    return key if key.isascii() else check_text("key", key)
 
 
 def _checked_delay(delay: object, deliver_at: object) -> float:

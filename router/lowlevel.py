@@ -20,7 +20,7 @@ from headrace._checks import (
 )
 from headrace._context import Middleware, OrderBy, current_context, running_function
 from headrace._engine.held import Held
-from headrace._errors import describe, needs_extra
+from headrace._errors import describe, needs_extra, traceback_of
 from headrace._events import events_in
 from headrace._handler import Handler
 from headrace._json import json_schema
@@ -31,6 +31,7 @@ from headrace._observer import HandlerInfo, Observer
 from headrace._requester import ReplyMetadata
 from headrace._router import Router, RouterContext
 from headrace._tasks import background, task_group
+from headrace._text import escaped, printable
 from headrace.backend._contract import Publisher, Subscriber, Subscription, is_hopeless
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "check_seconds",
     "delivery_of",
     "describe",
+    "escaped",
     "events_in",
     "fork_safe_lock",
     "functions_of",
@@ -61,8 +63,10 @@ __all__ = [
     "marking",
     "needs_extra",
     "on_worker_start",
+    "printable",
     "router_context",
     "task_group",
+    "traceback_of",
 ]
 
 _EXIT_GRACE = 1.0

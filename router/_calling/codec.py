@@ -10,6 +10,7 @@ from headrace._context import Context
 from headrace._errors import ArgumentTypeError, HeadraceError, Reject
 from headrace._events import NAME, marked, taken_by
 from headrace._message import Message, as_bytes
+from headrace._text import decode_text
 
 Reader = Callable[[Message], Any]
 
@@ -21,7 +22,7 @@ def reader_for(kind: Any) -> Reader | None:
     if kind is bytes:
         return attrgetter("payload")
     if kind is str:
-        return lambda message: message.payload.decode("utf-8", "surrogateescape")
+        return lambda message: decode_text(message.payload)
     return json_reader_for(kind)
 
 

@@ -52,6 +52,16 @@ class Held(Ticket):
     def behind(self) -> list[Message]:
         return [each.fetched for each in self._next_in_lane()]
 
+    def same_key(self) -> list[Message]:
+        """All the later messages that the backend keeps in order with this one."""
+        key_of, found = self.flow.context.shared_key_of, []
+        key, held = key_of(self.fetched), self
+        while key and (in_lane := [each for each in held.followers or () if key in each.keys]):
+            held = in_lane[0]
+            if held.unacked and key_of(held.fetched) == key:
+                found.append(held.fetched)
+        return found
+
     def included(self) -> "list[Held]":
         """Those that `includes` counts, as far as they are still here."""
         return list(islice(self._next_in_lane(), self.includes))

@@ -99,7 +99,8 @@ class Redelivery:
         delay = self._delay_after(held, message, error)
         if not held.unacked:  # A backend that watches failures may just have withdrawn it.
             return
-        self._waits[held] = wait = _Wait(monotonic() + delay, isinstance(error, RetryLater))
+        put_off = isinstance(error, RetryLater) and not error.counts
+        self._waits[held] = wait = _Wait(monotonic() + delay, put_off)
         if self._on_leaving is not None:
             planned = wait.put_off and delay >= _PLANNED_WAIT and not held.stays
             if not planned and not self.in_outage:
@@ -172,7 +173,7 @@ class Redelivery:
             return False  # The backend knows nothing of its keys, and so could not keep its place.
         if not held.stays:
             error = _stand_in(held.last_error)
-            item = HandBack(held.fetched, key, wait.until, held.failures + 1, error)
+            item = HandBack(held.fetched, key, wait.until, held.failures + 1, error, held.same_key)
         elif not wait.put_off and (found := self._followers_of(held)):
             item = found[1]
         else:
@@ -191,7 +192,8 @@ class Redelivery:
         if (key := key_of(held.fetched)) is not None:
             for each in held.followers or ():
                 if each.unacked and key_of(each.fetched) == key:
-                    return each, HandBack(each.fetched, key, 0.0, each.failures + 1, None)
+                    attempt = each.failures + 1
+                    return each, HandBack(each.fetched, key, 0.0, attempt, None, each.same_key)
         return None
 
     async def _wait(self, held: Held, delay: float) -> None:
@@ -201,7 +203,10 @@ class Redelivery:
 
     def _delay_after(self, held: Held, message: Message, error: Exception | None) -> float:
         if isinstance(error, RetryLater):
-            return error.seconds if message._retry_in is None else message._retry_in
+            if message._retry_in is None:
+                message._retry_in = error.seconds
+            if not error.counts:
+                return message._retry_in
         # What goes wrong past the middleware gets one prompt retry, for a PoisonQueue to see it.
         raised_in_call = isinstance(error, Reject) and not isinstance(error, Undeliverable)
         hopeless = raised_in_call or (is_hopeless(error) and is_hopeless(held.last_error))

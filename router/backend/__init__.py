@@ -4,6 +4,7 @@ from headrace._blocking import when_blocking
 from headrace._checks import check_subscription
 from headrace._loops import on_shared_loop
 from headrace._message import check_outgoing
+from headrace._text import TEXT_ERRORS, decode_text, encode_text
 from headrace._uuids import derived_uuid
 from headrace.backend._abilities import (
     AttributesCrashes,
@@ -36,14 +37,18 @@ from headrace.backend._abilities import (
     TrimsTopics,
     WatchesFailures,
 )
-from headrace.backend._batching import Merger
+from headrace.backend._batching import Merger, in_chunks
 from headrace.backend._contract import Publisher, Start, Subscriber, Subscription
+from headrace.backend._lease import Lease
 from headrace.backend._outages import keep_lease, release, retry
+from headrace.backend._store import Change, Records, Store
 from headrace.backend._wrapping import PublisherWrapper
 
 __all__ = [
+    "TEXT_ERRORS",
     "AttributesCrashes",
     "Backlog",
+    "Change",
     "ChecksConnection",
     "ChecksTopicNames",
     "ChecksTopics",
@@ -55,6 +60,7 @@ __all__ = [
     "HoldsLeases",
     "KeepsSchedules",
     "KeepsSpools",
+    "Lease",
     "ListsStuckKeys",
     "ListsTopics",
     "Merger",
@@ -65,6 +71,7 @@ __all__ = [
     "Publisher",
     "PublisherWrapper",
     "ReadsHistory",
+    "Records",
     "ReportsBacklog",
     "ReportsStalls",
     "SeekResult",
@@ -72,6 +79,7 @@ __all__ = [
     "SharesKeys",
     "SharesWindow",
     "Start",
+    "Store",
     "StuckKey",
     "Subscriber",
     "Subscription",
@@ -79,7 +87,10 @@ __all__ = [
     "WatchesFailures",
     "check_outgoing",
     "check_subscription",
+    "decode_text",
     "derived_uuid",
+    "encode_text",
+    "in_chunks",
     "keep_lease",
     "on_shared_loop",
     "release",

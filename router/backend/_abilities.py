@@ -144,6 +144,7 @@ class HandBack:
         due: The `time.monotonic()` before which no member may be given it.
         attempt: To set on it when it is fetched again.
         last_error: Likewise.
+        behind: Gives those later messages, in order, of all that `fetch` has returned by then.
     """
 
     message: Message
@@ -151,6 +152,7 @@ class HandBack:
     due: float
     attempt: int
     last_error: EarlierError | None
+    behind: Callable[[], list[Message]] = list
 
 
 @runtime_checkable
@@ -199,10 +201,13 @@ class DeclaresStorage(Protocol):
 class DelaysMessages(Protocol):
     """A publisher that stores a message with a `delay` or `deliver_at`, and adds it when it is due.
 
-    Such a message replaces one that is still delayed on its topic under the same uuid.
+    Such a message replaces one that is still delayed on its topic under the same `timer`, or if it
+    has none, under the same uuid.
     """
 
-    async def cancel_delayed(self, topic: str, uuid: str) -> bool:
+    async def cancel_delayed(
+        self, topic: str, uuid: str | None = None, *, timer: str | None = None
+    ) -> bool:
         """Drop a message that is still delayed. True means that it will never be delivered."""
 
     async def count_delayed(self, topic: str) -> int:
