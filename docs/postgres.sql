@@ -1,4 +1,4 @@
--- headrace's tables for Postgres, version 1.
+-- headrace's tables for Postgres, version 2.
 
 CREATE SCHEMA IF NOT EXISTS headrace;
 
@@ -121,3 +121,17 @@ CREATE TABLE headrace.job_events (
     events bytea NOT NULL,
     PRIMARY KEY (queue, change)
 );
+
+-- From version 1 to version 2.
+
+ALTER TABLE headrace.outbox ADD COLUMN timer bytea;
+
+ALTER TABLE headrace.delayed ADD COLUMN timer bytea;
+
+ALTER TABLE headrace.groups ADD COLUMN clock double precision NOT NULL DEFAULT 0;
+
+ALTER TABLE headrace.members ADD COLUMN stamp bigint NOT NULL DEFAULT 0;
+
+ALTER TABLE headrace.members ADD COLUMN lease double precision NOT NULL DEFAULT 0;
+
+UPDATE headrace.version SET version = 2;

@@ -1,4 +1,4 @@
--- headrace's tables for SQLite, version 1.
+-- headrace's tables for SQLite, version 2.
 
 CREATE TABLE headrace_version (version integer NOT NULL);
 
@@ -119,3 +119,17 @@ CREATE TABLE headrace_job_events (
     events blob NOT NULL,
     PRIMARY KEY (queue, change)
 );
+
+-- From version 1 to version 2.
+
+ALTER TABLE headrace_outbox ADD COLUMN timer blob;
+
+ALTER TABLE headrace_delayed ADD COLUMN timer blob;
+
+ALTER TABLE headrace_groups ADD COLUMN clock double precision NOT NULL DEFAULT 0;
+
+ALTER TABLE headrace_members ADD COLUMN stamp bigint NOT NULL DEFAULT 0;
+
+ALTER TABLE headrace_members ADD COLUMN lease double precision NOT NULL DEFAULT 0;
+
+UPDATE headrace_version SET version = 2;

@@ -3,9 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
 
 from headrace import AlreadyHandled, ArgumentError, ArgumentTypeError, Message
 from headrace.lowlevel import marking
@@ -121,7 +120,7 @@ class Boxes:
             raise ArgumentError(
                 f"the transaction is on the database {place!r}, not on {driver.name}"
             )
-        _tables.check_version([(version,)], driver.name)
+        _tables.version_of([(version,)], driver.name)
 
     async def _check_file(self, transaction: Transaction) -> None:
         """Check the tables, or make them, in the transaction: it may have the file's only lock."""
@@ -129,8 +128,8 @@ class Boxes:
         # As a write, since SQLite may refuse one to a transaction that has begun with a read.
         look = f"UPDATE {prefix}version SET version = version RETURNING {self._where}"
         if (rows := await _run_unless("no such table", transaction, look)) is None:
-            first, *rest = _tables.definitions("sqlite", prefix)
             await transaction.run("SAVEPOINT headrace")  # sqlite3 may have put off its BEGIN.
+            first, *rest = _tables.definitions("sqlite", prefix)
             if await _run_unless("already exists", transaction, first) is not None:
                 for statement in rest:
                     await transaction.run(statement)
@@ -138,6 +137,8 @@ class Boxes:
         if not rows:
             raise _tables.not_ours(self._driver.name)
         self._check_place(*rows[0])
+        if (version := rows[0][1]) < _tables.VERSION:
+            await _tables.upgrade(transaction.run, "sqlite", prefix, version)
         self._has_checked_file = True
 
 
@@ -148,15 +149,6 @@ async def _run_unless(complaint: str, transaction: Transaction, statement: str) 
         if complaint not in str(error):
             raise
         return None
-
-
-def run_here(call: Coroutine[Any, Any, None]) -> None:
-    """Run a method of `Boxes` that was told to block, which so ends at its first step."""
-    try:
-        call.send(None)
-    except StopIteration:
-        return
-    raise AssertionError("a blocking call waited for an event loop")
 
 
 def _name_on_server(sql: Sql) -> str:

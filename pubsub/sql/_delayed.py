@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 from hashlib import sha256
-from itertools import cycle
 
 from headrace.pubsub.sql._driver import Row, Sql
 from headrace.pubsub.sql._rows import COLUMNS, WIDTH
 
 DUE = "FROM {delayed} d WHERE d.topic = :topic AND d.due <= :now ORDER BY d.due, d.id"
-
-_DELETED_AT_ONCE = 50
 
 
 def with_due_times(sql: Sql, rows: Sequence[Row]) -> list[Row]:
@@ -32,7 +29,7 @@ def take_in(sql: Sql, topic: int, ids: list[int]) -> None:
     for _, due, published_at, size, uuid, *rest in sorted(taken):
         rows.pop(digest := _digest(topic, uuid), None)
         rows[digest] = (digest, max(due, published_at), size, uuid, *rest)
-    _delete(sql, list(rows))
+    sql("DELETE FROM {delayed} WHERE digest = ANY_BYTES(:digests)", digests=list(rows))
     sql.insert("delayed", f"digest, due, {COLUMNS}", list(rows.values()), topic=topic)
 
 
@@ -40,14 +37,6 @@ def cancel(sql: Sql, topic: int, uuid: bytes) -> bool:
     """Drop a message, and say whether there was one."""
     statement = "DELETE FROM {delayed} WHERE digest = :digest RETURNING 1"
     return bool(sql(statement, digest=_digest(topic, uuid)))
-
-
-def _delete(sql: Sql, digests: list[bytes]) -> None:
-    """A list of bytes cannot be one value. Padding keeps to two statements, which are prepared."""
-    names = [f"d{n}" for n in range(_DELETED_AT_ONCE if len(digests) > 1 else 1)]
-    statement = f"DELETE FROM {{delayed}} WHERE digest IN (:{', :'.join(names)})"
-    for start in range(0, len(digests), len(names)):
-        sql(statement, **dict(zip(names, cycle(digests[start : start + len(names)]))))
 
 
 def _digest(topic: int, uuid: bytes) -> bytes:

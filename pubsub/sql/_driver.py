@@ -6,6 +6,7 @@ Statements are written once, in Postgres's SQL, and each driver rewrites these:
     :name                             a parameter
     :now                              the database's clock, in epoch seconds
     = ANY(:name)                      is in a list of numbers
+    = ANY_BYTES(:name)                is in a list of bytes
     unnest(:lanes) AS given (value)   a row for each lane in a list
     AMONG({table}, column = :name)    has that value, and a `position` in the list `:positions`
 
@@ -29,8 +30,13 @@ class Sql(Protocol):
     def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
         """Run a statement, and return its rows."""
 
-    def insert(self, table: str, columns: str, rows: Sequence[Row], /, **shared: object) -> None:
-        """Insert the rows in order. `shared` are further columns, with one value for all."""
+    def insert(
+        self, table: str, columns: str, rows: Sequence[Row], then: str = "", /, **shared: object
+    ) -> None:
+        """Insert the rows in order. `shared` are further columns, with one value for all.
+
+        `then` ends the statement, as with ON CONFLICT. It has no parameters.
+        """
 
     def announce(self, topic: bytes) -> None:
         """At the commit, tell those who listen that the topic has something to fetch."""

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
@@ -20,6 +20,7 @@ from headrace.lowlevel import check_name, needs_extra
 from headrace.pubsub._connections import splits_login
 from headrace.pubsub.sql import _tables
 from headrace.pubsub.sql._driver import Connection, Row, Sql, Vendor
+from headrace.pubsub.sql._transactions import run_here, transaction_of
 
 with needs_extra("postgres"):
     import psycopg
@@ -28,8 +29,7 @@ with needs_extra("postgres"):
     from psycopg.pq import ExecStatus
 
 _OLDEST = 14_00_00
-_BYTES = frozenset({"digest", "uuid", "key", "metadata", "payload", "error"})
-_TYPES = {"lane": "text", "due": "float8", "turn": "float8", "not_before": "float8"}
+_TYPES = {float: "float8", int: "bigint", str: "text", bytes: "bytea"}
 
 # These leave the planner only the index that a statement was written for.
 _PLANS = ["enable_seqscan = off", "enable_bitmapscan = off", "enable_sort = off", "jit = off"]
@@ -90,21 +90,20 @@ class Postgres:
     def check_storage(self) -> None:
         try:
             with psycopg.connect(autocommit=True, **self.options) as session:
-                if not self.has_tables(session):
+                if not self.version(session):
                     raise _tables.missing(f"{self.name}, in schema {self.schema!r},")
         except psycopg.Error as error:
             raise self.explained(error) from None
 
-    def has_tables(self, session: psycopg.Connection[Row]) -> bool:
-        """Whether the schema has our tables. Raises if it has others of their names."""
+    def version(self, session: psycopg.Connection[Row]) -> int:
+        """That of the schema's tables, or 0. Raises if it has others of their names."""
         query = "SELECT tablename FROM pg_tables WHERE schemaname = %s"
         names = {name for (name,) in session.execute(query, [self.schema])}
-        if names.isdisjoint(_tables.NAMES):
-            return False
+        if names.isdisjoint(_tables.names("postgresql")):
+            return 0
         if "version" not in names:
             raise _tables.not_ours(self.name)
-        _tables.check_version(session.execute(f"SELECT * FROM {self.prefix}version"), self.name)
-        return True
+        return _tables.version_of(session.execute(f"SELECT * FROM {self.prefix}version"), self.name)
 
     async def announcements(self) -> AsyncIterator[bytes | None]:
         try:
@@ -146,7 +145,7 @@ class _Connection:
                 if writes:
                     while cursor.nextset():
                         pass
-                    _tables.check_version(cursor.fetchall(), self._driver.name)
+                    _tables.version_of(cursor.fetchall(), self._driver.name)
                 yield (sql := _Sql(cursor, self._driver, prepare=not self._is_pooled))
             except BaseException:
                 with suppress(psycopg.Error):
@@ -205,19 +204,19 @@ class _Connection:
         else:
             settings = [*driver.settings, "plan_cache_mode = force_generic_plan"]
             session.execute("; ".join(f"SET {setting}" for setting in settings))
-        if not driver.has_tables(session):
+        if driver.version(session) < _tables.VERSION:
             session.execute(self._opening(b"tables"))
-            if not driver.has_tables(session):
-                self._create_tables(session)
+            self._upgrade(session)
             session.execute("COMMIT")
         return session
 
-    def _create_tables(self, session: psycopg.Connection[Row]) -> None:
+    def _upgrade(self, session: psycopg.Connection[Row]) -> None:
         schema = self._driver.schema
         # IF NOT EXISTS would need the right to make a schema, even when there is one.
         if not session.execute("SELECT FROM pg_namespace WHERE nspname = %s", [schema]).rowcount:
             session.execute(f'CREATE SCHEMA "{schema}"')
-        session.execute(";".join(_tables.definitions("postgresql", self._driver.prefix)))
+        run, version = run_here(transaction_of(session)).run, self._driver.version(session)
+        run_here(_tables.upgrade(run, "postgresql", self._driver.prefix, version))
 
 
 class _Sql:
@@ -228,20 +227,26 @@ class _Sql:
         self._prepare = prepare
 
     def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
-        values = {n: _array(v) if isinstance(v, list) else v for n, v in parameters.items()}
+        values = {name: _parameter(value) for name, value in parameters.items()}
         statement = _translated(statement, self._driver.prefix)
         cursor = self._cursor.execute(statement, values, prepare=self._prepare, binary=True)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
-    def insert(self, table: str, columns: str, rows: Sequence[Row], /, **shared: object) -> None:
-        if rows:
-            names = columns.split(", ")
-            arrays = [
-                list(values) if name in _BYTES else _array(values)
-                for name, values in zip(names, zip(*rows, strict=True), strict=True)
-            ]
-            statement = _insertion(self._driver.prefix + table, columns, *shared)
-            self._cursor.execute(statement, [*shared.values(), *arrays], prepare=self._prepare)
+    def insert(
+        self, table: str, columns: str, rows: Sequence[Row], then: str = "", /, **shared: object
+    ) -> None:
+        if not rows:
+            return
+        types, arrays = [], []
+        for name, values in zip(columns.split(", "), zip(*rows, strict=True), strict=True):
+            found = set(map(type, values))
+            # A column of nulls has no type to send, and is left to its default.
+            if kind := next((kind for kind in _TYPES if kind in found), None):
+                types.append((name, _TYPES[kind]))
+                is_text = kind is str and name != "lane"
+                arrays.append(list(values) if is_text or kind is bytes else _array(values))
+        statement = _insertion(self._driver.prefix + table, tuple(types), then, *shared)
+        self._cursor.execute(statement, [*shared.values(), *arrays], prepare=self._prepare)
 
     def announce(self, topic: bytes) -> None:
         self.at_commit.append(f"NOTIFY \"{self._driver.schema}\", '{topic.hex()}'")
@@ -271,20 +276,23 @@ async def _ask(session: psycopg.AsyncConnection[Row], statement: str) -> str | N
 def _translated(statement: str, prefix: str) -> str:
     statement = re.sub(r":now\b", _tables.NOW["postgresql"], statement)
     statement = re.sub(r"AMONG\((\S+), (.+?)\)", _AMONG, statement)
+    statement = re.sub(r"ANY_BYTES\((:\w+)\)", r"ANY(CAST(\1 AS bytea[]))", statement)
     statement = re.sub(r"unnest\((:\w+)\)", r"unnest(CAST(\1 AS text[]))", statement)
     return _tables.with_tables(re.sub(r":(\w+)", r"%(\1)s", statement), prefix)
 
 
 @lru_cache(256)
-def _insertion(table: str, columns: str, *shared: str) -> str:
-    arrays = [
-        "%b::bytea[]" if name in _BYTES else f"%s::{_TYPES.get(name, 'bigint')}[]"
-        for name in columns.split(", ")
-    ]
+def _insertion(table: str, types: tuple[tuple[str, str], ...], then: str, *shared: str) -> str:
+    arrays = [f"{'%b' if kind == 'bytea' else '%s'}::{kind}[]" for _, kind in types]
     return (
-        f"INSERT INTO {table} ({', '.join([*shared, columns])}) "
-        f"SELECT {'%s, ' * len(shared)}* FROM unnest({', '.join(arrays)})"
+        f"INSERT INTO {table} ({', '.join([*shared, *dict(types)])}) "
+        f"SELECT {'%s, ' * len(shared)}* FROM unnest({', '.join(arrays)}) {then}"
     )
+
+
+def _parameter(value: object) -> object:
+    is_simple = isinstance(value, list) and not (value and isinstance(value[0], bytes))
+    return _array(cast(list[object], value)) if is_simple else value
 
 
 def _array(values: Sequence[object]) -> str:

@@ -16,7 +16,7 @@ from headrace.backend import Backlog, SeekResult, Start, StuckKey, check_subscri
 from headrace.lowlevel import check_count, check_duration, check_name
 from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
 from headrace.pubsub.sql import _inventory, _log, _seeking, _spool, _stuck
-from headrace.pubsub.sql._boxes import Boxes, run_here
+from headrace.pubsub.sql._boxes import Boxes
 from headrace.pubsub.sql._database import Database
 from headrace.pubsub.sql._driver import Driver
 from headrace.pubsub.sql._group import lock_of
@@ -25,6 +25,7 @@ from headrace.pubsub.sql._reader import PrivateReader, history
 from headrace.pubsub.sql._rows import raw, stored_name
 from headrace.pubsub.sql._sqlite import Sqlite
 from headrace.pubsub.sql._topics import Topics
+from headrace.pubsub.sql._transactions import run_here
 
 T = TypeVar("T")
 Duration = float | timedelta

@@ -1,6 +1,5 @@
 """The driver for SQLite."""
 
-import json
 import os
 import re
 import sqlite3
@@ -10,11 +9,15 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
+
+import msgspec
 
 from headrace import ArgumentError, ArgumentTypeError, BrokerError
 from headrace.pubsub.sql import _tables
 from headrace.pubsub.sql._driver import Connection, Row, Sql, Vendor
+from headrace.pubsub.sql._transactions import run_here, transaction_of
 
 _OLDEST = (3, 35)  # the first with RETURNING
 _PREFIX = "headrace_"
@@ -78,8 +81,8 @@ class _Connection:
             try:
                 database = self._begin("BEGIN IMMEDIATE" if writes else "BEGIN", check)
                 with database:
-                    if writes:  # A later release may have migrated the tables since we connected.
-                        self._check_version(database)
+                    if writes and self._stored_version(database) < _tables.VERSION:
+                        self._upgrade(database)  # A backup has been restored since we connected.
                     yield _Sql(database)
             except sqlite3.Error as error:
                 self.close()
@@ -91,7 +94,7 @@ class _Connection:
     def check_storage(self) -> None:
         try:
             with self.in_use, closing(sqlite3.connect(self._path)) as database:
-                if not self._has_tables(database):
+                if not self._version(database):
                     raise _tables.missing(self._name)
         except sqlite3.Error as error:
             raise self._explained(error) from error
@@ -140,33 +143,35 @@ class _Connection:
             self._path, _BUSY_WAIT, isolation_level=None, check_same_thread=False
         )
         try:
-            is_new = not self._has_tables(database)  # First, so that a refused file is unchanged.
+            version = self._version(database)  # First, so that a refused file is unchanged.
             database.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
                 f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {_LONGEST_LOG}"
             )
-            if is_new:
+            database.create_function("unhex", 1, bytes.fromhex, deterministic=True)
+            if version < _tables.VERSION:
                 database.execute("BEGIN IMMEDIATE")
-                if not self._has_tables(database):
-                    for statement in _tables.definitions("sqlite", _PREFIX):
-                        database.execute(statement)
+                self._upgrade(database)
                 database.commit()
         except BaseException:
             database.close()
             raise
         return database
 
-    def _has_tables(self, database: sqlite3.Connection) -> bool:
+    def _upgrade(self, database: sqlite3.Connection) -> None:
+        run = run_here(transaction_of(database)).run
+        run_here(_tables.upgrade(run, "sqlite", _PREFIX, self._version(database)))
+
+    def _version(self, database: sqlite3.Connection) -> int:
         names = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
         if f"{_PREFIX}version" in names:
-            self._check_version(database)
-            return True
-        if any(_PREFIX + name in names for name in _tables.NAMES):
+            return self._stored_version(database)
+        if any(_PREFIX + name in names for name in _tables.names("sqlite")):
             raise _tables.not_ours(self._name)
-        return False
+        return 0
 
-    def _check_version(self, database: sqlite3.Connection) -> None:
-        _tables.check_version(database.execute(f"SELECT * FROM {_PREFIX}version"), self._name)
+    def _stored_version(self, database: sqlite3.Connection) -> int:
+        return _tables.version_of(database.execute(f"SELECT * FROM {_PREFIX}version"), self._name)
 
     def _checkpoint(self, database: sqlite3.Connection) -> None:
         """Copy a long write-ahead log into the file, while nobody can write.
@@ -187,11 +192,13 @@ class _Sql:
         self._database = database
 
     def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
-        values = {n: json.dumps(v) if isinstance(v, list) else v for n, v in parameters.items()}
+        values = {n: _array(v) if isinstance(v, list) else v for n, v in parameters.items()}
         values["now"] = time.time()
         return self._database.execute(_translated(statement), values).fetchall()
 
-    def insert(self, table: str, columns: str, rows: Sequence[Row], /, **shared: object) -> None:
+    def insert(
+        self, table: str, columns: str, rows: Sequence[Row], then: str = "", /, **shared: object
+    ) -> None:
         # Many rows to a statement, since each step of one waits for the interpreter's lock.
         names, constants = [*columns.split(", "), *shared], tuple(shared.values())
         head = f"INSERT INTO {_PREFIX}{table} ({', '.join(names)}) VALUES "
@@ -199,7 +206,7 @@ class _Sql:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             some = rows[start : start + _ROWS_AT_ONCE]
             values = [value for row in some for value in row + constants]
-            self._database.execute(head + ", ".join([marks] * len(some)), values)
+            self._database.execute(f"{head}{', '.join([marks] * len(some))} {then}", values)
 
     def announce(self, topic: bytes) -> None:
         pass
@@ -209,8 +216,15 @@ class _Sql:
 def _translated(statement: str) -> str:
     statement = re.sub(r"AMONG\(\S+, (.+?)\)", r"\1 AND position = ANY(:positions)", statement)
     statement = re.sub(r"= ANY\((:\w+)\)", r"IN (SELECT value FROM json_each(\1))", statement)
+    unhexed = r"IN (SELECT unhex(value) FROM json_each(\1))"
+    statement = re.sub(r"= ANY_BYTES\((:\w+)\)", unhexed, statement)
     statement = re.sub(r"unnest\((:\w+)\) AS given \(value\)", r"json_each(\1) AS given", statement)
     return _tables.with_tables(statement.replace("string_agg(", "group_concat("), _PREFIX)
+
+
+def _array(values: list[Any]) -> str:
+    is_bytes = values and isinstance(values[0], bytes)
+    return msgspec.json.encode([v.hex() for v in values] if is_bytes else values).decode()
 
 
 def _inode_of(path: Path) -> int | None:

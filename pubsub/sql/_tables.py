@@ -1,127 +1,18 @@
-"""The stored format. docs/sql-tables.md explains it, and a change to it needs a new version."""
+"""The stored format: making the tables, and migrating those of an earlier version.
 
-from collections.abc import Iterable
+The files in `tables/` are named by the version that they lead to. A new database runs them all, so
+it ends as a migrated one does. A file with a vendor in its name is for that vendor alone.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from functools import cache
+from importlib.resources import files
 
 from headrace import BrokerError
 from headrace.pubsub.sql._driver import Row, Vendor
 
-VERSION = 1
-
-_TABLES = """
-CREATE TABLE {p}version (version integer NOT NULL);
-INSERT INTO {p}version VALUES ({version});
-
-CREATE TABLE {p}topics (
-    id {id},
-    name {bytes} NOT NULL UNIQUE,
-    trimmed bigint NOT NULL DEFAULT 0,
-    written bigint NOT NULL DEFAULT 0,
-    last_number bigint NOT NULL DEFAULT -1
-);
-
-CREATE TABLE {p}messages (
-    topic bigint NOT NULL,
-    position bigint NOT NULL,
-    published_at double precision NOT NULL DEFAULT ({now}),
-    size bigint NOT NULL,
-    uuid {bytes} NOT NULL,
-    key {bytes} NOT NULL,
-    metadata {bytes} NOT NULL,
-    payload {bytes} NOT NULL,
-    PRIMARY KEY (topic, position)
-);
-
-CREATE TABLE {p}outbox (
-    id {id},
-    topic {bytes} NOT NULL,
-    due double precision NOT NULL DEFAULT 0,
-    published_at double precision NOT NULL DEFAULT ({now}),
-    size bigint NOT NULL,
-    uuid {bytes} NOT NULL,
-    key {bytes} NOT NULL,
-    metadata {bytes} NOT NULL,
-    payload {bytes} NOT NULL
-);
-CREATE INDEX {i}outbox_order ON {p}outbox (topic, id);
-
-CREATE TABLE {p}delayed (
-    id {id},
-    digest {bytes} NOT NULL UNIQUE,
-    topic bigint NOT NULL,
-    due double precision NOT NULL,
-    size bigint NOT NULL,
-    uuid {bytes} NOT NULL,
-    key {bytes} NOT NULL,
-    metadata {bytes} NOT NULL,
-    payload {bytes} NOT NULL
-);
-CREATE INDEX {i}delayed_order ON {p}delayed (topic, due, id);
-
-CREATE TABLE {p}inbox (
-    digest {bytes} PRIMARY KEY,
-    expires double precision NOT NULL
-){compact};
-CREATE INDEX {i}inbox_expires ON {p}inbox (expires);
-
-CREATE TABLE {p}groups (
-    id {id},
-    topic bigint NOT NULL,
-    name {bytes} NOT NULL,
-    done bigint NOT NULL,
-    seen bigint NOT NULL,
-    UNIQUE (topic, name)
-);
-
-CREATE TABLE {p}members (
-    group_id bigint NOT NULL,
-    id bigint NOT NULL,
-    expires double precision NOT NULL,
-    suspect bigint,
-    PRIMARY KEY (group_id, id)
-){compact};
-
-CREATE TABLE {p}pending (
-    group_id bigint NOT NULL,
-    position bigint NOT NULL,
-    member bigint,
-    turn double precision,
-    not_before double precision NOT NULL DEFAULT 0,
-    crashes bigint NOT NULL DEFAULT 0,
-    attempt bigint NOT NULL DEFAULT 1,
-    hopeless bigint,
-    error {bytes},
-    lane {ascii},
-    PRIMARY KEY (group_id, position)
-){compact};
-CREATE INDEX {i}pending_lanes ON {p}pending (lane, position) WHERE lane IS NOT NULL;
-CREATE INDEX {i}pending_turns ON {p}pending (group_id, turn, position) WHERE turn IS NOT NULL;
-
-CREATE TABLE {p}job_queues (
-    name {bytes} PRIMARY KEY,
-    changes bigint NOT NULL,
-    state {bytes} NOT NULL
-);
-
-CREATE TABLE {p}jobs (
-    digest {bytes} PRIMARY KEY,
-    queue {bytes} NOT NULL,
-    value {bytes} NOT NULL
-);
-
-CREATE TABLE {p}job_sets (
-    name {bytes} NOT NULL,
-    sort {ascii} NOT NULL,
-    id {bytes} NOT NULL,
-    PRIMARY KEY (name, sort)
-){compact};
-
-CREATE TABLE {p}job_events (
-    queue {bytes} NOT NULL,
-    change bigint NOT NULL,
-    events {bytes} NOT NULL,
-    PRIMARY KEY (queue, change)
-);
-"""
+VERSION = 2
 
 NOW: dict[Vendor, str] = {
     "postgresql": "date_part('epoch', statement_timestamp())",
@@ -143,25 +34,39 @@ _WORDS: dict[Vendor, dict[str, str]] = {
     },
 }
 
-NAMES = [line.split()[2][3:] for line in _TABLES.splitlines() if line.startswith("CREATE TABLE")]
 
-
-def definitions(vendor: Vendor, prefix: str) -> list[str]:
-    """The statements that make the tables."""
+def definitions(vendor: Vendor, prefix: str, since: int = 0) -> list[str]:
+    """The statements that lead from the version `since` to this one. Version 0 has no tables."""
     index_prefix = prefix if vendor == "sqlite" else ""  # Postgres puts an index beside its table.
     words = _WORDS[vendor] | {"p": prefix, "i": index_prefix, "now": NOW[vendor]}
-    return [each.strip() for each in _TABLES.format(version=VERSION, **words).split(";")[:-1]]
+    script = _script(vendor, since).format_map(words)
+    statements = [each.strip() for each in re.split(r"(?m);$", script)[:-1]]
+    return [*statements, f"UPDATE {prefix}version SET version = {VERSION}"]
+
+
+async def upgrade(
+    run: Callable[..., Awaitable[list[Row]]], vendor: Vendor, prefix: str, since: int
+) -> None:
+    """Make or migrate the tables, in a transaction that keeps others from doing so too."""
+    for statement in definitions(vendor, prefix, since):
+        await run(statement)
+
+
+@cache
+def names(vendor: Vendor) -> frozenset[str]:
+    """The tables and views, without their prefix."""
+    return frozenset(re.findall(r"(?:TABLE|VIEW|RENAME TO) \{p\}(\w+)", _script(vendor, 0)))
 
 
 def with_tables(statement: str, prefix: str) -> str:
     """The statement with the full name of each `{table}`."""
-    return statement.format_map({name: prefix + name for name in NAMES})
+    return re.sub(r"\{(\w+)\}", lambda table: prefix + table[1], statement)
 
 
-def check_version(rows: Iterable[Row], database: str) -> None:
-    """Require the rows of the `version` table to be those of this release."""
+def version_of(rows: Iterable[Row], database: str) -> int:
+    """The version that the rows of the `version` table give. Raises if it is unknown."""
     versions = [row[0] for row in rows]
-    if len(versions) != 1 or not isinstance(versions[0], int) or versions[0] < VERSION:
+    if len(versions) != 1 or not isinstance(versions[0], int) or versions[0] < 1:
         raise not_ours(database)
     if versions[0] > VERSION:
         raise BrokerError(
@@ -169,6 +74,7 @@ def check_version(rows: Iterable[Row], database: str) -> None:
             f"only version {VERSION}: upgrade headrace",
             permanent=True,
         )
+    return versions[0]
 
 
 def missing(database: str) -> BrokerError:
@@ -183,3 +89,12 @@ def not_ours(database: str) -> BrokerError:
         "another file or schema",
         permanent=True,
     )
+
+
+@cache
+def _script(vendor: Vendor, since: int) -> str:
+    folder = files("headrace.pubsub.sql") / "tables"
+    parts = sorted(file.name.split(".")[:-1] for file in folder.iterdir())
+    wanted = [p for p in parts if int(p[0].partition("-")[0]) > since and p[1:] in ([], [vendor])]
+    script = "".join((folder / ".".join([*each, "sql"])).read_text("utf-8") for each in wanted)
+    return re.sub(r"(?m) *--.*$", "", script)

@@ -8,14 +8,15 @@ import itertools
 import re
 import sqlite3
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from headrace import ArgumentError, ArgumentTypeError
 from headrace.pubsub.sql._driver import Row
 
+T = TypeVar("T")
 _Rows = Sequence[Sequence[Any]]
 
 
@@ -30,6 +31,15 @@ class Transaction:
         """The statement's rows. On a plain connection this never yields to the event loop."""
         rows = self.execute(statement, values)
         return list(map(tuple, await rows if inspect.isawaitable(rows) else rows))
+
+
+def run_here(call: Coroutine[Any, Any, T]) -> T:
+    """Run a call that waits only for plain connections, and so ends at its first step."""
+    try:
+        call.send(None)
+    except StopIteration as end:
+        return cast(T, end.value)
+    raise AssertionError("a blocking call waited for an event loop")
 
 
 def is_async(given: object) -> bool:
@@ -96,6 +106,10 @@ def _numbered(statement: str, sign: str) -> str:
     return re.sub(r"\?", lambda _: f"{sign}{next(numbers)}", statement)
 
 
+def _percent_style(statement: str, values: Sequence[object]) -> tuple[str, Sequence[object] | None]:
+    return (statement.replace("?", "%s"), values) if values else (statement, None)
+
+
 def _of_alchemy(given: Any) -> Transaction:
     _require(given.in_transaction(), "session.begin()")
     connection = _connection_of(given)
@@ -131,13 +145,14 @@ def _psycopg_cursor(kind: str, connection: Any) -> Any:
 
 def _run_psycopg(connection: Any, statement: str, values: Sequence[object]) -> Any:
     with _psycopg_cursor("Cursor", connection) as cursor:
-        return cursor.execute(statement.replace("?", "%s"), values, prepare=False).fetchall()
+        cursor.execute(*_percent_style(statement, values), prepare=False)
+        return cursor.fetchall() if cursor.description else []
 
 
 async def _run_async_psycopg(connection: Any, statement: str, values: Sequence[object]) -> Any:
     async with _psycopg_cursor("AsyncCursor", connection) as cursor:
-        await cursor.execute(statement.replace("?", "%s"), values, prepare=False)
-        return await cursor.fetchall()
+        await cursor.execute(*_percent_style(statement, values), prepare=False)
+        return await cursor.fetchall() if cursor.description else []
 
 
 def _run_sqlite(connection: Any, statement: str, values: Sequence[object]) -> Any:
@@ -154,5 +169,5 @@ async def _run_aiosqlite(connection: Any, statement: str, values: Sequence[objec
 
 def _run_django(connection: Any, statement: str, values: Sequence[object]) -> Any:
     with connection.cursor() as cursor:
-        cursor.execute(statement.replace("?", "%s"), values)
+        cursor.execute(*_percent_style(statement, values))
         return cursor.fetchall() if cursor.description else []

@@ -142,7 +142,7 @@ async def test_a_transaction_on_another_database_is_refused(bus, tmp_path):
 
 async def test_tables_of_a_later_version_are_not_written_to(bus, url, query, transaction):
     await bus.create_tables()
-    query("UPDATE {}version SET version = 2")
+    query("UPDATE {}version SET version = 3")
     async with from_url(url) as fresh, transaction() as connection:
         with pytest.raises(BrokerError, match="upgrade headrace"):
             await fresh.publish_in(connection, "t", Message())

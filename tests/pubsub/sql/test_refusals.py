@@ -99,9 +99,9 @@ async def test_tables_that_are_not_ours_are_left_alone(bus, url, query, table):
 
 async def test_tables_of_a_later_version_fail_the_start(bus, url, query, service):
     await bus.publish("t", Message())
-    query("UPDATE {}version SET version = 2")
+    query("UPDATE {}version SET version = 3")
     async with from_url(url) as older:
-        with pytest.raises(BrokerError, match=r"version 2.*upgrade headrace"):
+        with pytest.raises(BrokerError, match=r"version 3.*upgrade headrace"):
             await service(older, lambda _: None).run()
     assert query("SELECT count(*) FROM {}groups") == [(0,)]
 
@@ -249,7 +249,7 @@ async def test_tables_that_are_migrated_while_in_use_are_written_to_no_more(bus,
         await bus.publish_in(connection, "t", Message())
         connection.execute("COMMIT")
         async with bus.subscribe("t", group="g") as subscription:
-            query("UPDATE {}version SET version = 2")
+            query("UPDATE {}version SET version = 3")
             with pytest.raises(PublishError, match="upgrade headrace"):
                 await bus.publish("t", Message())
             with pytest.raises(BrokerError, match="upgrade headrace") as refusal:

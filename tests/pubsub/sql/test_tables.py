@@ -41,6 +41,10 @@ def by_hand(url):
     return (DOCS / ("sqlite.sql" if url.startswith("sqlite") else "postgres.sql")).read_text()
 
 
+def version_1(url):
+    return by_hand(url).partition("-- From version 1")[0]
+
+
 async def test_ten_processes_that_start_at_once_make_the_tables_once(bus, url, query):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     commands = [[sys.executable, "-c", STARTER, url, str(number)] for number in range(10)]
@@ -50,7 +54,7 @@ async def test_ten_processes_that_start_at_once_make_the_tables_once(bus, url, q
     for process in processes:
         process.stdin.close()
     assert [process.wait() for process in processes] == [0] * 10
-    assert query("SELECT * FROM {}version") == [(1,)]
+    assert query("SELECT * FROM {}version") == [(2,)]
     assert sorted(numbers(await stored(bus, "t"))) == list(range(10))
 
 
@@ -68,8 +72,8 @@ def test_the_documented_statements_make_the_same_tables(url, query):
     with blocking(from_url(url)) as bus:
         bus.create_tables()
     made = described()
-    for table in re.findall(r"CREATE TABLE (\S+)", by_hand(url)):
-        query(f"DROP TABLE {table}")
+    for kind, name in reversed(re.findall(r"CREATE (TABLE|VIEW) (\S+)", by_hand(url))):
+        query(f"DROP {kind} IF EXISTS {name}")
     run_script(url, by_hand(url))
     assert described() == made
 
@@ -78,7 +82,7 @@ async def test_rows_in_version_1_are_read_and_carried_on(bus, url, service):
     rows = Path(__file__).with_name("version_1.sql").read_text()
     if url.startswith("postgres"):
         rows = rows.replace("headrace_", "headrace.")
-    run_script(url, by_hand(url) + re.sub(r"\b([bh])'([^']*)'", partial(_bytes, url), rows))
+    run_script(url, version_1(url) + re.sub(r"\b([bh])'([^']*)'", partial(_bytes, url), rows))
     seen = []
     await stored(bus, "t")
     await bus.publish("t", Message("6", key="k"))
