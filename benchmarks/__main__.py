@@ -1,70 +1,105 @@
-"""Run benchmark suites and print a table for each. The exit status is 1 if a target is missed."""
+"""Run benchmark suites and print a table for each. The exit status is 1 if a trial fails."""
 
 import argparse
 import importlib
+import os
 import pkgutil
 import sys
-from collections.abc import Iterator
+import time
 from pathlib import Path
 
-from benchmarks import report, suites
+from benchmarks import machine, report, suites
+from benchmarks.contender import BY_CPU
+from benchmarks.environments import ROOT
 from benchmarks.results import Result, load, save
-from tests.go.program import GoMissing
+from benchmarks.rounds import session
 
 _SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+_USUAL = [name for name in _SUITES if not name.startswith("scaling")]
+_PAGE, _PUBLISHED = ROOT / "docs" / "benchmarks.md", ROOT / "benchmarks" / "results.json"
 
 
 def main() -> int:
     args = _arguments()
-    results = []
-    for result in load(args.load) if args.load else _run(args.suite, args.rounds):
-        if not results or result.machine != results[-1].machine:
-            print(result.machine)
+    session.scale, session.only = args.scale, args.only
+    if args.cpu:
+        os.environ[BY_CPU] = "1"
+    results = list(load(args.json).values()) if args.load else []
+    print(results[0].machine if results else machine.hardware())
+    for result in results:
+        print(report.section(result))
+    for name in [] if args.load else _named(args.suite) or _USUAL:
+        results.append(result := _run(name, args))
         print(report.section(result), flush=True)
-        results.append(result)
-        if args.json:
-            save(results, args.json)  # Each time, so that a suite that fails costs only itself.
+        if args.json and result.comparisons:
+            save(result, args.json)
+        if args.publish:
+            _publish()
+    if args.load and args.publish:
+        _publish()
     if args.chart:
         from benchmarks.chart import draw
 
         draw(results, args.chart)
-    return int(any(row.missed for result in results for row in result.comparisons))
+    return int(session.failed)
 
 
-def _run(starts: list[str], rounds: int) -> Iterator[Result]:
-    for name in _beginning_with(*starts) or _SUITES:
-        print(f"\n{name}", file=sys.stderr)
+def _run(name: str, args: argparse.Namespace) -> Result:
+    """A suite that raises keeps the rows that it had finished."""
+    print(f"\n{name}", file=sys.stderr)
+    began, title, versions, rows, session.notes = time.monotonic(), name, [], [], []
+    try:
         suite = importlib.import_module(f"{suites.__name__}.{name}")
-        try:
-            comparisons = list(suite.run(rounds))
-        except GoMissing as reason:
-            print(f"\n{reason}, so {name} is left out.", flush=True)
-            continue
-        versions = report.versions(suite.PACKAGES)
-        yield Result(name, suite.__doc__, rounds, report.machine(), versions, comparisons)
+        title, versions = suite.__doc__, list(machine.versions(suite.PACKAGES))
+        for row in suite.run(args.rounds):
+            rows.append(row)
+    except Exception as error:
+        session.leave_out(name, error)
+    print(f"  took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    return Result(
+        name, title, args.rounds, machine.hardware(), versions, rows, session.notes, _is_full(args)
+    )
 
 
-def _beginning_with(*starts: str) -> list[str]:
-    return [name for name in _SUITES if name.startswith(starts)]
+def _publish() -> None:
+    _PAGE.write_text(report.with_figures(_PAGE.read_text(), load(_PUBLISHED)))
+
+
+def _is_full(args: argparse.Namespace) -> bool:
+    return args.scale == 1 and not args.only and not args.cpu
+
+
+def _named(words: list[str]) -> list[str]:
+    """A suite's name means that suite alone, and any other word all whose names begin with it."""
+    found = ([w] if w in _SUITES else [n for n in _SUITES if n.startswith(w)] for w in words)
+    return list(dict.fromkeys(name for names in found for name in names))
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suite", nargs="*", help=f"any of {', '.join(_SUITES)}, or a start of some (default: all)")
+    add("suite", nargs="*", help=f"any of {', '.join(_SUITES)} (default: all but scaling)")
     add("--rounds", type=int, default=3, help="default: %(default)s")
-    add("--json", type=Path, metavar="FILE", help="save the results")
-    add("--load", type=Path, nargs="+", metavar="FILE", help="show saved results, and run nothing")
+    add("--scale", type=float, default=1.0, help="times as many messages")
+    add("--only", default="", metavar="TEXT", help="skip the work whose title lacks this")
+    add("--cpu", action="store_true", help="go by the contender's processor time, not the clock")
+    add("--json", type=Path, metavar="FILE", help="save the results, beside those of other suites")
+    add("--publish", action="store_true", help=f"save to {_PUBLISHED.name}, and write {_PAGE.name}")
+    add("--load", action="store_true", help="run nothing; use the saved results")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios against peers, as .svg or .png")
     args = parser.parse_args()
-    if unknown := [start for start in args.suite if not _beginning_with(start)]:
+    if unknown := [word for word in args.suite if not _named([word])]:
         parser.error(f"no suite is called {unknown[0]!r}: choose from {', '.join(_SUITES)}")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if args.rounds < 1 or not args.scale > 0:
+        parser.error("--rounds and --scale must be more than 0")
+    if args.publish and (args.json or not _is_full(args)):
+        parser.error("--publish takes full runs only: leave out --json, --scale, --only and --cpu")
+    if args.publish or (args.load and not args.json):
+        args.json = _PUBLISHED
     if args.load and args.suite:
         parser.error("--load runs nothing: leave out the suites")
-    if missing := [path for path in args.load or () if not path.is_file()]:
-        parser.error(f"there is no file {missing[0]}")
+    if args.load and not args.json.is_file():
+        parser.error(f"there is no file {args.json}")
     for path in filter(None, [args.json, args.chart]):
         if not path.parent.is_dir():
             parser.error(f"there is no folder {path.parent} for {path.name}")

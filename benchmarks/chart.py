@@ -15,7 +15,7 @@ from benchmarks.rounds import Comparison
 _FASTER, _SLOWER, _INK, _FAINT = "#1f6fb2", "#d9822b", "#24292f", "#6e7781"
 _INCHES_PER_LINE = 0.21
 _TICKS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000]
-_FIRST = ("redis_consume", "redis_relay", "redis_typed", "redis_publish", "redis", "middlewares")
+_FIRST = ("peers", "handlers", "jobs")
 
 
 def draw(results: Sequence[Result], path: Path) -> None:

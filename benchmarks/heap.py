@@ -6,7 +6,7 @@ flatters whoever makes many. Every Python contender loads this first. None tunes
 
 import importlib
 
-PACKAGES = ["fastapi", "sqlalchemy"]
+PACKAGES = ["fastapi", "pydantic", "sqlalchemy"]
 
 
 def load() -> None:

@@ -1,13 +1,15 @@
 """Prefilled streams, in a Redis of their own."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from redis import Redis
 
+from benchmarks.environments import Environment, current
 from benchmarks.redis_contenders import GROUP, INPUT, OUTPUT, PAYLOAD
-from benchmarks.rounds import paired
+from benchmarks.rounds import paired, sized
 from benchmarks.trial import throughput
 from tests.support import RedisServer
 
@@ -20,7 +22,7 @@ local hot_every = tonumber(ARGV[5])
 math.randomseed(first)
 for number = first, last do
   local uuid = string.format('00000000-0000-4000-8000-%012d', number)
-  local entry = {'_watermill_message_uuid', uuid, 'metadata', ARGV[6], 'payload', payload}
+  local entry = {'_watermill_message_uuid', uuid, 'metadata', '', 'payload', payload}
   if keys > 0 then entry[7], entry[8] = 'key', 'customer-' .. math.random(keys) end
   if hot_every > 0 and number % hot_every == 0 then entry[8] = 'hot' end
   redis.call('XADD', KEYS[1], '*', unpack(entry))
@@ -49,7 +51,6 @@ class RedisBacklog:
         *,
         keys: int = 0,
         hot_every: int = 0,
-        metadata: bytes = b"",
     ) -> None:
         """Append entries in Watermill's format to every stream, with one of `keys` at random.
 
@@ -60,7 +61,7 @@ class RedisBacklog:
             end = (start := self._client.xlen(topic)) + count
             for first in range(start, end, step):
                 last = min(first + step, end) - 1
-                self._client.eval(_FILL, 1, topic, first, last, payload, keys, hot_every, metadata)
+                self._client.eval(_FILL, 1, topic, first, last, payload, keys, hot_every)
 
     def rewind(self) -> None:
         client = self._client
@@ -99,30 +100,33 @@ def redis_backlog(
     payload: bytes = PAYLOAD,
     *,
     keys: int = 0,
-    metadata: bytes = b"",
     topics: Sequence[str] = (INPUT,),
     group: str = GROUP,
     relay: bool = False,
+    kind: type[RedisServer] = RedisServer,
 ) -> Iterator[RedisBacklog]:
     """A new Redis with `count` entries in each of `topics`."""
-    with RedisServer() as server, Redis.from_url(server.url) as client:
+    with kind() as server, Redis.from_url(server.url) as client:
         backlog = RedisBacklog(server.url, client, topics, group, relay=relay)
-        backlog.add(count, payload, keys=keys, metadata=metadata)
+        backlog.add(count, payload, keys=keys)
         yield backlog
 
 
-def race(
-    rounds: int,
-    entrants: Mapping[str, tuple[Callable, int]],
-    backlog_of: Callable = redis_backlog,
-) -> dict[str, list[float]]:
-    """Messages a second for each contender, over as many messages as stand beside it.
+class Entrant(NamedTuple):
+    """A slow contender gets fewer of the same messages, so that every trial lasts a second or so."""
 
-    A slow one gets fewer of the same messages, so that every trial lasts a second or two.
-    """
-    with ExitStack() as servers:
-        trials = {}
-        for name, (contender, count) in entrants.items():
-            backlog = servers.enter_context(backlog_of(count))
-            trials[name] = partial(throughput, partial(contender, backlog.url), backlog)
-        return paired(rounds, trials)
+    contender: Callable
+    count: int
+    where: Environment = current
+
+
+def race(
+    rounds: int, entrants: Mapping[str, Entrant], backlog_of: Callable = redis_backlog
+) -> dict[str, list[float]]:
+    """Messages a second for each contender, which is called with its backlog's URL."""
+
+    def trial(contender: Callable, count: int, where: Environment) -> float:
+        with backlog_of(sized(count)) as backlog:
+            return throughput(partial(contender, backlog.url), backlog, where=where)
+
+    return paired(rounds, {name: partial(trial, *entrant) for name, entrant in entrants.items()})

@@ -1,13 +1,18 @@
-"""The same at-least-once worker, written several ways. With `relay` it republishes each payload.
+"""The same at-least-once worker, written with several libraries.
 
 Each imports its own library, so that no process carries the weight of another's.
 """
 
 import asyncio
 from collections.abc import Callable
+from typing import Annotated
+
+from benchmarks.contender import starting_line
+from benchmarks.orders import ORDER, Order, awaits_once, returns_a_result, takes_a_batch
 
 INPUT, OUTPUT, GROUP = "input", "output", "bench"
 PAYLOAD = b"x" * 256
+CHASQUIMQ_STREAM = f"{{chasqui:{INPUT}}}:stream"
 _UUID = b"_watermill_message_uuid"
 _READ = 500
 
@@ -20,46 +25,49 @@ async def ignore(payload: bytes) -> None:
     pass
 
 
-async def await_once(payload: bytes) -> None:
-    await asyncio.sleep(0)
-
-
-async def pass_on(payload: bytes) -> bytes:
-    return payload
-
-
-async def headrace(
-    url: str, *, work: Callable = ignore, relay: bool = False, **settings: object
-) -> None:
+async def headrace(url: str, *, work: Callable = ignore, **settings: object) -> None:
     from headrace import Router
     from headrace.pubsub import from_url
 
-    router = Router("bench", from_url(url))
-    work, publish_to = (pass_on, OUTPUT) if relay else (work, None)
-    router.add_handler("work", work, topic=INPUT, group=GROUP, publish_to=publish_to, **settings)
+    await _run(Router("bench", from_url(url)), work, **settings)
+
+
+async def headrace_in_batches(url: str) -> None:
+    from headrace import in_batches
+
+    await headrace(url, work=in_batches(takes_a_batch, size=100, wait=0.01))
+
+
+async def headrace_in_production(url: str, *, ports: tuple[int, int]) -> None:
+    """As in docs/production.md."""
+    from headrace import Router
+    from headrace.middlewares import CorrelationId, PoisonQueue, SlowLog, Timeout
+    from headrace.plugins import Health, LoopMonitor, Prometheus
+    from headrace.pubsub import from_url
+
+    router = Router("bench", from_url(url, retention=7 * 86400))
+    poison = PoisonQueue("poison", max_attempts=20, max_deliveries=5)
+    router.add_middleware(CorrelationId(), SlowLog(), poison, Timeout(20))
+    router.add_plugin(Health(port=ports[0]), Prometheus(port=ports[1]), LoopMonitor())
+    await _run(router, returns_a_result, publish_to=OUTPUT, concurrency=100)
+
+
+async def _run(router, work: Callable, **settings: object) -> None:
+    router.add_handler("work", work, topic=INPUT, group=GROUP, **settings)
+    starting_line()
     await router.run()
 
 
-async def faststream(
-    url: str,
-    *,
-    work: Callable = ignore,
-    relay: bool = False,
-    decode: Callable[[bytes], object] = bytes,
-    max_workers: int = 1,
-    inject: bool = False,
-) -> None:
+async def faststream(url: str) -> None:
     """The fastest settings found for a per-message handler.
 
     Type casting is off. A parser of our own spares it turning a foreign entry into JSON, and is
     quicker than its native format too. `max_workers` is 1, since 8 to 64 measured slower.
-    `inject` turns on `Depends`, still without casting.
     """
     from faststream import AckPolicy
     from faststream.redis import RedisBroker, RedisStreamMessage, StreamSub
 
-    options = {"serializer": None} if inject else {"apply_types": False}
-    broker = RedisBroker(url, logger=None, **options)
+    broker = RedisBroker(url, logger=None, apply_types=False)
     client = await broker.connect()
 
     async def parser(raw: dict) -> RedisStreamMessage:
@@ -68,65 +76,76 @@ async def faststream(
             raw, payload, message_id=uuid, correlation_id=uuid, consumer=client, group=GROUP
         )
 
-    async def decoder(message: RedisStreamMessage) -> object:
-        return decode(message.body)
+    async def decoder(message: RedisStreamMessage) -> Order:
+        return Order.model_validate_json(message.body)
 
-    subscribe = broker.subscriber(
+    broker.subscriber(
         stream=StreamSub(INPUT, group=GROUP, consumer="faststream", max_records=_READ),
         ack_policy=AckPolicy.NACK_ON_ERROR,
         parser=parser,
         decoder=decoder,
-        max_workers=max_workers,
-    )
-    subscribe(broker.publisher(stream=OUTPUT)(pass_on) if relay else work)
+    )(awaits_once)
+    starting_line()
     await broker.start()
     await asyncio.Event().wait()
 
 
-async def faststream_batches(url: str, *, relay: bool = False) -> None:
-    """One call, one pipeline and one ack for 500 messages, which all fail if one does."""
-    from faststream import AckPolicy
-    from faststream.redis import RedisBroker, StreamSub
-    from faststream.redis.message import RedisBatchStreamMessage
+async def repid(url: str, *, tasks_limit: int) -> None:
+    """Large reads, and no routing by header, timeout or keep-alive."""
+    from repid import FullPayload, Repid, Router
+    from repid.connections.redis import RedisServer
+    from repid.router import catch_all_routing_strategy
 
-    broker = RedisBroker(url, logger=None, apply_types=False)
-    client = await broker.connect()
-
-    async def parser(raw: dict) -> RedisBatchStreamMessage:
-        payloads = [fields[b"payload"] for fields in raw["data"]]
-        return RedisBatchStreamMessage(raw, payloads, consumer=client, group=GROUP)
-
-    async def decoder(message: RedisBatchStreamMessage) -> list[bytes]:
-        return message.body
-
-    @broker.subscriber(
-        stream=StreamSub(INPUT, group=GROUP, consumer="faststream", max_records=_READ, batch=True),
-        ack_policy=AckPolicy.NACK_ON_ERROR,
-        parser=parser,
-        decoder=decoder,
+    server = RedisServer(
+        f"{url}?max_connections=2000",
+        stream_name_strategy=lambda _: INPUT,
+        consumer_group_strategy=lambda _: GROUP,
+        batch_size=_READ,
     )
-    async def work(payloads: list[bytes]) -> None:
-        if relay:
-            pipeline = client.pipeline(transaction=False)
-            for payload in payloads:
-                await broker.publish(payload, stream=OUTPUT, pipeline=pipeline)
-            await pipeline.execute()
+    app, router = Repid(), Router()
+    app.servers.register_server("default", server, is_default=True)
 
-    await broker.start()
-    await asyncio.Event().wait()
+    @router.actor(routing_strategy=catch_all_routing_strategy, timeout=0, keep_alive=False)
+    async def work(order: Annotated[Order, FullPayload()]) -> None:
+        await asyncio.sleep(0)
+
+    app.include_router(router)
+    starting_line()
+    async with server.connection():
+        await app.run_worker(tasks_limit=tasks_limit)
 
 
-async def plain_loop(url: str, *, relay: bool = False) -> None:
-    """No framework and no handler: one read, one pipeline and one ack a batch."""
+async def fill_chasquimq(url: str, count: int) -> None:
+    from chasquimq import Queue
+
+    async with Queue(INPUT, redis_url=url) as queue:
+        await queue.add_bulk([{"name": "", "data": ORDER.model_dump()}] * count)
+
+
+async def chasquimq(url: str, *, concurrency: int) -> None:
+    """Large reads, and no events, delays or schedules."""
+    from chasquimq import Job, Worker
+
+    async def work(job: Job) -> None:
+        Order.model_validate(job.data)
+        await asyncio.sleep(0)
+
+    off = dict.fromkeys(["events_enabled", "delayed_enabled", "run_scheduler"], False)
+    options = {"group": GROUP, "concurrency": concurrency, "read_count": _READ}
+    worker = Worker(INPUT, work, redis_url=url, **options, **off)
+    starting_line()
+    await worker.run()
+
+
+async def plain_loop(url: str, *, work: Callable | None = None) -> None:
+    """No framework: one read and one ack a batch, and with `work` a task for each message."""
     from redis.asyncio import Redis
 
-    client = Redis.from_url(url)
+    client, decode = Redis.from_url(url), Order.model_validate_json
+    starting_line()
     while True:
         streams = await client.xreadgroup(GROUP, "plain", {INPUT: ">"}, count=_READ, block=1000)
         for _, entries in streams:
-            if relay:
-                pipeline = client.pipeline(transaction=False)
-                for _, fields in entries:
-                    pipeline.xadd(OUTPUT, entry(fields[_UUID], fields[b"payload"]))
-                await pipeline.execute()
+            if work:
+                await asyncio.gather(*(work(decode(fields[b"payload"])) for _, fields in entries))
             await client.xack(INPUT, GROUP, *(entry_id for entry_id, _ in entries))

@@ -1,32 +1,31 @@
 """One contender drains one backlog, in a fresh process, watched from the broker's side."""
 
-import asyncio
 import multiprocessing
 import os
-import sys
-import threading
+import pickle
+import select
+import signal
+import subprocess
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from functools import cache
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from benchmarks import heap
+from benchmarks.contender import BY_CPU, HELD
+from benchmarks.environments import Environment, current
 
 T = TypeVar("T")
 
 Contender = Callable[[], Coroutine[None, None, None]]
 """Consumes until it is killed. It must pickle: a module's function, or a `partial` of one."""
 
-_SPAWN = multiprocessing.get_context("spawn")
 _POLL = 0.005
-_PATIENCE = 600.0
-_SHORTEST = 1.0  # seconds, below which a trial is mostly warm-up and noise
+_PATIENCE = 120.0
 
 
 class Backlog(Protocol):
@@ -55,33 +54,99 @@ class Cost:
         return f"{self.seconds:.2f} s, {self.peak:.1f} MiB"
 
 
-def throughput(contender: Contender, backlog: Backlog, replicas: int = 1) -> float:
+def throughput(
+    contender: Contender, backlog: Backlog, replicas: int = 1, where: Environment = current
+) -> float:
     """Messages a second from first delivery to last ack, which leaves everyone's start-up out."""
     backlog.rewind()
     with ExitStack() as stack:
-        processes = [stack.enter_context(running(contender)) for _ in range(replicas)]
-        seconds = _time_to_drain(backlog, processes[0])
-    if seconds < _SHORTEST:
-        print(f"  the next trial lasted only {seconds:.2f} s: enlarge its backlog", file=sys.stderr)
+        held = replicas > 1
+        processes = [stack.enter_context(running(contender, where, held)) for _ in range(replicas)]
+        if held:
+            release(processes)
+        seconds = _time_to_drain(backlog, processes)
     return backlog.size / seconds
 
 
 def cost(contender: Contender, backlog: Backlog) -> Cost:
-    """The time from first delivery to last ack, and the contender's peak memory. Linux only."""
+    """The time from first delivery to last ack, and the contender's peak memory."""
     backlog.rewind()
     with running(contender) as process:
-        seconds = _time_to_drain(backlog, process)
+        seconds = _time_to_drain(backlog, [process])
         return Cost(seconds, peak_memory(process.pid))
 
 
-def peak_memory(pid: int | None) -> float:
+def reported(measure: Callable[[], Awaitable[T]], where: Environment = current) -> T:
+    """What `measure` returns in a fresh process, for figures that a broker cannot see."""
+    with running(measure, where) as process:
+        return result_of(process)
+
+
+@contextmanager
+def running(
+    contender: Callable, where: Environment = current, held: bool = False
+) -> Iterator[subprocess.Popen]:
+    """With `held`, the process stops at its `starting_line` until `release`."""
+    python, pipe = where(), subprocess.PIPE
+    variables = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, python.path)),
+        "PYTHONDONTWRITEBYTECODE": "",
+        HELD: "1" if held else "",
+    }
+    command = [python.program, "-m", "benchmarks.contender"]
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=variables) as process:
+        try:
+            pickle.dump(contender, process.stdin)
+            process.stdin.flush()
+            yield process
+        finally:
+            process.kill()
+
+
+def result_of(process: subprocess.Popen) -> Any:
+    if not select.select([process.stdout], [], [], _PATIENCE)[0]:
+        raise TimeoutError(f"the contender reported nothing in {_PATIENCE:.0f} s")
+    if not process.stdout.peek():
+        raise RuntimeError(f"the contender reported nothing; its status is {process.wait()}")
+    return pickle.load(process.stdout)
+
+
+def wait_at_starting_line(processes: Sequence[subprocess.Popen]) -> None:
+    for process in processes:
+        time_when(lambda pid=process.pid: _stat(pid)[0] == "T", process)
+
+
+def release(processes: Sequence[subprocess.Popen]) -> None:
+    wait_at_starting_line(processes)
+    for process in processes:
+        process.send_signal(signal.SIGCONT)
+
+
+def time_when(condition: Callable[[], object], process: subprocess.Popen) -> float:
+    deadline = time.perf_counter() + _PATIENCE
+    while not condition():
+        if process.poll() is not None:
+            raise RuntimeError(f"the contender exited early, with status {process.returncode}")
+        if time.perf_counter() > deadline:
+            raise TimeoutError(f"waited {_PATIENCE:.0f} s for {condition.__qualname__}")
+        time.sleep(_POLL)
+    return time.perf_counter()
+
+
+def cpu_seconds(processes: Sequence[subprocess.Popen]) -> float:
+    ticks = sum(int(field) for process in processes for field in _stat(process.pid)[11:13])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def peak_memory(pid: int) -> float:
     """In MiB, without the heap that all contenders load, which would hide their growth."""
     return _high_water_mark(pid) - _size_of_heap()
 
 
 @cache
 def _size_of_heap() -> float:
-    with ProcessPoolExecutor(1, _SPAWN) as fresh:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         return fresh.submit(_load_and_weigh_heap).result()
 
 
@@ -91,61 +156,18 @@ def _load_and_weigh_heap() -> float:
     return _high_water_mark(os.getpid()) - before
 
 
-def _high_water_mark(pid: int | None) -> float:
+def _high_water_mark(pid: int) -> float:
     """Not from getrusage, where a child's figure starts from its parent's."""
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def reported(measure: Callable[[], Awaitable[T]]) -> T:
-    """What `measure` returns in a fresh process, for figures that a broker cannot see."""
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    with receiver, sender, running(partial(_report, measure, sender)) as process:
-        wait([receiver, process.sentinel], _PATIENCE)
-        if not receiver.poll():
-            raise RuntimeError(f"the contender reported nothing; its status is {process.exitcode}")
-        return receiver.recv()
+def _stat(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat, from the state on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
 
-def time_when(condition: Callable[[], bool], process: BaseProcess) -> float:
-    deadline = time.perf_counter() + _PATIENCE
-    while not condition():
-        if not process.is_alive():
-            raise RuntimeError(f"the contender exited early, with status {process.exitcode}")
-        if time.perf_counter() > deadline:
-            raise TimeoutError(f"the backlog has not {condition.__name__} in {_PATIENCE:.0f} s")
-        time.sleep(_POLL)
-    return time.perf_counter()
-
-
-@contextmanager
-def running(contender: Contender) -> Iterator[BaseProcess]:
-    process = _SPAWN.Process(target=_compete, args=[contender])
-    process.start()
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.join()
-
-
-def _time_to_drain(backlog: Backlog, process: BaseProcess) -> float:
-    start = time_when(backlog.begun, process)
-    return time_when(backlog.drained, process) - start
-
-
-async def _report(measure: Callable[[], Awaitable[object]], sender: Connection) -> None:
-    sender.send(await measure())
-
-
-def _compete(contender: Contender) -> None:
-    # Standard output is kept for the tables.
-    os.dup2(2, 1)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    heap.load()
-    asyncio.run(contender())
-
-
-def _exit_with_parent() -> None:
-    multiprocessing.parent_process().join()
-    os._exit(1)
+def _time_to_drain(backlog: Backlog, processes: Sequence[subprocess.Popen]) -> float:
+    start, used = time_when(backlog.begun, processes[0]), cpu_seconds(processes)
+    end = time_when(backlog.drained, processes[0])
+    return cpu_seconds(processes) - used if BY_CPU in os.environ else end - start
