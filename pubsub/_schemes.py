@@ -12,6 +12,8 @@ _BUILT_IN = {
     "memory": "headrace.pubsub.memory:_from_url",
     **dict.fromkeys(["redis", "rediss", "unix"], "headrace.pubsub.redis:RedisPubSub"),
     "kafka": "headrace.pubsub.kafka._pubsub:from_url",
+    **dict.fromkeys(["amqp", "amqps"], "headrace.pubsub.amqp:AmqpPubSub"),
+    "nats": "headrace.pubsub.nats:NatsPubSub",
     "sqlite": "headrace.pubsub.sql._pubsub:sqlite_from_url",
     **dict.fromkeys(["postgresql", "postgres"], "headrace.pubsub.sql:PostgresPubSub"),
 }
@@ -34,7 +36,8 @@ def from_url(url: str, **options: Any) -> PubSub:
     `memory://` is a new in-memory backend. `redis://`, `rediss://` and `unix://` are Redis.
     `kafka://[user:password@]host:port[,host:port][?option=value]` is Kafka; `options` override
     those in its query. `sqlite:///file.db` and `postgresql://` are SQL, also with SQLAlchemy's
-    `+driver`. Any other scheme is looked up in the entry-point group `headrace.backends`.
+    `+driver`. `amqp://` and `amqps://` are RabbitMQ, and `nats://` is NATS. Any other scheme is
+    looked up in the entry-point group `headrace.backends`.
     """
     scheme, found, _ = check_name("url", url).partition("://")
     if scheme.startswith(("sqlite+", "postgresql+")):

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 
-from headrace._checks import check_seconds
+from headrace._checks import check_duration
 from headrace._errors import ArgumentError
 
 
@@ -22,8 +22,9 @@ class Backoff:
     jitter: float = 0.2
 
     def __post_init__(self) -> None:
-        check_seconds("initial", self.initial, allow_zero=True)
-        check_seconds("maximum", self.maximum, allow_zero=True)
+        for name in ("initial", "maximum"):
+            seconds = check_duration(name, getattr(self, name), allow_zero=True)
+            object.__setattr__(self, name, seconds)
         if self.maximum < self.initial:
             raise ArgumentError(f"maximum must be at least initial ({self.initial})")
         if not isinstance(self.factor, int | float) or not 1 <= self.factor < math.inf:

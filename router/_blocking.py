@@ -4,7 +4,7 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Iterator
 from functools import wraps
 from types import MethodType
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from headrace._errors import ArgumentTypeError
 from headrace._loops import wait_on_shared_loop
@@ -39,6 +39,12 @@ def when_blocking(plain: Callable[..., object]) -> Callable[[F], F]:
     return decorate
 
 
+def plain_form_of(method: Any) -> Callable[..., Any] | None:
+    """What `when_blocking` gave a bound method, bound to the same object."""
+    plain = getattr(method, "_plain_form", None)
+    return None if plain is None else MethodType(plain, method.__self__)
+
+
 class _Blocking:
     def __init__(self, target: Any) -> None:
         self._target = target
@@ -48,8 +54,8 @@ class _Blocking:
             raise AttributeError(name)
         if not inspect.isroutine(member := getattr(self._target, name)):
             return member
-        if (plain := getattr(member, "_plain_form", None)) is not None:
-            return MethodType(plain, cast(MethodType, member).__self__)
+        if (plain := plain_form_of(member)) is not None:
+            return plain
 
         @wraps(member)
         def call(*args: object, **kwargs: object) -> object:

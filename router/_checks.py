@@ -18,10 +18,10 @@ def check_name(argument: str, value: object) -> str:
 
 
 def check_text(argument: str, value: str) -> str:
-    """Require text that can be stored."""
+    """Require text that can be stored. What it returns is of no subclass."""
     if not is_storable(value):
         raise ArgumentError(f"{argument} has half a surrogate pair, which UTF-8 cannot hold")
-    return value
+    return str.__str__(value)
 
 
 def check_count(argument: str, value: object, *, minimum: int = 1) -> int:

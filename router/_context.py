@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import EllipsisType
-from typing import TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from headrace._backoff import DEFAULT_REDELIVERY, Backoff
 from headrace._checks import check_backend, check_callable, check_count, check_subscription
@@ -23,6 +23,9 @@ from headrace.backend import ChecksTopicNames, Publisher, Start, Subscriber, Sub
 HandlerFunc = Callable[[Message], Awaitable[Sequence[Message]]]
 Middleware = Callable[[HandlerFunc], HandlerFunc]
 OrderBy = Callable[[Message], Hashable | Collection[Hashable] | None]
+OnFailure = Callable[[Any, Exception], object]
+
+DEFAULT_CLOSE_TIMEOUT = 30.0
 
 _MOST_SKIPPED_NAMES, _LONGEST_NAME = 100, 200
 
@@ -43,6 +46,7 @@ class ReadingOptions(TypedDict, total=False):
     prefetch: int | None
     redelivery: Backoff
     middlewares: Iterable[Middleware]
+    on_failure: OnFailure | None
 
 
 class Options(ReadingOptions, total=False):
@@ -80,6 +84,8 @@ class Context:
     publisher: Publisher | None = None
     publish_to: str | None = None
     atomic: bool = False
+    on_failure: OnFailure | None = None
+    close_timeout: float = DEFAULT_CLOSE_TIMEOUT
     router_publisher: Publisher | None = None
     log: Log = field(default_factory=Log)
     middlewares: list[Middleware] = field(default_factory=list)
@@ -120,6 +126,8 @@ class Context:
         check_count("concurrency", self.concurrency)
         if self.order_by is not None:
             check_callable("order_by, unless None,", self.order_by)
+        if self.on_failure is not None:
+            check_callable("on_failure", self.on_failure, "handler", "error")
         if self.prefetch is not None:
             check_count("prefetch", self.prefetch)
         if not isinstance(self.redelivery, Backoff):

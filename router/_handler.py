@@ -71,12 +71,10 @@ class Handler:
         function: Function,
         context: Context,
         *,
-        close_timeout: float,
         on_end: Callable[["Handler"], None],
     ) -> None:
         self._function = function
         self._context = context
-        self._close_timeout = close_timeout
         self._on_end = on_end
         self._state: HandlerState = "new"
         self._changed = Notifier()
@@ -104,7 +102,7 @@ class Handler:
 
     def stop(self) -> None:
         """Begin to drain, as a close does. Once it has stopped, its name is free again."""
-        self._on_loop(self._stop, self._close_timeout)
+        self._on_loop(self._stop, self._context.close_timeout)
 
     def pause(self) -> None:
         """Fetch nothing and start no call until `resume`. What is held stays held."""
@@ -221,7 +219,7 @@ class Handler:
             self._error = error
         if self._error is None and not self._stopping:
             self._context.log.warning("stopping, since the subscriber has closed or has no more")
-        self._stop(self._close_timeout)
+        self._stop(self._context.close_timeout)
 
     async def _wait_subscribed(self) -> None:
         await self._changed.until(lambda: self._flow is not None or self._ended)

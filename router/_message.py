@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Protocol, TypeVar, overload
 
 from headrace import _json
+from headrace._call import carried_metadata, running_message
 from headrace._checks import check_callable, check_duration, check_name, check_text
 from headrace._errors import ArgumentError, ArgumentTypeError
 from headrace._events import NAME, marked
@@ -32,6 +33,8 @@ class Delivery(Protocol):
         fetched: The message as the backend gave it. Copy it before changing it.
         retries: How many calls middleware has repeated in place. Add to it to be in the metrics.
         poisoned: Set it when the message is acked only because it was moved to a poison topic.
+        failure: Set it to a word for why, when a call returns although its work failed for good.
+        outlook: Set it to what the log should say of the next attempts, if this one fails.
         stays: Set it in an attempt to spend the wait after it here, and not with the backend.
         includes: Set it to how many of `behind()` a call has handled too. They are acked when this
             message is, with no call of their own.
@@ -40,6 +43,8 @@ class Delivery(Protocol):
     fetched: Message
     retries: int
     poisoned: bool
+    failure: str
+    outlook: str | None
     stays: bool
     includes: int
 
@@ -92,6 +97,8 @@ class Message:
         "_delivery",
         "_withdrawn",
         "_marks",
+        "_random_uuid",
+        "_carried",
     )
 
     def __init__(
@@ -125,6 +132,8 @@ class Message:
         self._delivery: _Holder | None = None
         self._withdrawn = False
         self._marks = 0
+        self._random_uuid: str | None = None
+        self._carried: dict[str, str]  # set by `_carry`
 
     @classmethod
     def of(
@@ -178,20 +187,22 @@ class Message:
         message._uuid = uuid
         message.to = message.last_error = message._acked = message._retry_in = None
         message._callbacks = message._delivery = message.delay = message.deliver_at = None
-        message.timer = None
+        message.timer = message._random_uuid = None
         message._withdrawn = False
         message._marks = 0
         return message
 
     @property
     def uuid(self) -> str:
-        """The message's identity. If none was given, a random one is made when it is first read.
+        """The message's identity. If none was given it is random, unless a handler returns it.
 
-        So do not read or `copy` an output's: unread, it gets one that a repeated call repeats.
+        The copy that is then published has a uuid which a repeated call repeats.
         """
-        if self._uuid is None:
-            self._uuid = random_uuid()
-        return self._uuid
+        if self._uuid is not None:
+            return self._uuid
+        if self._random_uuid is None:
+            self._random_uuid = random_uuid()
+        return self._random_uuid
 
     @uuid.setter
     def uuid(self, uuid: str) -> None:
@@ -229,7 +240,10 @@ class Message:
 
     def copy(self) -> Message:
         """An unsettled twin: the same uuid, payload, key, `to` and delay, and its own metadata."""
-        return self._copy_as(self.uuid)
+        twin = self._copy_as(self._uuid)
+        if self._uuid is None:
+            twin._random_uuid = self.uuid
+        return twin
 
     def ack(self) -> bool:
         """Mark the message as handled. Returns False if it was nacked first. Thread-safe."""
@@ -262,9 +276,10 @@ class Message:
         return True
 
     def __repr__(self) -> str:
-        return f"<Message uuid={self._uuid!r} key={self.key!r}, {len(self.payload)} bytes>"
+        uuid = self._uuid or self._random_uuid
+        return f"<Message uuid={uuid!r} key={self.key!r}, {len(self.payload)} bytes>"
 
-    def _copy_as(self, uuid: str) -> Message:
+    def _copy_as(self, uuid: str | None) -> Message:
         metadata = dict(self._metadata) if self._metadata else None
         twin = self.received(self.payload, uuid=uuid, metadata=metadata, key=self.key)
         twin.to, twin.delay, twin.deliver_at = self.to, self.delay, self.deliver_at
@@ -284,10 +299,19 @@ class Message:
         twin._uuid = self._uuid or self.uuid
         twin._delivery = self._delivery
         twin.to = twin.last_error = twin._acked = twin._retry_in = twin._callbacks = None
-        twin.delay = twin.deliver_at = twin.timer = None
+        twin.delay = twin.deliver_at = twin.timer = twin._random_uuid = None
         twin._withdrawn = False
         twin._marks = 0
         return twin
+
+    def _carry(self, carried: dict[str, str]) -> None:
+        """Add a call's metadata where it has none, in place of what an earlier call added."""
+        metadata = self.metadata
+        for name, value in getattr(self, "_carried", {}).items():
+            if metadata.get(name) == value:
+                del metadata[name]
+        self._carried = {name: value for name, value in carried.items() if name not in metadata}
+        metadata |= self._carried
 
     def _default_to(self, acked: bool) -> bool:
         """The verdict: `acked`, unless `ack` or `nack` was called first."""
@@ -312,6 +336,12 @@ def delivery_of(message: Message) -> Delivery | None:
     return message._delivery
 
 
+def current_message() -> Message | None:
+    """The message whose function is running, or None outside a call and in a batch."""
+    message: Message | None = running_message.get()
+    return message
+
+
 def size_of(message: Message) -> int:
     """About how many bytes the message holds."""
     size = len(message.payload) + len(message._uuid or "") + len(message.key or "")
@@ -323,9 +353,11 @@ def size_of(message: Message) -> int:
 def check_outgoing(messages: Sequence[object], *, can_delay: bool = False) -> bool:
     """Require messages that are fit to store: their fields may have been assigned anything.
 
-    Returns whether any has a `delay` or a `deliver_at`, which is refused unless `can_delay`.
+    Inside a call, it gives them that call's correlation id and trace. Returns whether any has a
+    `delay` or a `deliver_at`, which is refused unless `can_delay`.
     """
     any_delayed = False
+    carried = None if running_message.get() is None else carried_metadata()
     for message in messages:
         if not isinstance(message, Message):
             raise ArgumentTypeError(
@@ -335,9 +367,11 @@ def check_outgoing(messages: Sequence[object], *, can_delay: bool = False) -> bo
         if type(message.payload) is not bytes:
             message.payload = as_bytes(message.payload)
         if message._metadata:
-            _checked(message._metadata)
-        if message.key is not None:
-            _checked_key(message.key)
+            message._metadata = _checked(message._metadata)
+        if carried:
+            message._carry(carried)
+        if (key := message.key) is not None and not (type(key) is str and key.isascii()):
+            message.key = _checked_key(key)
         if message._uuid is not None and not message._uuid.isascii():
             check_text("uuid", message._uuid)
         if message.delay is not None:
@@ -366,24 +400,31 @@ def as_bytes(payload: object) -> bytes:
     )
 
 
-def _checked(metadata: Mapping[str, str]) -> Mapping[str, str]:
-    if not isinstance(metadata, dict | Mapping):
+def _checked(metadata: Any) -> dict[str, str]:
+    """The metadata itself if it is a dict of plain text, as it nearly always is. Else a copy."""
+    if type(metadata) is dict:
+        for name, value in metadata.items():
+            if not (type(name) is type(value) is str and name.isascii() and value.isascii()):
+                break
+        else:
+            return metadata
+    if not isinstance(metadata, Mapping):
         raise ArgumentTypeError(f"metadata must be a dict, not {type(metadata).__name__}")
+    checked = {}
     for name, value in metadata.items():
         if not (isinstance(name, str) and isinstance(value, str)):
             raise ArgumentTypeError(
                 f"metadata must map str to str, but has {name!r}: {type(value).__name__}; "
                 "convert it with str()"
             )
-        if not (name.isascii() and value.isascii()):
-            check_text(f"metadata {name!r}", f"{name} {value}")
-    return metadata
+        checked[check_text("a name in metadata", name)] = check_text(f"metadata {name!r}", value)
+    return checked
 
 
 def _checked_key(key: object) -> str:
     if not isinstance(key, str):
         raise ArgumentTypeError(f"key must be a str, not {type(key).__name__}: use str(key)")
-    return key if key.isascii() else check_text("key", key)
+    return check_text("key", key)
 
 
 def _checked_delay(delay: object, deliver_at: object) -> float:

@@ -1,8 +1,6 @@
 """Asking another service, and waiting for its reply."""
 
 import asyncio
-import importlib
-import sys
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
@@ -13,8 +11,8 @@ from typing import Any, Final, Self, TypeVar, overload
 
 import anyio
 from anyio.abc import TaskGroup
-from structlog.contextvars import get_contextvars
 
+from headrace._call import carried_metadata
 from headrace._calling.codec import reader_for
 from headrace._checks import check_backend, check_duration, check_name
 from headrace._errors import BrokerError, LifecycleError, Reject, RemoteError
@@ -151,15 +149,15 @@ class Requester:
     def _reader_of(self, topic: str) -> "_Reader":
         loop = EventLoop()
         if (reader := self._readers.get(key := (loop.native, topic))) is None:
-            reader = _Reader(self._bus, topic, on_end=lambda: self._readers.pop(key))
+            if not loop.is_asyncio and self._trio_tasks is None:
+                raise LifecycleError("under trio, use a Requester inside `async with`")
+            # It is listed first, since an eager task can end before `create_task` returns.
+            reader = self._readers[key] = _Reader(self._bus, topic, lambda: self._readers.pop(key))
             if loop.is_asyncio:
                 # A bare task, since no block need enclose a requester's users. Its loop ends it.
                 reader.task = asyncio.create_task(reader.run(), context=Context())
             elif self._trio_tasks is not None:
                 self._trio_tasks.start_soon(reader.run)
-            else:
-                raise LifecycleError("under trio, use a Requester inside `async with`")
-            self._readers[key] = reader
         return reader
 
 
@@ -254,14 +252,9 @@ def _request_of(value: object, key: str | None, timeout: float) -> Message:
             if isinstance(value, bytes | str)
             else Message.of(value, key=key)
         )
-    metadata = request.metadata
-    metadata[ReplyMetadata.ID] = random_uuid()
-    metadata[ReplyMetadata.DEADLINE] = f"{time.time() + timeout:.3f}"
-    if chain := get_contextvars().get("correlation_id"):
-        metadata.setdefault("correlation_id", str(chain))
-    # Only a program that has imported OpenTelemetry can be in one of its traces.
-    if "opentelemetry.trace" in sys.modules:
-        importlib.import_module("opentelemetry.propagate").inject(metadata)
+    request.metadata = carried_metadata() | request.metadata
+    request.metadata[ReplyMetadata.ID] = random_uuid()
+    request.metadata[ReplyMetadata.DEADLINE] = f"{time.time() + timeout:.3f}"
     return request
 
 

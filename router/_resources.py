@@ -1,5 +1,6 @@
 """Async context managers that several handlers share."""
 
+import inspect
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -36,15 +37,15 @@ class Resources:
 
     @asynccontextmanager
     async def using(self, candidates: Iterable[object]) -> AsyncIterator[None]:
-        """Use those of `candidates` that are async context managers, entering them in order."""
+        """Enter, in order, each candidate's `lifespan()`, or the candidate if it can be entered."""
         async with AsyncExitStack() as stack:
             for candidate in candidates:
-                if isinstance(candidate, AbstractAsyncContextManager):
+                if _has_lifespan(candidate) or isinstance(candidate, AbstractAsyncContextManager):
                     await stack.enter_async_context(self._use(candidate))
             yield
 
     @asynccontextmanager
-    async def _use(self, resource: AbstractAsyncContextManager[object]) -> AsyncIterator[None]:
+    async def _use(self, resource: object) -> AsyncIterator[None]:
         key = id(resource)
         # One that its last user is just leaving must be out before it is entered again.
         await self._changed.until(lambda: key not in self._uses or self._uses[key].users)
@@ -64,10 +65,10 @@ class Resources:
             self._changed.notify()
             await self._changed.until(lambda: use.users or use.ended)
 
-    async def _hold(self, resource: AbstractAsyncContextManager[object], use: _Use) -> None:
+    async def _hold(self, resource: Any, use: _Use) -> None:
         try:
             with use.scope:
-                async with resource:
+                async with resource.lifespan() if _has_lifespan(resource) else resource:
                     use.entered = True
                     self._changed.notify()
                     await self._changed.until(lambda: not use.users)
@@ -80,6 +81,11 @@ class Resources:
             use.ended = True
             del self._uses[id(resource)]
             self._changed.notify()
+
+
+def _has_lifespan(candidate: object) -> bool:
+    """For one whose own `async with` means something else, as a `Throttle`'s does."""
+    return inspect.isfunction(getattr(type(candidate), "lifespan", None))
 
 
 class RouterScope:
@@ -105,13 +111,16 @@ class RouterScope:
         if self._resources is None:
             raise LifecycleError("a dependency with scope='router' needs a running router")
         kept = self._kept.setdefault(key, _Kept(make))
-        await self._exits.enter_async_context(self._resources.using([kept]))
+        if not kept.is_held:
+            await self._exits.enter_async_context(self._resources.using([kept]))
+            kept.is_held = True
         return kept.value
 
 
 class _Kept:
     def __init__(self, make: Callable[[], AbstractAsyncContextManager[Any]]) -> None:
         self._make = make
+        self.is_held = False
 
     async def __aenter__(self) -> None:
         self._entered = self._make()

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
+from datetime import timedelta
 from types import EllipsisType, MappingProxyType
 from typing import Any, Literal, Self, TypeVar, Unpack, cast
 
@@ -21,8 +22,17 @@ import anyio
 from headrace._backoff import DEFAULT_REDELIVERY, Backoff
 from headrace._blueprint import Blueprint
 from headrace._calling.function import Function, functions_in
-from headrace._checks import check_backend, check_instances, check_name, check_seconds
-from headrace._context import Context, Middleware, Options, OrderBy, ReadingOptions, by_key
+from headrace._checks import check_backend, check_duration, check_instances, check_name
+from headrace._context import (
+    DEFAULT_CLOSE_TIMEOUT,
+    Context,
+    Middleware,
+    OnFailure,
+    Options,
+    OrderBy,
+    ReadingOptions,
+    by_key,
+)
 from headrace._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -38,6 +48,7 @@ from headrace._observer import Observer
 from headrace._resources import Resources, RouterScope
 from headrace._tasks import Deadline, raise_all, supervised, task_group
 from headrace.backend import Publisher, Start, Subscriber
+from headrace.backend._sharing import Share
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -70,7 +81,7 @@ class Router:
         pubsub: The backend of every handler that names no other.
         close_timeout: How long a close waits for running calls.
         close_when_idle: Close when the last handler has stopped.
-        close_pubsubs: Close every publisher and subscriber at the end of a close.
+        close_pubsubs: At the end of a close, close each backend that no other router is using.
         logger: A structlog logger for it and its backends, in place of the default one.
     """
 
@@ -79,7 +90,7 @@ class Router:
         name: str,
         pubsub: Subscriber | Publisher | None = None,
         *,
-        close_timeout: float = 30.0,
+        close_timeout: float | timedelta = DEFAULT_CLOSE_TIMEOUT,
         close_when_idle: bool = True,
         close_pubsubs: bool = True,
         logger: Logger | None = None,
@@ -91,7 +102,7 @@ class Router:
             raise ArgumentTypeError("logger must be a structlog logger: see structlog.wrap_logger")
         self._pubsub = pubsub
         self._publisher = cast(Publisher, pubsub) if _publishes(pubsub) else None
-        self._close_timeout = check_seconds("close_timeout", close_timeout, allow_zero=True)
+        self._close_timeout = check_duration("close_timeout", close_timeout, allow_zero=True)
         self._close_when_idle = close_when_idle
         self._close_pubsubs = close_pubsubs
         self._sink = Sink(logger)
@@ -100,6 +111,7 @@ class Router:
         self._scope = RouterScope()
         self._observers: list[Observer] = []
         self._backends: dict[int, Publisher | Subscriber] = {}
+        self._shares: dict[int, Share] = {}  # from its start, so that an unused router holds none
         self._phase: _Phase = "new"
         self._has_run = False
         self._changed = Notifier()
@@ -151,6 +163,7 @@ class Router:
         redelivery: Backoff = DEFAULT_REDELIVERY,
         middlewares: Iterable[Middleware] = (),
         atomic: bool = False,
+        on_failure: OnFailure | None = None,
     ) -> Handler:
         """Call `func` for each message of `topic`. On a running router, follow with `run_handlers`.
 
@@ -174,6 +187,8 @@ class Router:
             middlewares: For this handler alone, the first outermost.
             atomic: Store the outputs and the ack in one step, so that each output is stored
                 exactly once. Only within one Redis, SQLite file or Postgres schema.
+            on_failure: Called with the handler and the error, if the handler cannot start or its
+                backend fails for good. Then only this handler stops, and not the router.
         """
         self._require_open("add a handler")
         if check_name("a handler's name", name) in self._handlers:
@@ -206,6 +221,8 @@ class Router:
             publisher=publisher,
             publish_to=publish_to,
             atomic=atomic,
+            on_failure=on_failure,
+            close_timeout=self._close_timeout,
             router_publisher=self._publisher,
             log=self._sink.log(router=self.name, handler=name, topic=topic),
             observers=list(self._observers),
@@ -214,11 +231,10 @@ class Router:
         context.check()
         function = Function(func)
         context.events = {name for each in functions_in(function) for name in each.events}
-        handler = Handler(
-            function, context, close_timeout=self._close_timeout, on_end=self._handler_ended
-        )
+        handler = Handler(function, context, on_end=self._handler_ended)
         handler.add_middleware(*middlewares)
         self._check_event_names(handler)
+        self._check_shared_group(context)
         self._handlers[name] = handler
         self._own(subscriber)
         self._own(context.publisher)
@@ -312,7 +328,7 @@ class Router:
             await self.wait_running()
         await self._start_handlers()
 
-    async def close(self, *, timeout: float | None = None) -> None:
+    async def close(self, *, timeout: float | timedelta | None = None) -> None:
         """Drain every handler, leave the plugins and close the backends.
 
         From inside a handler or a plugin, it only asks for the close and returns.
@@ -324,7 +340,7 @@ class Router:
             CloseTimeoutError: Calls had to be cancelled, or their results could not be stored.
         """
         if timeout is not None:
-            check_seconds("timeout", timeout, allow_zero=True)
+            timeout = check_duration("timeout", timeout, allow_zero=True)
         never_ran = self._phase == "new"
         self._begin_close(timeout)
         if never_ran:
@@ -345,6 +361,7 @@ class Router:
         if self._phase != "new":
             raise LifecycleError(f"router {self.name!r} is already running: run it only once")
         self._phase = "starting"
+        self._take_shares()
         async with supervised(self._serve, self._begin_close):
             await self._changed.until(
                 lambda: self._has_run or (self.is_closed and not self._errors)
@@ -392,7 +409,6 @@ class Router:
         """Subscribe every new handler, and only then let them fetch. All start, or none."""
         earlier = [handler for handler in self._handlers.values() if handler._launched]
         batch = [handler for handler in self._handlers.values() if not handler._launched]
-        self._warn_of_shared_groups(batch)
         for handler in batch:
             handler._launch(self._context.middlewares)
             # With the router's context variables, so as to inherit none from whoever started it.
@@ -400,7 +416,7 @@ class Router:
         try:
             for handler in batch:
                 await handler._wait_subscribed()
-                if handler._error is not None:
+                if handler._error is not None and handler._context.on_failure is None:
                     raise handler._error
         except BaseException:
             for handler in batch:
@@ -414,26 +430,39 @@ class Router:
             with suppress(LifecycleError):
                 await handler.wait_started()
 
-    def _warn_of_shared_groups(self, new: list[Handler]) -> None:
-        members: defaultdict[tuple[str, str, str], list[Handler]] = defaultdict(list)
-        for handler in self._handlers.values():
-            if (context := handler._context).group is not None and not handler._stopping:
-                members[repr(context.subscriber), context.topic, context.group].append(handler)
-        for (_, topic, group), handlers in members.items():
-            if len(handlers) > 1 and handlers[-1] in new:
-                self._context.log.warning(
-                    "handlers share a topic and a group, so each gets only some of the messages",
-                    handlers=[handler.name for handler in handlers],
-                    topic=topic,
-                    group=group,
-                    hint="give each its own group, or use one handler and raise its concurrency",
+    def _check_shared_group(self, new: Context) -> None:
+        """Handlers of one group split its messages, and each acks the events that it skips."""
+        sharing = [
+            other
+            for handler in self._handlers.values()
+            if (other := handler._context).group == new.group is not None
+            and other.topic == new.topic
+            and repr(other.subscriber) == repr(new.subscriber)
+            and not handler._stopping
+        ]
+        for other in sharing:
+            if other.events != new.events:
+                raise ArgumentError(
+                    f"handlers {other.name!r} and {new.name!r} take different events, but share "
+                    f"the group {new.group!r} on {new.topic!r}, so each would ack the other's: "
+                    "give their functions to one handler with by_type, or use a group for each"
                 )
+        if sharing:
+            self._context.log.warning(
+                "handlers share a topic and a group, so each gets only some of the messages",
+                handlers=[each.name for each in (*sharing, new)],
+                topic=new.topic,
+                group=new.group,
+                hint="give each its own group, or use one handler and raise its concurrency",
+            )
 
     def _handler_ended(self, handler: Handler) -> None:
         unfinished, log = handler._unfinished(), self._context.log
         if handler._error is not None:
             log.error("handler failed", handler=handler.name, error=describe(handler._error))
-            if handler._started:
+            if handler._context.on_failure is not None:
+                self._variables.run(self._tasks.start_soon, _report_failure, handler)
+            elif handler._started:
                 self._fail(handler._error)
         elif unfinished and self._phase == "closing":
             self._unfinished.append(unfinished)
@@ -441,7 +470,8 @@ class Router:
             log.error("handler stopped by force", handler=handler.name, reason=unfinished)
         if self._phase not in ("closing", "closed"):
             del self._handlers[handler.name]
-            if self._close_when_idle and handler._started and not self._handlers:
+            has_run = handler._started or (self._phase == "starting" and handler._error is not None)
+            if self._close_when_idle and has_run and not self._handlers:
                 self._begin_close()
 
     def _fail(self, error: Exception) -> None:
@@ -466,8 +496,9 @@ class Router:
         try:
             with anyio.CancelScope(shield=True), self._overdue.scope(CLEAN_UP_GRACE) as scope:
                 async with task_group() as tasks:
-                    for backend in self._backends.values():
-                        tasks.start_soon(self._close_backend, backend)
+                    self._take_shares()
+                    for share in self._shares.values():
+                        tasks.start_soon(self._close_backend, share)
             if scope.cancelled_caught:
                 self._unfinished.append("a backend did not close")
             if self._unfinished:
@@ -482,9 +513,9 @@ class Router:
             if self._has_run:
                 self._context.log.info("router closed")
 
-    async def _close_backend(self, backend: Publisher | Subscriber) -> None:
+    async def _close_backend(self, share: Share) -> None:
         try:
-            await backend.aclose()
+            await share.aclose()
         except Exception as error:
             self._errors.append(error)
 
@@ -525,6 +556,23 @@ class Router:
     def _own(self, backend: Publisher | Subscriber | None) -> None:
         if backend is not None and self._close_pubsubs:
             self._backends[id(backend)] = backend
+            if self._phase != "new" and id(backend) not in self._shares:
+                self._shares[id(backend)] = Share(backend)
+
+    def _take_shares(self) -> None:
+        for backend in self._backends.values():
+            self._own(backend)
+
+
+async def _report_failure(handler: Handler) -> None:
+    context = handler._context
+    assert context.on_failure is not None
+    assert handler._error is not None
+    try:
+        if inspect.isawaitable(result := context.on_failure(handler, handler._error)):
+            await result
+    except Exception as error:
+        context.log.error("on_failure failed", error)
 
 
 def _publishes(backend: object) -> bool:

@@ -26,7 +26,7 @@ from headrace._handler import Handler
 from headrace._json import json_schema
 from headrace._log import Log
 from headrace._loops import Notifier, fork_safe_lock
-from headrace._message import REQUEUED_FOR, Delivery, Message, delivery_of
+from headrace._message import REQUEUED_FOR, Delivery, Message, current_message, delivery_of
 from headrace._observer import HandlerInfo, Observer
 from headrace._requester import ReplyMetadata
 from headrace._router import Router, RouterContext
@@ -51,6 +51,7 @@ __all__ = [
     "check_duration",
     "check_name",
     "check_seconds",
+    "current_message",
     "delivery_of",
     "describe",
     "escaped",
@@ -76,6 +77,7 @@ class HandlerContext(Protocol):
     """What middleware may know of its handler. It may add to `observers` and `start_checks`.
 
     Attributes:
+        close_timeout: For how many seconds a close waits for its running calls.
         events: The names of the events that it takes. Empty if it takes any message.
         log: Writes to the router's logger, with the handler's name and topic.
         middlewares: Outermost first. The router's are added when the handler starts.
@@ -87,6 +89,7 @@ class HandlerContext(Protocol):
         subscription: Its subscription, once it has one.
     """
 
+    close_timeout: float
     events: Collection[str]
     log: Log
     middlewares: list[Middleware]

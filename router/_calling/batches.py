@@ -7,6 +7,7 @@ from typing import Any
 import anyio
 from structlog.contextvars import unbind_contextvars
 
+from headrace._call import running_message
 from headrace._calling.function import Function
 from headrace._calling.wrapper import Wrapper
 from headrace._checks import check_count, check_seconds
@@ -106,6 +107,7 @@ class _InBatches(Wrapper):
 
     async def _gather_and_call(self, batch: _Batch, context: Context) -> None:
         unbind_contextvars("uuid")
+        running_message.set(None)
         results: Sequence[object] = ()
         try:
             with context.closing.scope(), anyio.move_on_after(self._wait):

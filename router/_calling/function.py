@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import anyio.lowlevel
 
+from headrace._call import running_message
 from headrace._calling.codec import (
     Reader,
     json_reader_for,
@@ -159,11 +160,13 @@ def as_handler(function: Function, context: Context) -> HandlerFunc:
     """Decode, call, and turn the result into messages."""
     call, read = function.caller(context.concurrency), function._reader
     skips = function._skips if function.events else None
+    set_message = running_message.set
 
     async def handle(message: Message) -> Sequence[Message]:
         if skips is not None and skips(message):
             return ()
         message._marks = 0
+        set_message(message)
         try:
             result = await call(message if read is None else read(message), message, message)
         except Exception as error:

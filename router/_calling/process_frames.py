@@ -11,7 +11,7 @@ from headrace._message import Message
 HEADER = struct.Struct("!Q")
 
 _FIELDS = (
-    *("payload", "_uuid", "metadata", "key", "to", "delay", "deliver_at"),
+    *("payload", "_uuid", "metadata", "key", "to", "delay", "deliver_at", "timer"),
     *("attempt", "deliveries", "published_at"),
 )
 

@@ -14,6 +14,7 @@ from headrace._tasks import CatchUnexpectedCancel
 from headrace.backend import CommitsAtomically
 from headrace.backend._batching import Batcher, in_chunks
 from headrace.backend._contract import is_hopeless
+from headrace.backend._wrapping import through_wrappers
 
 _BATCH_INPUTS = 500
 _BATCH_BYTES = 4 * 1024 * 1024
@@ -55,10 +56,11 @@ class AtomicOutputs(Outputs):
                 await self._commit(chunk)
 
     async def _commit(self, results: list[Result]) -> None:
-        batch = [(result.source, _with_topics(result)) for result in results]
+        batch: list[tuple[Message, list[Message]]] = []
         began, error = monotonic(), None
         try:
             with CatchUnexpectedCancel():
+                batch = [(result.source, await self._with_topics(result)) for result in results]
                 await self._subscription.commit_with(batch)
         except Exception as failure:
             error = failure
@@ -74,11 +76,11 @@ class AtomicOutputs(Outputs):
         else:
             self._settle(results, error)
 
-
-def _with_topics(result: Result) -> list[Message]:
-    outputs = []
-    for topic, messages in [(result.topic, result.messages), *result.later]:
-        for message in messages:
-            outputs.append(output := message.copy())
-            output.to = topic
-    return outputs
+    async def _with_topics(self, result: Result) -> list[Message]:
+        outputs = []
+        for run in [(result.topic, result.messages), *result.later]:
+            for topic, messages in await through_wrappers(self._context.publisher, *run):
+                for message in messages:
+                    outputs.append(output := message.copy())
+                    output.to = topic
+        return outputs

@@ -34,6 +34,7 @@ class Held(Ticket):
     __slots__ = (
         *("flow", "fetched", "size", "current", "call", "started", "unacked"),
         *("failures", "last_error", "retries", "poisoned", "stays", "is_for_others", "includes"),
+        *("failure", "outlook"),
     )
 
     def __init__(self, flow: _Flow, fetched: Message) -> None:
@@ -44,6 +45,8 @@ class Held(Ticket):
         self.call: anyio.CancelScope | None = None
         self.started = self.poisoned = self.stays = self.is_for_others = False
         self.unacked = True
+        self.failure = ""
+        self.outlook: str | None = None
         self.retries = self.includes = 0
         self.failures = fetched.attempt - 1
         self.last_error = fetched.last_error

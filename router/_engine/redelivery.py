@@ -226,7 +226,7 @@ class Redelivery:
                 attempt=held.failures,
                 error=describe(error),
                 retry_in=round(delay, 3),
-                hint=_HOW_TO_END_IT,
+                hint=held.outlook or _HOW_TO_END_IT,
             )
         if self._watcher is not None:
             self._watcher.failed(held.fetched, error, attempt=held.failures, hopeless=hopeless)

@@ -41,8 +41,9 @@ from headrace.backend._batching import Merger, in_chunks
 from headrace.backend._contract import Publisher, Start, Subscriber, Subscription
 from headrace.backend._lease import Lease
 from headrace.backend._outages import keep_lease, release, retry
+from headrace.backend._sharing import Share
 from headrace.backend._store import Change, Records, Store
-from headrace.backend._wrapping import PublisherWrapper
+from headrace.backend._wrapping import PublisherWrapper, Wrapper
 
 __all__ = [
     "TEXT_ERRORS",
@@ -76,6 +77,7 @@ __all__ = [
     "ReportsStalls",
     "SeekResult",
     "SeeksGroups",
+    "Share",
     "SharesKeys",
     "SharesWindow",
     "Start",
@@ -85,6 +87,7 @@ __all__ = [
     "Subscription",
     "TrimsTopics",
     "WatchesFailures",
+    "Wrapper",
     "check_outgoing",
     "check_subscription",
     "decode_text",

@@ -149,7 +149,7 @@ async def test_sys_exit_in_a_thread_is_a_failed_attempt(router, bus, logs):
     assert "exit" in lines(logs, "message failed")[0]["error"].lower()
 
 
-async def test_an_outputs_uuid_that_was_read_is_the_one_published(router, bus):
+async def test_reading_an_outputs_uuid_changes_nothing(router, bus):
     read = []
 
     async def relay(_: bytes):
@@ -157,7 +157,10 @@ async def test_an_outputs_uuid_that_was_read_is_the_one_published(router, bus):
         return [output, Message("unseen")]
 
     await run(router, bus, relay, [Message(uuid="input")])
-    assert [m.uuid for m in bus.messages("out")] == [*read, "b902c9bb-b756-8f1b-89a4-13b2ae60ea9d"]
+    assert [m.uuid for m in bus.messages("out")] == [
+        "d7b7bca3-147e-83e9-bf48-2f913df16622",
+        "b902c9bb-b756-8f1b-89a4-13b2ae60ea9d",
+    ]
 
 
 @asyncio_only
