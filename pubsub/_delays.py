@@ -3,7 +3,8 @@
 import math
 from datetime import UTC, datetime
 
-from headrace import Message
+from headrace import ArgumentError, Message
+from headrace.lowlevel import check_name
 
 
 def is_delayed(message: Message) -> bool:
@@ -25,3 +26,10 @@ def with_delay_keys(message: Message, now: float) -> Message:
     copy.metadata["_watermill_delayed_until"] = f"{until:%Y-%m-%dT%H:%M:%SZ}"
     copy.metadata["_watermill_delayed_for"] = f"{due - now:.3f}".rstrip("0").rstrip(".") + "s"
     return copy
+
+
+def check_cancel(uuid: str | None, timer: str | None) -> None:
+    """Require the arguments of `cancel_delayed`: a uuid or a timer."""
+    if (uuid is None) == (timer is None):
+        raise ArgumentError("cancel_delayed takes a uuid or a timer=, and not both")
+    check_name("uuid" if timer is None else "timer", uuid if timer is None else timer)
