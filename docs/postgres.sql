@@ -134,4 +134,15 @@ ALTER TABLE headrace.members ADD COLUMN stamp bigint NOT NULL DEFAULT 0;
 
 ALTER TABLE headrace.members ADD COLUMN lease double precision NOT NULL DEFAULT 0;
 
+CREATE TABLE headrace.records (
+    id bytea PRIMARY KEY,
+    space bytea NOT NULL,
+    value bytea NOT NULL,
+    expires double precision NOT NULL
+);
+
+CREATE INDEX records_spaces ON headrace.records (space);
+
+CREATE INDEX records_expires ON headrace.records (expires);
+
 UPDATE headrace.version SET version = 2;

@@ -132,4 +132,15 @@ ALTER TABLE headrace_members ADD COLUMN stamp bigint NOT NULL DEFAULT 0;
 
 ALTER TABLE headrace_members ADD COLUMN lease double precision NOT NULL DEFAULT 0;
 
+CREATE TABLE headrace_records (
+    id blob PRIMARY KEY,
+    space blob NOT NULL,
+    value blob NOT NULL,
+    expires double precision NOT NULL
+);
+
+CREATE INDEX headrace_records_spaces ON headrace_records (space);
+
+CREATE INDEX headrace_records_expires ON headrace_records (expires);
+
 UPDATE headrace_version SET version = 2;

@@ -33,7 +33,7 @@ def copy_group(topic: Topic, source: str, new: str) -> None:
     with lock:
         if (old := topic.groups.get(source)) is None or new in topic.groups:
             return
-        topic.groups[new] = group = Group(old.next)
+        topic.groups[new] = group = Group(topic, old.next)
         group.unacked = old.unacked.copy()
         for offset in sorted(old.unacked):
             group.set_aside(offset, topic.entries[offset][0].key or offset, 0)

@@ -4,7 +4,7 @@ import math
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from itertools import count
 
 import anyio
@@ -13,7 +13,7 @@ import anyio.lowlevel
 from headrace import HeadraceError, Message
 from headrace.backend import HandBack
 from headrace.lowlevel import Log, Notifier, fork_safe_lock
-from headrace.pubsub._delays import due_time, with_delay_keys
+from headrace.pubsub._memory_delays import Delayed
 
 lock = fork_safe_lock()  # over every topic's log and groups, and never held over an await
 
@@ -33,32 +33,6 @@ class Clock:
         return time.time() + self.skipped
 
 
-class Delayed:
-    """The messages that have yet to join a topic."""
-
-    def __init__(self) -> None:
-        self.by_uuid: dict[str, tuple[float, int, Message]] = {}
-        self._heap: list[tuple[float, int, Message]] = []  # also has those that were cancelled
-        self._turns = count()
-
-    def add(self, message: Message, now: float) -> None:
-        item = (due_time(message, now), next(self._turns), with_delay_keys(message, now))
-        self.by_uuid[message.uuid] = item
-        heappush(self._heap, item)
-        if len(self._heap) > 2 * len(self.by_uuid):
-            heapify(heap := list(self.by_uuid.values()))
-            self._heap = heap
-
-    def next_due(self) -> float:
-        while self._heap and self.by_uuid.get(self._heap[0][2].uuid) is not self._heap[0]:
-            heappop(self._heap)
-        return self._heap[0][0] if self._heap else math.inf
-
-    def pop(self) -> Message:
-        """The first one. Call `next_due` before."""
-        return self.by_uuid.pop(heappop(self._heap)[2].uuid)[2]
-
-
 class Group:
     """A group's place in a topic.
 
@@ -73,7 +47,8 @@ class Group:
         finished: How many times a member has let go of a message.
     """
 
-    def __init__(self, position: int) -> None:
+    def __init__(self, topic: "Topic", position: int) -> None:
+        self.topic = topic
         self.next = position
         self.unacked: set[int] = set()
         self.owners: dict[Lane, Member] = {}
@@ -85,8 +60,24 @@ class Group:
         self.ended = False
         self._turns = count()
 
-    def next_due(self) -> float:
+    @property
+    def has_unread(self) -> bool:
+        return self.next < self.topic.end
+
+    def next_turn(self) -> float:
         return self.due[0][0] if self.due else math.inf
+
+    def next_due(self) -> float:
+        """When a delayed message or a lane that is not due yet is next due."""
+        now, times = self.topic.clock.now(), (self.next_turn(), self.topic.next_due())
+        return min([due for due in times if due > now], default=math.inf)
+
+    def is_busy(self) -> bool:
+        is_held = len(self.unacked) > sum(map(len, self.waiting.values()))
+        return is_held or self.has_unread or self.next_turn() <= self.topic.clock.now()
+
+    def wake(self) -> None:
+        self.topic.changed.notify()
 
     def set_aside(self, offset: int, lane: Lane, due: float) -> None:
         if lane not in self.waiting and lane not in self.owners:
@@ -122,6 +113,17 @@ class Topic:
     def is_full(self) -> bool:
         return len(self.entries) >= self._capacity and any(self.holding_back())
 
+    def has_room(self, count: int) -> bool:
+        """Whether so many more messages would evict none that a group needs."""
+        needed = [min(group.unacked, default=group.next) for group in list(self.groups.values())]
+        return not count or not needed or self.end + count - min(needed) <= self._capacity
+
+    def why_full(self) -> str:
+        return (
+            f"because {', '.join(self.holding_back()) or 'a group'} has not acked its oldest "
+            "message: run or delete that group, or raise capacity"
+        )
+
     def append(self, message: Message, now: float) -> None:
         """Add a copy. Unless the topic `is_full`, that evicts no message that a group needs."""
         if len(self.entries) >= self._capacity:
@@ -134,7 +136,7 @@ class Topic:
 
     def next_due(self) -> float:
         """When a delayed message can next join."""
-        return self.delayed.next_due() if self.delayed.by_uuid and not self.is_full else math.inf
+        return self.delayed.next_due() if self.delayed and not self.is_full else math.inf
 
     def add_due(self) -> None:
         """Let the delayed messages that are due join. Whoever looks at the topic calls this."""
@@ -186,7 +188,6 @@ class Member:
         self._lanes: dict[Lane, deque[int]] = {}
         self._key_of: Callable[[Message], str | None] = lambda _: None
         self._share: Callable[[], float] = lambda: math.inf
-        self._wanted: dict[Lane, int] = {}
         self._new_first = False
         self._now = topic.clock.now
         with lock:
@@ -207,12 +208,6 @@ class Member:
                 if isinstance(found, list):
                     return found
 
-    async def want_more(self, message: Message, count: int) -> None:
-        """Have the next fetch give up to `count` more of a held message's key, if they wait."""
-        if (lane := self._held.get(message.receipt, (None, None))[1]) is not None:
-            self._wanted[lane] = count
-            self._topic.changed.notify()
-
     async def commit(self, messages: Sequence[Message]) -> None:
         group, now = self._group, self._now()
         with lock:
@@ -223,7 +218,7 @@ class Member:
                     group.failures.pop(offset, None)
                     group.handed_back.pop(offset, None)
         self._progress.notify()
-        if group.due or self._topic.delayed.by_uuid:
+        if group.due or self._topic.delayed:
             self._topic.changed.notify()
 
     async def hand_back(self, keys: Sequence[HandBack]) -> None:
@@ -231,8 +226,7 @@ class Member:
             for each in keys:
                 first, due = each.message.receipt, self._now() + each.due - time.monotonic()
                 self._group.handed_back[first] = (due, each.attempt, each.last_error)
-                later = [o for o in self._lanes.get(each.key or "", ()) if o > first]
-                for offset in (first, *later):
+                for offset in [first, *(message.receipt for message in each.behind())]:
                     self._group.set_aside(offset, each.key or offset, due)
                     self._let_go(offset, due).withdraw()
         self._topic.changed.notify()
@@ -258,7 +252,7 @@ class Member:
     def _next_change(self) -> float:
         """When a lane or a delayed message is next due, by the system's clock."""
         with lock:
-            return min(self._group.next_due(), self._topic.next_due()) - self._topic.clock.skipped
+            return min(self._group.next_turn(), self._topic.next_due()) - self._topic.clock.skipped
 
     def _take(self, limit: int) -> list[Message]:
         """Lanes that are due and new messages take turns to go first."""
@@ -266,20 +260,10 @@ class Member:
         with lock:
             if self._group.ended:
                 raise anyio.EndOfStream
-            self._new_first = not self._new_first and self._group.next_due() > 0
-            taken = self._take_wanted(limit) if self._wanted else []
-            if self._new_first:
-                taken += self._take_new(limit - len(taken))
+            self._new_first = not self._new_first and self._group.next_turn() > 0
+            taken = self._take_new(limit) if self._new_first else []
             taken += self._take_due(limit - len(taken))
             return taken + self._take_new(limit - len(taken))
-
-    def _take_wanted(self, limit: int) -> list[Message]:
-        taken: list[Message] = []
-        wanted, self._wanted = self._wanted, {}
-        for lane, most in wanted.items():
-            if lane in self._lanes and lane in self._group.waiting:
-                taken += self._take_run(lane, min(most, limit - len(taken)))
-        return taken
 
     def _take_new(self, limit: int) -> list[Message]:
         topic, group, share = self._topic, self._group, self._share()
@@ -303,7 +287,7 @@ class Member:
         group, now = self._group, self._now()
         taken: list[Message] = []
         run = min(limit // max(len(group.due), 1) or 1, self._share())
-        while len(taken) < limit and self._group.next_due() <= now:
+        while len(taken) < limit and self._group.next_turn() <= now:
             offsets = group.waiting[lane := heappop(group.due)[2]]
             if (stored := group.handed_back.get(offsets[0])) and stored[0] > now:
                 group.schedule(lane, stored[0])

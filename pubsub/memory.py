@@ -3,25 +3,57 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import datetime, timedelta
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
 
 from headrace import BrokerError, Message, PublishError, Subscription
-from headrace.backend import Backlog, Start, check_outgoing, check_subscription
+from headrace.backend import (
+    Backlog,
+    Change,
+    LocalStore,
+    Records,
+    Reservation,
+    Start,
+    Verdict,
+    check_outgoing,
+    check_subscription,
+)
 from headrace.lowlevel import Log, Notifier, check_count, check_duration, check_name, check_seconds
 from headrace.pubsub import _memory_spool
-from headrace.pubsub._delays import is_delayed
+from headrace.pubsub._delays import check_cancel, is_delayed
 from headrace.pubsub._memory_topic import Clock, Group, Member, Topic, lock
 from headrace.pubsub._seeking import epoch_of, period_of
 
 __all__ = ["MemoryPubSub"]
 
 _PATIENCE = 2.0  # of `advance`, with a call that does not end
+
+
+class Work(Protocol):
+    """What `advance` and `join` wait for: a group, or something else that goes by the bus's clock.
+
+    Attributes:
+        finished: A count that rises whenever it makes progress.
+    """
+
+    finished: int
+
+    def next_due(self) -> float:
+        """When it next has something to do, by the bus's clock; or infinity."""
+
+    def is_busy(self) -> bool:
+        """Whether it has something to do now."""
+
+    def wake(self) -> None:
+        """The clock has moved."""
+
+
+W = TypeVar("W", bound=Work)
 
 
 class MemoryPubSub:
@@ -36,12 +68,16 @@ class MemoryPubSub:
         "each worker has its own memory backend and sees no other's messages"
     )
 
-    def __init__(self, capacity: int = 10_000, *, publish_timeout: float = 30.0) -> None:
+    def __init__(
+        self, capacity: int = 10_000, *, publish_timeout: float | timedelta = 30.0
+    ) -> None:
         self._capacity = check_count("capacity", capacity)
-        self._publish_timeout = check_seconds("publish_timeout", publish_timeout)
+        self._publish_timeout = check_duration("publish_timeout", publish_timeout)
         self._topics: dict[str, Topic] = {}
         self._progress = Notifier()
         self._clock = Clock()
+        self._records = LocalStore(self._clock.now)
+        self._work: dict[str, Work] = {}
         self._log = Log()
         self._closed = False
 
@@ -63,9 +99,7 @@ class MemoryPubSub:
                 await self._progress.until(store_more)
         if stored < len(messages):
             raise PublishError(
-                f"topic {topic!r} stayed full for {self._publish_timeout:g} s, because "
-                f"{', '.join(log.holding_back())} has not acked its oldest message: run or delete "
-                "that group, or raise capacity",
+                f"topic {topic!r} stayed full for {self._publish_timeout:g} s, {log.why_full()}",
                 unsent=messages[stored:],
             )
 
@@ -96,15 +130,60 @@ class MemoryPubSub:
         self._topic(topic).drop(group)
         self._progress.notify()
 
-    async def cancel_delayed(self, topic: str, uuid: str) -> bool:
+    async def cancel_delayed(
+        self, topic: str, uuid: str | None = None, *, timer: str | None = None
+    ) -> bool:
         """Drop a message that is still delayed. True means that it will never be delivered."""
-        log = self._topic(topic)
+        check_cancel(uuid, timer)
         with lock:
-            return log.delayed.by_uuid.pop(check_name("uuid", uuid), None) is not None
+            return self._topic(topic).delayed.cancel(uuid, timer)
 
     async def count_delayed(self, topic: str) -> int:
         """How many messages have yet to join the topic."""
-        return len(self._topic(topic).delayed.by_uuid)
+        return len(self._topic(topic).delayed)
+
+    async def list_delayed(
+        self, topic: str, *, after: str | None = None, limit: int = 100
+    ) -> list[Message]:
+        """Messages that have yet to join the topic, soonest first, past the `receipt` `after`."""
+        with lock:
+            return self._topic(topic).delayed.page(after, check_count("limit", limit))
+
+    async def read_records(
+        self, space: str, keys: Sequence[str] | None = None, *, prefix: str = ""
+    ) -> Records:
+        """The records with these keys, or without `keys`, all whose keys begin with `prefix`."""
+        await anyio.lowlevel.checkpoint()
+        return self._records.read(check_name("space", space), keys, prefix)
+
+    async def write_records(self, space: str, change: Change) -> bool:
+        """Make the change, or return False if a record is not as it expects."""
+        check_outgoing(change.publish, can_delay=True)
+        await anyio.lowlevel.checkpoint()
+
+        def publish(messages: Sequence[Message]) -> None:
+            if not (log := self._topic(space)).has_room(sum(not is_delayed(m) for m in messages)):
+                raise PublishError(f"topic {space!r} is full, {log.why_full()}", unsent=messages)
+            self._store(space, messages, 0)
+
+        with lock:
+            return self._records.write(check_name("space", space), change, publish)
+
+    async def reserve(self, space: str, reservation: Reservation) -> Verdict:
+        """Take from rate limits' records, or say how long to wait."""
+        await anyio.lowlevel.checkpoint()
+        return self._records.reserve(check_name("space", space), reservation)
+
+    def now(self) -> float:
+        """This bus's time in epoch seconds, with what `advance` has skipped."""
+        return self._clock.now()
+
+    def keep_work(self, name: str, make: Callable[[Callable[[], None]], W]) -> W:
+        """The one `Work` of that name. `make` gets a function to call whenever that changes."""
+        with lock:
+            if name not in self._work:
+                self._work[name] = make(self._progress.notify)
+            return cast(W, self._work[name])
 
     async def publish_next(self, topic: str, number: int, message: Message) -> None:
         """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
@@ -139,19 +218,16 @@ class MemoryPubSub:
         """
         clock = self._clock
         skipped = clock.skipped + check_duration("seconds", seconds, allow_zero=True)
-        stuck: dict[Group, int] = {}
+        stuck: dict[Work, int] = {}
         while clock.skipped < skipped:
             await self._let_handlers_work(stuck)
             with lock:
-                now, attended = clock.now(), self._attended()
-                times = [
-                    due for log, group in attended for due in (log.next_due(), group.next_due())
-                ]
+                now, times = clock.now(), [work.next_due() for work in self._attended()]
                 step = min([due - now for due in times if due > now], default=math.inf)
                 # Another call may have moved the clock further meanwhile.
                 clock.skipped = max(min(clock.skipped + step + 1e-6, skipped), clock.skipped)
-            for log, _ in self._attended():
-                log.changed.notify()
+            for work in self._attended():
+                work.wake()
 
     async def join(self, *, max_failures: int = 5) -> None:
         """Wait until every group has acked everything, knock-on messages included.
@@ -233,27 +309,23 @@ class MemoryPubSub:
         log.changed.notify()
         return stored
 
-    def _groups(self) -> list[tuple[Topic, Group]]:
-        return [(log, g) for log in list(self._topics.values()) for g in list(log.groups.values())]
+    def _groups(self) -> list[Group]:
+        return [g for log in list(self._topics.values()) for g in list(log.groups.values())]
 
-    def _attended(self) -> list[tuple[Topic, Group]]:
-        """The groups that have members. As in a broker, it is for them that due messages join."""
-        attended = [(log, group) for log, group in self._groups() if group.members]
-        for log, _ in attended:
-            log.add_due()
-        return attended
+    def _attended(self) -> list[Work]:
+        """The groups that have members, and other work. As in a broker, due messages join those."""
+        attended = [group for group in self._groups() if group.members]
+        for group in attended:
+            group.topic.add_due()
+        return [*attended, *self._work.values()]
 
-    async def _let_handlers_work(self, stuck: dict[Group, int]) -> None:
-        """Wait until no group has work. `stuck` has those given up on, and their `finished`."""
+    async def _let_handlers_work(self, stuck: dict[Work, int]) -> None:
+        """Wait until nothing is busy. `stuck` has the work given up on, and its `finished`."""
 
-        def has_work(log: Topic, group: Group) -> bool:
-            is_held = len(group.unacked) > sum(map(len, group.waiting.values()))
-            return is_held or group.next < log.end or group.next_due() <= self._clock.now()
-
-        def working() -> dict[Group, int]:
+        def working() -> dict[Work, int]:
             with lock:
-                busy = [group for log, group in self._attended() if has_work(log, group)]
-                return {g: g.finished for g in busy if stuck.get(g) != g.finished}
+                busy = [work for work in self._attended() if work.is_busy()]
+                return {work: work.finished for work in busy if stuck.get(work) != work.finished}
 
         await anyio.lowlevel.checkpoint()
         while before := working():
@@ -265,13 +337,14 @@ class MemoryPubSub:
     def _is_idle(self, max_failures: int) -> bool:
         with lock:
             self._attended()
-            busy = [group for log, group in self._groups() if group.unacked or group.next < log.end]
+            busy = [group for group in self._groups() if group.unacked or group.has_unread]
             for error, attempts, hopeless in [f for c in busy for f in list(c.failures.values())]:
                 if hopeless or attempts >= max_failures:
                     raise error
+            is_busy = bool(busy) or any(work.is_busy() for work in self._work.values())
         if busy and self._closed:
             raise BrokerError("the MemoryPubSub closed with messages unacked", permanent=True)
-        return not busy
+        return not is_busy
 
     @asynccontextmanager
     async def _subscribed(
@@ -285,7 +358,7 @@ class MemoryPubSub:
             first = log.first if start == "earliest" else log.end
             while first > log.first and log.entries[first - 1][1] >= since:
                 first -= 1
-            new = Group(first)
+            new = Group(log, first)
             cursor = log.groups.setdefault(name, new)
         if cursor is new and group is not None and cursor.next < log.end:
             self._log.info("a new group reads its topic's history", topic=topic, group=group)

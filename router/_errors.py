@@ -102,6 +102,22 @@ class RetryLater(HeadraceError):
         return f"retry in {self.seconds:g} s"
 
 
+class Limited(RetryLater):
+    """A rate limit has no room for `retry_after` seconds.
+
+    If it leaves a function, the message comes again then, and spends no attempt.
+    """
+
+    def __init__(self, retry_after: float, key: str | None = None) -> None:
+        super().__init__(retry_after)
+        self.args = (retry_after, key)
+        self.retry_after = retry_after
+        self.key = key
+
+    def __str__(self) -> str:
+        return f"the limit is reached: retry in {self.retry_after:.3g} s"
+
+
 def describe(error: BaseException) -> str:
     """An error's type and text, as in a traceback's last line, and fit to show or store."""
     try:

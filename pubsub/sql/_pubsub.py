@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
 from functools import partial
@@ -12,7 +12,18 @@ from urllib.parse import unquote
 import anyio.to_thread
 
 from headrace import ArgumentError, Message, Subscription
-from headrace.backend import Backlog, SeekResult, Start, StuckKey, check_subscription, when_blocking
+from headrace.backend import (
+    Backlog,
+    Change,
+    Records,
+    Reservation,
+    SeekResult,
+    Start,
+    StuckKey,
+    Verdict,
+    check_subscription,
+    when_blocking,
+)
 from headrace.lowlevel import check_count, check_duration, check_name
 from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
 from headrace.pubsub.sql import _inventory, _log, _seeking, _spool, _stuck
@@ -24,6 +35,7 @@ from headrace.pubsub.sql._member import Member
 from headrace.pubsub.sql._reader import PrivateReader, history
 from headrace.pubsub.sql._rows import raw, stored_name
 from headrace.pubsub.sql._sqlite import Sqlite
+from headrace.pubsub.sql._store import SqlStore
 from headrace.pubsub.sql._topics import Topics
 from headrace.pubsub.sql._transactions import run_here
 
@@ -48,6 +60,7 @@ class _SqlPubSub:
         self._database = Database(driver, check_duration("timeout", timeout))
         kept_for = None if retention is None else check_duration("retention", retention)
         self._topics = Topics(self._database, kept_for)
+        self._store = SqlStore(self._topics)
         self._boxes = Boxes(self._database, check_duration("inbox_ttl", inbox_ttl))
 
     async def publish(self, topic: str, *messages: Message) -> None:
@@ -124,6 +137,20 @@ class _SqlPubSub:
         """How many messages have yet to join the topic."""
         name = stored_name("topic", topic)
         return await self._usable().read(partial(_inventory.count_delayed, topic=name))
+
+    async def read_records(
+        self, space: str, keys: Sequence[str] | None = None, *, prefix: str = ""
+    ) -> Records:
+        """The records with these keys, or without `keys`, all whose keys begin with `prefix`."""
+        return await self._store.read(space, keys, prefix)
+
+    async def write_records(self, space: str, change: Change) -> bool:
+        """Make the change, or return False if a record is not as it expects."""
+        return await self._store.write(space, change)
+
+    async def reserve(self, space: str, reservation: Reservation) -> Verdict:
+        """Take from rate limits' records, or say how long to wait."""
+        return await self._store.reserve(space, reservation)
 
     async def publish_next(self, topic: str, number: int, message: Message) -> None:
         """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""

@@ -1,4 +1,8 @@
-"""For writing backends: the contract, the optional abilities, and what backends share."""
+"""For writing backends: the contract, the optional abilities, and what backends share.
+
+A backend has an ability by having that protocol's members. A protocol that has been released never
+gains a member: a new need gets a new protocol.
+"""
 
 from headrace._blocking import when_blocking
 from headrace._checks import check_subscription
@@ -7,42 +11,52 @@ from headrace._message import check_outgoing
 from headrace._text import TEXT_ERRORS, decode_text, encode_text
 from headrace._uuids import derived_uuid
 from headrace.backend._abilities import (
-    AttributesCrashes,
-    Backlog,
-    ChecksConnection,
-    ChecksTopicNames,
-    ChecksTopics,
-    CommitsAtomically,
-    CreatesStorage,
     DeclaresStorage,
-    DelaysMessages,
-    HandBack,
-    HoldsLeases,
     KeepsSchedules,
     KeepsSpools,
-    ListsStuckKeys,
-    ListsTopics,
     MergesPublishes,
     NamesServer,
     NeedsOneProcess,
-    PartitionsTopics,
-    ReadsHistory,
-    ReportsBacklog,
     ReportsStalls,
-    SeekResult,
-    SeeksGroups,
-    SharesKeys,
-    SharesWindow,
-    StuckKey,
-    TrimsTopics,
     WatchesFailures,
 )
 from headrace.backend._batching import Merger, in_chunks
+from headrace.backend._connecting import (
+    ChecksConnection,
+    ChecksTopicNames,
+    ChecksTopics,
+    CreatesStorage,
+)
+from headrace.backend._consuming import (
+    AttributesCrashes,
+    CommitsAtomically,
+    HandBack,
+    HoldsLeases,
+    SharesKeys,
+    SharesWindow,
+)
 from headrace.backend._contract import Publisher, Start, Subscriber, Subscription
 from headrace.backend._lease import Lease
+from headrace.backend._limiter import Grant, Limit, Limiter
+from headrace.backend._local_store import LocalStore
+from headrace.backend._operating import (
+    Backlog,
+    CopiesGroups,
+    ListsDelayed,
+    ListsStuckKeys,
+    ListsTopics,
+    ReadsHistory,
+    ReportsBacklog,
+    SeekResult,
+    SeeksGroups,
+    StuckKey,
+)
 from headrace.backend._outages import keep_lease, release, retry
+from headrace.backend._publishing import DelaysMessages, PartitionsTopics, TrimsTopics
+from headrace.backend._reservations import Reservation, Use, Verdict
 from headrace.backend._sharing import Share
 from headrace.backend._store import Change, Records, Store
+from headrace.backend._store_link import StoreLink, link_store
 from headrace.backend._wrapping import PublisherWrapper, Wrapper
 
 __all__ = [
@@ -54,16 +68,22 @@ __all__ = [
     "ChecksTopicNames",
     "ChecksTopics",
     "CommitsAtomically",
+    "CopiesGroups",
     "CreatesStorage",
     "DeclaresStorage",
     "DelaysMessages",
+    "Grant",
     "HandBack",
     "HoldsLeases",
     "KeepsSchedules",
     "KeepsSpools",
     "Lease",
+    "Limit",
+    "Limiter",
+    "ListsDelayed",
     "ListsStuckKeys",
     "ListsTopics",
+    "LocalStore",
     "Merger",
     "MergesPublishes",
     "NamesServer",
@@ -75,6 +95,7 @@ __all__ = [
     "Records",
     "ReportsBacklog",
     "ReportsStalls",
+    "Reservation",
     "SeekResult",
     "SeeksGroups",
     "Share",
@@ -82,10 +103,13 @@ __all__ = [
     "SharesWindow",
     "Start",
     "Store",
+    "StoreLink",
     "StuckKey",
     "Subscriber",
     "Subscription",
     "TrimsTopics",
+    "Use",
+    "Verdict",
     "WatchesFailures",
     "Wrapper",
     "check_outgoing",
@@ -95,6 +119,7 @@ __all__ = [
     "encode_text",
     "in_chunks",
     "keep_lease",
+    "link_store",
     "on_shared_loop",
     "release",
     "retry",

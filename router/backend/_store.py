@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from headrace._message import Message
+from headrace.backend._reservations import Reservation, Verdict
+from headrace.backend._wrapping import ability
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +41,14 @@ class Change:
     publish: Sequence[Message] = ()
 
 
+@ability
 @runtime_checkable
 class Store(Protocol):
     """A backend that keeps small records beside its messages, and expires them by its own clock.
 
     Records lie in spaces, which are named like topics and need not be made. A space is on one
-    server, so each call is one round trip, and an empty space takes no room.
+    server, so each call is one round trip, and an empty space takes no room. A key is text of up
+    to 1,000 bytes.
     """
 
     async def read_records(
@@ -57,3 +61,6 @@ class Store(Protocol):
 
         After a `BrokerError`, it may or may not have been made.
         """
+
+    async def reserve(self, space: str, reservation: Reservation) -> Verdict:
+        """Do in one step what `reservation.apply` does to the records of its `keys`."""

@@ -1,0 +1,198 @@
+"""The store's records, as rows. Concurrent calls share a transaction.
+
+A write first locks the row of every key that it names, in order of id, and inserts an expired row
+where there is none. So writers wait only for those of the same keys, and cannot deadlock.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from headrace import ArgumentError
+from headrace.backend import Change, Merger, Records, Reservation, Verdict, decode_text, encode_text
+from headrace.lowlevel import check_name
+from headrace.pubsub.sql import _log, _released_records
+from headrace.pubsub.sql._database import running_loop
+from headrace.pubsub.sql._driver import Row, Sql
+from headrace.pubsub.sql._rows import rows_of, stored_name
+from headrace.pubsub.sql._sweeper import Sweeper
+from headrace.pubsub.sql._topics import Topics
+
+_COLUMNS = "id, space, value, expires"
+_NEVER = 1e15
+_LONGEST_NAME = 1000  # bytes, of a space and of a key; Postgres cannot index much more
+_SWEEP_ROWS = 5000
+_SWEEP_INTERVAL = 5.0
+
+
+class _Space:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        stored = encode_text(check_name("space", name))
+        self.stored = stored if len(stored) <= _LONGEST_NAME else sha256(stored).digest()
+        self.head = len(self.stored).to_bytes(2) + self.stored
+
+    def ids_of(self, keys: Iterable[str]) -> dict[str, bytes]:
+        ids = {key: self.head + encode_text(key) for key in keys}
+        if max(map(len, ids.values()), default=0) > len(self.head) + _LONGEST_NAME:
+            raise ArgumentError(f"a record's key may have {_LONGEST_NAME:,} bytes")
+        return ids
+
+
+class _Read(NamedTuple):
+    space: _Space
+    ids: list[bytes] | None
+    prefix: bytes
+
+
+class _Write(NamedTuple):
+    space: _Space
+    ids: dict[str, bytes]
+    request: Change | Reservation
+    messages: list[Row]
+
+
+class SqlStore:
+    """The methods of `Store`, for one database."""
+
+    def __init__(self, topics: Topics) -> None:
+        self._topics = topics
+        self._database = database = topics.database
+        self._sweeper = Sweeper(database, 2 * _SWEEP_INTERVAL)
+        self._reads = Merger(self._send_reads, lambda read: len(read.ids or "1") / _log.BATCH_ROWS)
+        self._writes = Merger(self._send_writes, _share_of)
+        self._adopted: set[str] = set()
+
+    async def read(self, name: str, keys: Sequence[str] | None, prefix: str) -> Records:
+        """As `Store.read_records`."""
+        space = await self._space(name)
+        ids = None if keys is None else list(space.ids_of(keys).values())
+        return await self._reads.call("", _Read(space, ids, encode_text(prefix)))
+
+    async def write(self, name: str, change: Change) -> bool:
+        """As `Store.write_records`."""
+        space = await self._space(name)
+        if messages := rows_of(change.publish):
+            stored_name("topic", name)
+        ids = space.ids_of({*change.expect, *change.put, *change.delete})
+        # A publish waits for its topic's lock, which must hold up no other space.
+        write = _Write(space, ids, change, messages)
+        is_made: bool = await self._writes.call(name if messages else "", write)
+        if is_made and messages:
+            self._topics.published(space.stored)
+        return is_made
+
+    async def reserve(self, name: str, reservation: Reservation) -> Verdict:
+        """As `Store.reserve`."""
+        space = await self._space(name)
+        write = _Write(space, space.ids_of(reservation.keys), reservation, [])
+        verdict: Verdict = await self._writes.call("", write)
+        return verdict
+
+    async def _space(self, name: str) -> _Space:
+        running_loop()
+        self._database.check_usable()
+        space = _Space(name)
+        if name.startswith(_released_records.SPACES) and name not in self._adopted:
+            await self._database.write(partial(_adopt, space=space))
+            self._adopted.add(name)
+        return space
+
+    async def _send_reads(self, _: str, reads: list[_Read]) -> list[Records]:
+        return await self._database.read(partial(_read, reads=reads))
+
+    async def _send_writes(self, _: str, writes: list[_Write]) -> list[Any]:
+        results = await self._database.write(partial(_write, writes=writes))
+        skip = " FOR UPDATE SKIP LOCKED" if self._database.driver.vendor == "postgresql" else ""
+        self._sweeper.sweep("records", partial(_delete_expired, skip_locked=skip))
+        return results
+
+
+def _share_of(write: _Write) -> float:
+    values = write.request.put.values() if isinstance(write.request, Change) else ()
+    size = sum(map(len, values)) + sum(row[0] for row in write.messages)
+    rows = 1 + len(write.ids) + len(write.messages)
+    return float(max(rows / _log.BATCH_ROWS, size / _log.BATCH_BYTES))
+
+
+def _read(sql: Sql, reads: list[_Read]) -> list[Records]:
+    select = f"SELECT {_COLUMNS} FROM {{records}} WHERE"
+    by_id: dict[bytes, Row] = {}
+    by_space = defaultdict(list)
+    if ids := [each for read in reads for each in read.ids or ()]:
+        by_id = {row[0]: row for row in sql(f"{select} id = ANY_BYTES(:ids)", ids=ids)}
+    if spaces := [read.space.stored for read in reads if read.ids is None and not read.prefix]:
+        for row in sql(f"{select} space = ANY_BYTES(:spaces)", spaces=spaces):
+            by_space[row[1]].append(row)
+    [(now,)] = sql("SELECT :now")
+    results = []
+    for space, wanted, prefix in reads:
+        if wanted is not None:
+            rows = [by_id[each] for each in wanted if each in by_id]
+        elif prefix:
+            first = space.head + prefix
+            last = first + b"\xff" * _LONGEST_NAME
+            rows = sql(f"{select} id BETWEEN :first AND :last", first=first, last=last)
+        else:
+            rows = by_space[space.stored]
+        start = len(space.head)
+        values = {decode_text(row[0][start:]): row[2] for row in rows if row[3] > now}
+        results.append(Records(values, now))
+    return results
+
+
+def _write(sql: Sql, writes: list[_Write]) -> list[bool | Verdict]:
+    before = _lock(sql, {each: w.space.stored for w in writes for each in w.ids.values()})
+    [(now,)] = sql("SELECT :now")
+    rows, results = before.copy(), list[bool | Verdict]()
+    for space, ids, request, messages in writes:
+        values = {key: rows[each][2] for key, each in ids.items() if rows[each][3] > now}
+        if isinstance(request, Reservation):
+            verdict, changed = request.apply(values, now)
+            results.append(verdict)
+        elif all(values.get(key) == value for key, value in request.expect.items()):
+            expires = _NEVER if request.ttl is None else now + request.ttl
+            changed = dict.fromkeys(request.delete, (b"", 0.0))
+            changed |= {key: (value, expires) for key, value in request.put.items()}
+            if messages:
+                _log.append(sql, space.stored, messages)
+            results.append(True)
+        else:
+            changed = {}
+            results.append(False)
+        rows |= {ids[key]: (ids[key], space.stored, *record) for key, record in changed.items()}
+    if gone := [each for each, row in rows.items() if row[3] <= now]:
+        sql("DELETE FROM {records} WHERE id = ANY_BYTES(:ids)", ids=gone)
+    new = [row for each, row in rows.items() if row[3] > now and row is not before[each]]
+    update = "ON CONFLICT (id) DO UPDATE SET value = excluded.value, expires = excluded.expires"
+    sql.insert("records", _COLUMNS, new, update)
+    return results
+
+
+def _lock(sql: Sql, spaces: dict[bytes, bytes]) -> dict[bytes, Row]:
+    """The rows with these ids. Postgres locks a conflicting row even if it updates nothing."""
+    if not spaces:
+        return {}
+    absent = [(each, space, b"", 0.0) for each, space in sorted(spaces.items())]
+    sql.insert(
+        "records", _COLUMNS, absent, "ON CONFLICT (id) DO UPDATE SET expires = 0 WHERE false"
+    )
+    found = sql(f"SELECT {_COLUMNS} FROM {{records}} WHERE id = ANY_BYTES(:ids)", ids=list(spaces))
+    return {row[0]: row for row in found}
+
+
+def _delete_expired(sql: Sql, skip_locked: str) -> bool:
+    oldest = "SELECT id FROM {records} WHERE expires < :now ORDER BY expires LIMIT :most"
+    if ids := [each for (each,) in sql(oldest + skip_locked, most=_SWEEP_ROWS)]:
+        sql("DELETE FROM {records} WHERE id = ANY_BYTES(:ids)", ids=ids)
+    return len(ids) == _SWEEP_ROWS
+
+
+def _adopt(sql: Sql, space: _Space) -> None:
+    rows = [
+        (space.head + key, space.stored, value, expires or _NEVER)
+        for key, value, expires in _released_records.take(sql, space.stored)
+    ]
+    sql.insert("records", _COLUMNS, sorted(rows), "ON CONFLICT DO NOTHING")
