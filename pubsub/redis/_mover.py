@@ -1,16 +1,16 @@
 """Adding delayed messages to their stream when they are due."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from time import monotonic
 
 import anyio
 
 from headrace import BrokerError
 from headrace.lowlevel import Log, Notifier, background
-from headrace.pubsub.redis import _delay_scripts as scripts
 from headrace.pubsub.redis._names import delay_keys
-from headrace.pubsub.redis._server import RefusedError, Server
+from headrace.pubsub.redis._refusals import RefusedError
+from headrace.pubsub.redis._scripts import lua
+from headrace.pubsub.redis._server import Server
 
 _SHORTEST_SLEEP = 0.002
 _LONGEST_SLEEP = 60.0  # Meanwhile the server's clock may be set, or `wake` expire unseen.
@@ -25,32 +25,29 @@ class Mover:
     whose blocking read also watches `wake`. So it needs no connection, and is cheap when idle.
 
     Attributes:
-        wake: The stream to watch, with the last id seen there. Empty if this user may not move.
+        wake: The stream to watch, with the last id seen there.
     """
 
     def __init__(self, server: Server, topic: str, log: Log) -> None:
-        self.wake: dict[str, bytes] = {}
         self._server = server
         self._keys = delay_keys(topic)
+        self.wake = {self._keys[3]: b"0-0"}
         self._log = log
         self._move_at = self._watched_at = 0.0
         self._changed = Notifier()
 
-    @asynccontextmanager
-    async def running(self, *, warns: bool = True) -> AsyncIterator[None]:
-        """Move messages during the block."""
+    async def start(self) -> None:
+        """Move what is due. Raise if this user may not, and leave other refusals to `running`."""
         try:
             await self._move()
         except RefusedError as error:
-            if "permission" in error.reply or "can't run" in error.reply:
-                if warns:
-                    hint = "allow this Redis user TIME, and the keys ~headrace:delayed:*"
-                    self._log.warning("this reader cannot deliver delayed messages", hint=hint)
-                yield
-                return
-            self.wake = {self._keys[3]: b"0-0"}
-        async with background(self._keep_moving):
-            yield
+            if error.denied:
+                raise
+            self._move_at = 0.0
+
+    def running(self) -> AbstractAsyncContextManager[object]:
+        """Move messages during the block."""
+        return background(self._keep_moving)
 
     def watched(self, news: dict[bytes, list[list[bytes]]]) -> None:
         """A read has watched `wake` until now, and brought these entries, by stream."""
@@ -85,7 +82,7 @@ class Mover:
 
     async def _move(self) -> None:
         self._move_at = monotonic() + _LONGEST_SLEEP
-        woken_by, *due_in = await self._server.run(scripts.MOVE, self._keys)
+        woken_by, *due_in = await self._server.run(lua("move_due"), self._keys)
         self.wake[self._keys[3]] = woken_by
         if due_in:
             self._move_at = min(self._move_at, monotonic() + due_in[0] / 1e6)

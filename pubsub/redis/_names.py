@@ -21,4 +21,5 @@ def prefix_for(kind: str, topic: str) -> str:
 def delay_keys(topic: str) -> list[str]:
     """The stream, the keys in which its delayed messages wait, and one that is never made."""
     prefix = prefix_for("delayed:v1", topic)
-    return [topic, *(f"{prefix}:{name}" for name in ("due", "entries", "wake", "absent"))]
+    names = "due", "entries", "wake", "timers", "absent"
+    return [topic, *(f"{prefix}:{name}" for name in names)]

@@ -2,10 +2,8 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Self
-
-import msgpack
 
 from headrace import Message, Subscription
 from headrace.backend import (
@@ -15,19 +13,19 @@ from headrace.backend import (
     StuckKey,
     check_outgoing,
     check_subscription,
+    encode_text,
 )
-from headrace.lowlevel import Log, check_count, check_name, check_seconds
+from headrace.lowlevel import Log, check_count, check_duration, check_name
+from headrace.pubsub._delays import check_cancel
 from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
-from headrace.pubsub.redis import _delay_scripts, _scripts, _seeking, _spool, _stuck, _wire
+from headrace.pubsub.redis import _inventory, _seeking, _spool, _stuck, _wire
 from headrace.pubsub.redis._group import Group
-from headrace.pubsub.redis._group_scripts import NOBODY
-from headrace.pubsub.redis._inventory import all_groups, history
-from headrace.pubsub.redis._member import GroupMember, is_forbidden
-from headrace.pubsub.redis._names import delay_keys, prefix_for
-from headrace.pubsub.redis._presence import present
+from headrace.pubsub.redis._member import GroupMember
+from headrace.pubsub.redis._names import delay_keys
 from headrace.pubsub.redis._readers import PrivateReader
 from headrace.pubsub.redis._retention import Retention
-from headrace.pubsub.redis._server import RefusedError, Server
+from headrace.pubsub.redis._scripts import lua
+from headrace.pubsub.redis._server import Server
 from headrace.pubsub.redis._settings import Client
 from headrace.pubsub.redis._writer import Writer
 
@@ -41,8 +39,8 @@ class RedisPubSub:
             a client's settings are used, so it stays yours to close.
         lease: Seconds after which a silent consumer's messages pass to another. A live one renews
             its lease, however long its calls take.
-        retention: Trim entries older than this many seconds, unless a group still needs them.
-            None keeps everything.
+        retention: Trim entries older than this many seconds, unless a group still needs them or
+            they are unresolved poison entries. None keeps everything.
         timeout: Seconds to wait for a connection or a reply.
         max_size: The most bytes that a published message may have.
     """
@@ -53,17 +51,17 @@ class RedisPubSub:
         self,
         url_or_client: str | Client,
         *,
-        lease: float = 30.0,
-        retention: float | None = None,
-        timeout: float = 5.0,
+        lease: float | timedelta = 30.0,
+        retention: float | timedelta | None = None,
+        timeout: float | timedelta = 5.0,
         max_size: int = 16 * 1024 * 1024,
     ) -> None:
-        self.lease = self._lease = check_seconds("lease", lease)
+        self.lease = check_duration("lease", lease)
         if retention is not None:
-            check_seconds("retention", retention)
-        self._server = Server(url_or_client, check_seconds("timeout", timeout))
+            retention = check_duration("retention", retention)
+        self._server = Server(url_or_client, check_duration("timeout", timeout))
         self.server_address = self._server.address.partition(",")[0]
-        self._retention = Retention(self._server, retention, Log())
+        self._retention = Retention(self, self._server, retention)
         self._writer = Writer(self._server, check_count("max_size", max_size))
 
     async def publish(self, topic: str, *messages: Message) -> None:
@@ -80,16 +78,14 @@ class RedisPubSub:
         """Join a consumer group, making it and the stream if need be; with None, read privately."""
         check_subscription(topic, group, start)
         if group is None:
-            reader = PrivateReader(self._server, topic, self._retention, Log(topic=topic))
-            return reader.opened(start)
-        shared, log = Group(self._server, topic, group), Log(topic=topic, group=group)
-        member = GroupMember(shared, self._retention, self._writer, self._lease, log)
-        return present(shared, self._lease, member.opened(start))
+            return self._read_privately(topic, b"0-0" if start == "earliest" else b"+")
+        shared, log = self._group(topic, group), Log(topic=topic, group=group)
+        return GroupMember(shared, self._retention, self._writer, self.lease, log).opened(start)
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog, or None if there is no such group."""
         check_subscription(topic, check_name("group", group), None)
-        if not (reply := await self._server.run(_scripts.BACKLOG, [topic], group, NOBODY)):
+        if not (reply := await self._server.run(lua("backlog"), [topic], group)):
             return None
         unread, pending, set_aside, oldest, now = reply
         age = max(now / 1000 - _wire.time_of(oldest), 0.0) if oldest else None
@@ -100,55 +96,58 @@ class RedisPubSub:
         check_subscription(topic, check_name("group", group), None)
         if await self._server.call("EXISTS", topic, at=topic):
             await self._server.call("XGROUP", "DESTROY", topic, group, at=topic)
-        try:
-            state = Group(self._server, topic, group).state
-            await self._server.call("UNLINK", *state.values(), at=topic)
-        except RefusedError as error:
-            if not is_forbidden(error):
-                raise
+        await self._server.call("UNLINK", *self._group(topic, group).state.values(), at=topic)
 
-    async def cancel_delayed(self, topic: str, uuid: str) -> bool:
+    async def cancel_delayed(
+        self, topic: str, uuid: str | None = None, *, timer: str | None = None
+    ) -> bool:
         """Drop a message that is still delayed. True means that it will never be delivered."""
         keys = delay_keys(check_name("topic", topic))
-        stored = check_name("uuid", uuid).encode("utf-8", "surrogateescape")
-        return bool(await self._server.run(_delay_scripts.CANCEL, keys, stored))
+        check_cancel(uuid, timer)
+        names = encode_text(uuid or ""), encode_text(timer or "")
+        return bool(await self._server.run(lua("cancel_delayed"), keys, *names))
 
     async def count_delayed(self, topic: str) -> int:
         """How many messages have yet to join the topic."""
         due = delay_keys(check_name("topic", topic))[1]
-        try:
-            return int(await self._server.call("ZCARD", due, at=topic))
-        except RefusedError as error:
-            if not is_forbidden(error):
-                raise
-        return 0
+        return int(await self._server.call("ZCARD", due, at=topic))
+
+    async def list_delayed(
+        self, topic: str, *, after: str | None = None, limit: int = 100
+    ) -> list[Message]:
+        """A page of the delayed messages, soonest first. `after` is the last one's `receipt`."""
+        cursor = None if after is None else check_name("after", after)
+        check_name("topic", topic)
+        return await _inventory.list_delayed(
+            self._server, topic, cursor, check_count("limit", limit)
+        )
 
     async def publish_next(self, topic: str, number: int, message: Message) -> None:
         """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
-        keys = [*delay_keys(topic), f"{prefix_for('delayed:v1', topic)}:number"]
-        packed = msgpack.packb(self._writer.encode(topic, [message], True), use_bin_type=False)
-        await self._server.run(_delay_scripts.DELAY_NEXT, keys, packed, number)
+        await _spool.publish_next(self._server, self._writer, topic, number, message)
+        await self.trim(topic, 0)
 
     async def publish_once(self, topic: str, *messages: Message, remember: float) -> None:
         """For a spool: publish those whose uuids it has not stored in `remember` seconds."""
         check_outgoing(messages)
         check_name("topic", topic)
-        seconds = check_seconds("remember", remember)
+        seconds = check_duration("remember", remember)
         await _spool.publish_once(self._server, self._writer, topic, messages, seconds)
 
     async def groups(self, topic: str) -> list[str]:
         """The topic's groups, in order of name."""
-        return await _spool.groups_of(self._server, check_name("topic", topic))
+        return (await _inventory.describe(self._server, check_name("topic", topic)))[2]
 
     async def copy_group(self, topic: str, source: str, new: str) -> None:
         """Unless the group `new` exists, make it with all that `source` has yet to ack."""
         check_subscription(topic, check_name("new", new), None)
-        await _spool.copy_group(self._server, topic, check_name("source", source), new)
+        await self._server.run(lua("copy_group"), [topic], check_name("source", source), new)
 
-    async def trim(self, topic: str, older_than: float) -> None:
+    async def trim(self, topic: str, older_than: float | timedelta) -> None:
         """Drop the entries that are older than so many seconds, unless a group needs them."""
-        age = check_seconds("older_than", older_than, allow_zero=True)
-        await self._server.run(_scripts.TRIM, [check_name("topic", topic)], int(age * 1000))
+        age = check_duration("older_than", older_than, allow_zero=True)
+        while not await self._retention.trim_some(check_name("topic", topic), age):
+            pass
 
     async def check_connection(self) -> None:
         """Raise `BrokerError` if Redis is out of reach or refuses the login."""
@@ -170,28 +169,28 @@ class RedisPubSub:
 
     async def topics(self) -> dict[str, list[str]]:
         """Every topic, with its groups."""
-        return await all_groups(self._server)
+        return await _inventory.all_groups(self._server)
 
     def history(
         self, topic: str, *, since: datetime | None = None, until: datetime | None = None
     ) -> AsyncIterator[list[Message]]:
         """What the topic holds now, in batches: from `since` on, and before `until`."""
-        return history(self._server, check_name("topic", topic), *period_of(since, until))
+        period = period_of(since, until)
+        return _inventory.history(self._server, check_name("topic", topic), *period)
 
     def subscribe_since(
         self, topic: str, since: datetime
     ) -> AbstractAsyncContextManager[Subscription]:
         """Read privately, from the first message of that time or later."""
-        log = Log(topic=check_name("topic", topic))
-        reader = _seeking.ReaderSince(self._server, topic, self._retention, log)
-        return reader.opened_since(epoch_of("since", since))
+        after = _wire.last_id_before(epoch_of("since", since))
+        return self._read_privately(check_name("topic", topic), after)
 
     async def seek(
         self, topic: str, group: str, to: Start | datetime, *, dry_run: bool = False
     ) -> SeekResult:
         """Move a group that has no live members, making it if need be. A dry run only counts."""
         shared = self._group(topic, group)
-        return await _seeking.seek(shared, target_of(to), self._lease, dry_run=dry_run)
+        return await _seeking.seek(shared, target_of(to), self.lease, dry_run=dry_run)
 
     async def stuck(
         self, topic: str, group: str, *, key: str | None = None, limit: int = 100
@@ -210,7 +209,7 @@ class RedisPubSub:
 
     async def written(self, topic: str) -> int:
         """How many messages the topic has ever been given."""
-        return int(await self._server.run(_scripts.WRITTEN, [topic]))
+        return (await _inventory.describe(self._server, check_name("topic", topic)))[1]
 
     async def __aenter__(self) -> Self:
         return self
@@ -220,6 +219,11 @@ class RedisPubSub:
 
     def __repr__(self) -> str:
         return f"<RedisPubSub {self._server.address}>"
+
+    def _read_privately(
+        self, topic: str, after: bytes
+    ) -> AbstractAsyncContextManager[Subscription]:
+        return PrivateReader(self._server, topic, self._retention, Log(topic=topic)).opened(after)
 
     def _group(self, topic: str, group: str) -> Group:
         return Group(self._server, check_name("topic", topic), check_name("group", group))

@@ -26,12 +26,22 @@ class RefusedError(BrokerError):
 
     Attributes:
         reply: The error's text.
+        code: Its first word, such as `OOM`.
+        denied: Whether an ACL forbids the command.
     """
 
     def __init__(self, address: str, reply: str) -> None:
-        advice = _CROSS_SLOT if reply.startswith("CROSSSLOT") else reply
+        self.reply, self.code = reply, reply.partition(" ")[0]
+        advice = _CROSS_SLOT if self.code == "CROSSSLOT" else reply
         super().__init__(f"Redis at {address} refused a command: {advice}")
-        self.reply = reply
+        self.denied = self.code == "NOPERM"
+
+
+class LoginError(BrokerError):
+    """Redis refused the user name or the password."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(f"Redis at {address} refused the login: check the user name and password")
 
 
 def text_of(error: exceptions.ResponseError) -> str:

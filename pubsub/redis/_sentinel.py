@@ -16,6 +16,7 @@ import redis.asyncio as redis
 from redis.asyncio.sentinel import MasterNotFoundError
 from redis.exceptions import AuthenticationError, RedisError
 
+from headrace.backend import decode_text
 from headrace.pubsub.redis._node import Node
 from headrace.pubsub.redis._settings import copy_of
 
@@ -137,5 +138,5 @@ def _is_cancelled() -> bool:
 
 
 def _service_in(event: dict[str, Any]) -> str:
-    words: list[str] = event["data"].decode(errors="replace").split()
+    words = decode_text(event["data"]).split()
     return words[0 if event["channel"] == _SWITCHED else 1]

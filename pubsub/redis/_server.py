@@ -14,12 +14,16 @@ from redis.exceptions import AuthenticationError, RedisError, ResponseError
 from headrace import BrokerError
 from headrace.pubsub._connections import PerLoop
 from headrace.pubsub.redis._node import Argument, Command, Enough, Node
-from headrace.pubsub.redis._refusals import RefusedError, is_from_replica, is_redirection, text_of
+from headrace.pubsub.redis._refusals import (
+    LoginError,
+    RefusedError,
+    is_from_replica,
+    is_redirection,
+    text_of,
+)
 from headrace.pubsub.redis._sentinel import SentinelTopology
 from headrace.pubsub.redis._settings import Client, address_of, pools_of, remap_of
 from headrace.pubsub.redis._topology import Topology
-
-__all__ = ["Argument", "RefusedError", "Server", "entries_of"]
 
 _MIGRATION_POLL = 0.05
 
@@ -76,15 +80,17 @@ class Server:
         except ResponseError as error:
             raise RefusedError(self.address, text_of(error)) from None
         except AuthenticationError:
-            reason = "refused the login: check the user name and password"
+            failure: BrokerError = LoginError(self.address)
         except TimeoutError:
-            reason = f"did not answer within {self._timeout:g} s"
+            failure = BrokerError(
+                f"Redis at {self.address} did not answer within {self._timeout:g} s"
+            )
         except (RedisError, OSError) as error:
-            reason = f"cannot be reached: {error}"
+            failure = BrokerError(f"Redis at {self.address} cannot be reached: {error}")
         topology.invalidate()
         if node is not None:
             await node.reconnect()
-        raise BrokerError(f"Redis at {self.address} {reason}")
+        raise failure
 
     async def run(self, script: str, keys: Sequence[str], *arguments: Argument) -> Any:
         """The result of a Lua script, which is sent by its hash once the server knows it."""
@@ -92,7 +98,7 @@ class Server:
         try:
             return await self.call("EVALSHA", sha, len(keys), *keys, *arguments, at=keys[0])
         except RefusedError as error:
-            if not error.reply.startswith("NOSCRIPT"):
+            if error.code != "NOSCRIPT":
                 raise
         return await self.call("EVAL", script, len(keys), *keys, *arguments, at=keys[0])
 

@@ -1,7 +1,7 @@
 """Stream entries, as Go's watermill-redisstream writes them, with one more field for the key."""
 
-import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +9,7 @@ import msgpack
 import msgspec
 
 from headrace import Message
-from headrace.backend import derived_uuid
+from headrace.backend import TEXT_ERRORS, decode_text, derived_uuid, encode_text
 
 UUID = b"_watermill_message_uuid"
 METADATA = b"metadata"
@@ -23,17 +23,17 @@ UNREADABLE_METADATA = "_headrace_unreadable_metadata"
 Entry = tuple[bytes, bytes, bytes, bytes]
 """The uuid, metadata, payload and key. An empty key is not stored."""
 
-_packer = msgpack.Packer(unicode_errors="surrogateescape")
+_packer = msgpack.Packer(unicode_errors=TEXT_ERRORS)
 _decode_metadata = msgspec.msgpack.Decoder(dict[str, str]).decode
 
 
 def encode(message: Message) -> Entry:
-    """The values to store. Raises `UnicodeEncodeError` for half a surrogate pair."""
+    """The values to store, for a message that has passed `check_outgoing`."""
     return (
-        message.uuid.encode("utf-8", "surrogateescape"),
+        encode_text(message.uuid),
         _packer.pack(metadata) if (metadata := message.metadata) else b"",
         message.payload,
-        message.key.encode("utf-8", "surrogateescape") if message.key else b"",
+        encode_text(message.key) if message.key else b"",
     )
 
 
@@ -55,16 +55,23 @@ def decode(topic: str, entries: Iterable[Sequence[Any]], deliveries: int | None)
             millisecond, published_at = entry_id[: entry_id.index(b"-") + 1], time_of(entry_id)
         message = received(
             payload,
-            uuid=uuid.decode("utf-8", "surrogateescape")
-            or derived_uuid(f"{topic}\0{entry_id.decode()}"),
+            uuid=uuid.decode("utf-8", TEXT_ERRORS) or derived_uuid(f"{topic}\0{entry_id.decode()}"),
             metadata=metadata,
-            key=key.decode("utf-8", "surrogateescape") if key else None,
+            key=key.decode("utf-8", TEXT_ERRORS) if key else None,
             receipt=entry_id,
             published_at=published_at,
             deliveries=deliveries,
         )
         messages.append(message)
     return messages
+
+
+def message_of(uuid: bytes, packed: bytes, payload: bytes, key: bytes) -> Message:
+    """The message that `encode` gave these values for."""
+    metadata = _unpack(packed) if packed else None
+    return Message.received(
+        payload, uuid=decode_text(uuid), metadata=metadata, key=decode_text(key) or None
+    )
 
 
 def time_of(entry_id: bytes) -> float:
@@ -93,8 +100,7 @@ def last_id_before(time: float) -> bytes:
 def _any_layout(fields: list[bytes]) -> tuple[bytes, dict[str, str] | None, bytes, bytes]:
     values = dict(zip(fields[::2], fields[1::2], strict=True))
     if PAYLOAD not in values:
-        payload = json.dumps(_as_text(values)).encode()
-        return values.get(UUID, b""), None, payload, values.get(KEY, b"")
+        return values.get(UUID, b""), None, _as_json(values), values.get(KEY, b"")
     uuid, packed, payload, key = [values.pop(name, b"") for name in (UUID, METADATA, PAYLOAD, KEY)]
     metadata = _unpack(packed) if packed else {}
     return uuid, _as_text(values) | metadata if values else metadata, payload, key
@@ -109,7 +115,7 @@ def _unpack(packed: bytes) -> dict[str, str]:
 
 def _unpack_any(packed: bytes) -> dict[str, str]:
     try:
-        metadata = msgpack.unpackb(packed, unicode_errors="surrogateescape")
+        metadata = msgpack.unpackb(packed, unicode_errors=TEXT_ERRORS)
     except (ValueError, TypeError, msgpack.UnpackException):
         metadata = packed
     if metadata is None:
@@ -118,16 +124,19 @@ def _unpack_any(packed: bytes) -> dict[str, str]:
         isinstance(value, str | bytes | int | float) for value in metadata.values()
     ):
         return {_loose_text(name): _loose_text(value) for name, value in metadata.items()}
-    return {UNREADABLE_METADATA: _text(packed)}
+    return {UNREADABLE_METADATA: decode_text(packed)}
+
+
+def _as_json(values: dict[bytes, bytes]) -> bytes:
+    """A byte that is not UTF-8 becomes its surrogate's escape, which msgspec does not write."""
+    by_byte = {name.decode("latin-1"): value.decode("latin-1") for name, value in values.items()}
+    text = decode_text(msgspec.json.encode(by_byte).decode().encode("latin-1"))
+    return re.sub("[\udc80-\udcff]", lambda found: f"\\u{ord(found[0]):x}", text).encode()
 
 
 def _as_text(values: dict[bytes, bytes]) -> dict[str, str]:
-    return {_text(name): _text(value) for name, value in values.items()}
+    return {decode_text(name): decode_text(value) for name, value in values.items()}
 
 
 def _loose_text(value: object) -> str:
-    return _text(value) if isinstance(value, bytes) else str(value)
-
-
-def _text(raw: bytes) -> str:
-    return raw.decode("utf-8", "surrogateescape")
+    return decode_text(value) if isinstance(value, bytes) else str(value)

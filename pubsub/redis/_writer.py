@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from itertools import chain, groupby
 from typing import Any
 
-import msgpack
-
 from headrace import BrokerError, Message, PublishError
-from headrace.backend import Merger
+from headrace.backend import Merger, encode_text
 from headrace.pubsub._delays import is_delayed, with_delay_keys
 from headrace.pubsub._splitting import split_to_fit
-from headrace.pubsub.redis import _delay_scripts, _scripts, _wire
+from headrace.pubsub.redis import _wire
 from headrace.pubsub.redis._names import delay_keys
+from headrace.pubsub.redis._scripts import lua, pack
 from headrace.pubsub.redis._server import Server
 
 # A script stops the whole server while it runs, so each call is kept to a few milliseconds.
@@ -20,7 +19,7 @@ _BATCH_ENTRIES = 1000
 _BATCH_BYTES = 4 * 1024 * 1024
 
 _Entry = tuple[Any, ...]
-"""A `_wire.Entry`. For a delayed message, a wait in ms follows, and whether that is from 1970."""
+"""A `_wire.Entry`. For a delayed message, then its wait in ms, whether from 1970, and timer."""
 _PLAIN = 4
 
 _Part = tuple[list[_Entry], float]
@@ -59,17 +58,15 @@ class Writer:
 
     def encode(self, topic: str, messages: Sequence[Message], any_delayed: bool) -> list[_Entry]:
         """The messages as entries. If one can never be stored, all are refused."""
-        try:
-            entries = list(map(_encode_any if any_delayed else _wire.encode, messages))
-        except UnicodeEncodeError:
-            raise _refusal(topic, messages, "has half a surrogate pair in its text") from None
+        entries = list(map(_encode_any if any_delayed else _wire.encode, messages))
         if (size := max(_sizes_of(entries), default=0)) > self._max_size:
-            raise _refusal(topic, messages, f"has {size:,} bytes; max_size is {self._max_size:,}")
+            reason = f"a message for {topic!r} has {size:,} bytes; max_size is {self._max_size:,}"
+            raise PublishError(reason, unsent=messages, permanent=True)
         return entries
 
     async def _send(self, topic: str, parts: list[_Part]) -> list[tuple[int, str]]:
         """For each part, how many of its entries were stored, and why not all."""
-        stored, error = await self._server.run(_scripts.PUBLISH, [topic], _packed(parts))
+        stored, error = await self._server.run(lua("publish"), [topic], _packed(parts))
         outcomes, reason = [], f"Redis refused it: {error.decode()}"
         for entries, _ in parts:
             outcomes.append((count := min(stored, len(entries)), reason))
@@ -77,20 +74,20 @@ class Writer:
         return outcomes
 
     async def _send_delayed(self, topic: str, parts: list[_Part]) -> list[tuple[int, str]]:
-        await self._server.run(_delay_scripts.DELAY, delay_keys(topic), _packed(parts))
+        await self._server.run(lua("delay"), delay_keys(topic), _packed(parts))
         return [(len(entries), "") for entries, _ in parts]
 
 
-def _packed(parts: list[_Part]) -> Any:
-    entries = list(chain.from_iterable(entries for entries, _ in parts))
-    return msgpack.packb(entries, use_bin_type=False)  # Lua knows only one kind of string.
+def _packed(parts: list[_Part]) -> bytes:
+    return pack(list(chain.from_iterable(entries for entries, _ in parts)))
 
 
 def _encode_any(message: Message) -> _Entry:
     if not is_delayed(message):
         return _wire.encode(message)
     entry, at = _wire.encode(with_delay_keys(message, time.time())), message.deliver_at
-    return *entry, 1000 * (at.timestamp() if at else message.delay or 0.0), at is not None
+    wait = 1000 * (at.timestamp() if at else message.delay or 0.0)
+    return *entry, wait, at is not None, encode_text(message.timer or "")
 
 
 def _sizes_of(entries: list[_Entry]) -> list[int]:
@@ -99,7 +96,3 @@ def _sizes_of(entries: list[_Entry]) -> list[int]:
 
 def _share_of(entries: list[_Entry]) -> float:
     return max(len(entries) / _BATCH_ENTRIES, sum(_sizes_of(entries)) / _BATCH_BYTES)
-
-
-def _refusal(topic: str, messages: Sequence[Message], problem: str) -> PublishError:
-    return PublishError(f"a message for {topic!r} {problem}", unsent=messages, permanent=True)

@@ -5,6 +5,7 @@ from headrace.pubsub.memory import MemoryPubSub
 from headrace.pubsub.redis import RedisPubSub
 from tests.support.availability import or_skip
 from tests.support.redis_cluster import redis_cluster
+from tests.support.redis_rewind import rewinding
 
 
 class TestMemory(PubSubConformance):
@@ -48,3 +49,7 @@ class TestRedis(PubSubConformance):
     @pytest.fixture
     def restart_broker(self, own_redis):
         return lambda: (own_redis.kill(), own_redis.start())
+
+    @pytest.fixture
+    def rewind(self, url):
+        return lambda topic: rewinding(url, topic)

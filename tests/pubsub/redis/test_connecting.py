@@ -13,6 +13,7 @@ from headrace import BrokerError, HeadraceError, Message, PublishError, Router
 from headrace.pubsub import from_url
 from headrace.pubsub.memory import MemoryPubSub
 from headrace.pubsub.redis import RedisPubSub
+from headrace.pubsub.redis._scripts import lua
 from tests.support.availability import or_skip
 from tests.support.messages import numbered, numbers
 from tests.support.ports import free_port
@@ -166,7 +167,7 @@ async def test_the_first_publish_after_a_restart_works(own_redis, topic):
     assert redis.from_url(own_redis.url).xlen(topic) == 2
 
 
-@pytest.mark.parametrize("command", [b"XREADGROUP", b"XACK"])
+@pytest.mark.parametrize("command", [b"XREADGROUP", lua("ack_lanes").encode()], ids=["read", "ack"])
 async def test_a_lost_reply_leaves_nothing_pending_and_nothing_out_of_order(
     proxy, own_redis, topic, service, command
 ):

@@ -11,7 +11,7 @@ from headrace.pubsub import cron
 from headrace.pubsub.redis import RedisPubSub
 from tests.support.messages import numbers
 from tests.support.redis_cluster import redis_cluster
-from tests.support.waiting import drained, lines, until
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -65,29 +65,16 @@ async def test_only_a_short_lived_key_is_left_when_none_is_delayed(bus, client, 
     assert 0 < await client.ttl(left) <= 60
 
 
-async def test_a_full_redis_refuses_a_new_one_and_keeps_the_old(own_redis, topic, service, logs):
-    server = redis.from_url(own_redis.url)
-    async with RedisPubSub(own_redis.url) as bus, service(bus, noting(got := [])):
-        await bus.publish(topic, Message("1", uuid="u", delay=0.5))
-        server.config_set("maxmemory", 1)
+async def test_a_full_redis_refuses_a_new_one_and_delivers_the_old(own_redis, topic, service):
+    async with RedisPubSub(own_redis.url) as bus:
+        await bus.publish(topic, Message("1", uuid="u", delay=0.5), Message(delay=60, timer="t"))
+        redis.from_url(own_redis.url).config_set("maxmemory", 1)
         with pytest.raises(PublishError, match="maxmemory"):
             await bus.publish(topic, Message("2", uuid="u", delay=0.5))
-        await until(lambda: lines(logs, "could not deliver delayed"))
-        server.config_set("maxmemory", 0)
-        await until(lambda: got)
-    assert numbers(got) == [1]
-
-
-async def test_a_reader_that_may_not_move_them_says_so(own_redis, topic, service, logs):
-    rules = ("on", ">pw", "+@all", f"~{topic}", "~headrace:keys:*")
-    redis.from_url(own_redis.url).execute_command("ACL SETUSER", "app", *rules)
-    async with RedisPubSub(own_redis.url.replace("://", "://app:pw@")) as bus:
-        with pytest.raises(PublishError, match="permission"):
-            await bus.publish(topic, Message(delay=1))
+        assert await bus.cancel_delayed(topic, timer="t")
         async with service(bus, noting(got := [])):
-            await bus.publish(topic, Message())
-            await drained(bus, topic, "g")
-    assert (len(got), len(lines(logs, "cannot deliver delayed"))) == (1, 1)
+            await until(lambda: got)
+    assert numbers(got) == [1]
 
 
 async def test_a_schedule_keeps_its_topic_short_and_survives_a_flush(own_redis, logs, monkeypatch):

@@ -11,6 +11,7 @@ import secrets
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 import redis
 from hypothesis import HealthCheck, settings
@@ -25,15 +26,15 @@ from hypothesis.stateful import (
 )
 
 from headrace import BrokerError, EarlierError
-from headrace.backend import HandBack
+from headrace.backend import HandBack, _lease
 from headrace.lowlevel import Log
-from headrace.pubsub.redis import RedisPubSub, _lease, _member
+from headrace.pubsub.redis import RedisPubSub, _group, _holdings, _member
 from headrace.pubsub.redis._group import Group, lane_of
-from headrace.pubsub.redis._group_scripts import NOBODY
-from headrace.pubsub.redis._scripts import COMMON
+from headrace.pubsub.redis._scripts import lua
 
 LEASE = 100_000  # seconds: more than a run lets pass
 LONG_WAIT = 60
+NOBODY = "headrace:waiting"
 FOREIGNER = "another-program"
 REDIS_TIME = "time[1] * 1000 + math.floor(time[2] / 1000)"
 
@@ -75,15 +76,19 @@ class LostReplyError(BrokerError):
     pass
 
 
+@cache
+def by_the_tests_clock(name):
+    assert REDIS_TIME in lua(name)
+    return lua(name).replace(REDIS_TIME, "1000 * redis.call('GET', stream .. ':now')")
+
+
 class FaultyGroup(Group):
-    """Runs the scripts by the test's clock, and can lose the next reply."""
+    """Can lose the next reply."""
 
     loses_reply = False
 
-    async def run(self, script, arguments):
-        assert REDIS_TIME in COMMON
-        script = script.replace(REDIS_TIME, "1000 * redis.call('GET', stream .. ':now')")
-        reply = await super().run(script, arguments)
+    async def run(self, *arguments):
+        reply = await super().run(*arguments)
         if self.loses_reply:
             self.loses_reply = False
             raise LostReplyError("the reply was lost")
@@ -118,7 +123,7 @@ class Replica:
         self.member = _member.GroupMember(self.group, bus._retention, bus._writer, LEASE, Log())
         self.member.order_by(lambda message: message.key, lambda: share)
         self.name = self.group.consumer
-        self.lease = self.member._lease
+        self.held = self.member._holdings
         self.lapsed = self.had_late_read = False
         self.fetching = None
         self._holdings = []
@@ -137,6 +142,11 @@ class Replica:
             if not each.handled:
                 firsts.setdefault(each.fetched.key or each, each)
         return [each for each in firsts.values() if not each.leaving]
+
+    def behind(self, message):
+        held = [each.fetched for each in self.holdings]
+        later = held[held.index(message) + 1 :]
+        return [each for each in later if message.key and each.key == message.key]
 
     async def begin_fetch(self, limit):
         self._has_read, self._may_ask = asyncio.Event(), asyncio.Event()
@@ -223,16 +233,6 @@ class GroupMachine(RuleBasedStateMachine):
                 if replica.fetching.done():
                     self.end_fetch(replica)
 
-    @rule(who=replicas, pick=choices, count=limits, limit=limits, later=rarely)
-    def want_more(self, who, pick, count, limit, later):
-        """As when a call gathers an album."""
-        self.find_work(who)
-        replica = self.replicas[who]
-        if holding := self.begin_call(replica, pick):
-            self.run(replica.member.want_more(holding.fetched, count))
-            if not later:
-                self.fetch(who, limit)
-
     @rule(who=replicas, picks=st.lists(choices, min_size=1, max_size=4), commits=st.booleans())
     def handle(self, who, picks, commits):
         self.find_work(who)
@@ -249,7 +249,9 @@ class GroupMachine(RuleBasedStateMachine):
             message = holding.fetched
             error = EarlierError(f"error {message.attempt}") if fails else message.last_error
             due = self.clock.now + wait
-            holding.leaving = HandBack(message, message.key, due, message.attempt + fails, error)
+            behind = partial(self.replicas[who].behind, message)
+            attempt = message.attempt + fails
+            holding.leaving = HandBack(message, message.key, due, attempt, error, behind)
             if not later:
                 self.commit(who)
 
@@ -261,7 +263,8 @@ class GroupMachine(RuleBasedStateMachine):
         if (first := self.begin_call(replica, pick)) and (key := first.fetched.key):
             lane = [each for each in replica.holdings if each.fetched.key == key]
             if rest := lane[lane.index(first) + 1 :]:
-                rest[0].leaving = HandBack(rest[0].fetched, key, 0.0, 1, None)
+                behind = partial(replica.behind, rest[0].fetched)
+                rest[0].leaving = HandBack(rest[0].fetched, key, 0.0, 1, None, behind)
                 self.commit(who)
 
     @rule(who=replicas, loses_reply=st.booleans())
@@ -277,7 +280,7 @@ class GroupMachine(RuleBasedStateMachine):
     @rule(who=replicas)
     def renew(self, who):
         replica = self.replicas[who]
-        self.run(replica.lease.renew())
+        self.run(replica.held.lease._renew(replica.held.renew))
         replica.lapsed = replica.lapsed and replica.name in self.expired().values()
 
     @rule(seconds=st.sampled_from([1, 3, LONG_WAIT]))
@@ -289,7 +292,7 @@ class GroupMachine(RuleBasedStateMachine):
         replica = self.replicas[who]
         self.run(replica.drop_fetch())
         self.commit(who)
-        self.run(replica.lease.release_all())
+        self.run(replica.held.leave())
         consumers = self.client.xinfo_consumers(self.topic, "g")
         assert replica.name.encode() not in [consumer["name"] for consumer in consumers]
         self.replicas[who] = self.join()
@@ -325,7 +328,7 @@ class GroupMachine(RuleBasedStateMachine):
             self.handle(who, [0, 0], commits=False)
         elif owes == "hand-back":
             self.hand_back(who, 0, LONG_WAIT, fails=True, later=True)
-        replica.lapsed, replica.lease._trusted_until = True, 0.0
+        replica.lapsed, replica.held.lease._trusted_until = True, 0.0
         self.expire(replica.name)
         if then == 1:  # It fetches before anybody has noticed.
             self.publish(["a", "b"])
@@ -447,7 +450,7 @@ class GroupMachine(RuleBasedStateMachine):
     def check_that_it_drains_and_leaves_no_state(self):
         """No live member's lease has to run out for that, except on what a late read took."""
         for replica in self.replicas:
-            replica.lease.has_unheld |= replica.had_late_read
+            replica.held.has_unheld |= replica.had_late_read
         for dead in set(self.owners().values()) - {NOBODY, *(r.name for r in self.replicas)}:
             self.expire(dead)
         state = self.state.values()
@@ -526,7 +529,7 @@ class GroupMachine(RuleBasedStateMachine):
             entry = self.entries[each.message.receipt]
             entry.due, entry.attempt = each.due, each.attempt
             entry.error = each.last_error and str(each.last_error)
-        self.run(replica.lease.hand_back(leaving))
+        self.run(replica.held.hand_back(leaving))
         assert all(each.message.withdrawn for each in leaving)
         if not ours:
             assert self.stored() == before
@@ -568,8 +571,9 @@ class GroupMachine(RuleBasedStateMachine):
 
 def test_a_group_keeps_its_promises_through_any_steps(redis_url, monkeypatch, logs):
     clock = Clock()
-    monkeypatch.setattr(_member, "monotonic", clock)
-    monkeypatch.setattr(_lease, "monotonic", clock)
+    for module in (_member, _holdings, _lease):
+        monkeypatch.setattr(module, "monotonic", clock)
+    monkeypatch.setattr(_group, "lua", by_the_tests_clock)
     with asyncio.Runner() as runner, redis.from_url(redis_url) as client:
         bus = RedisPubSub(redis_url)
         try:

@@ -1,12 +1,13 @@
 """Keys through crashes, lost replies, upgrades and ACLs."""
 
+import re
 from functools import partial
 
 import anyio
 import pytest
 import redis
 
-from headrace import Backoff, BrokerError, Message, RetryLater, in_batches
+from headrace import Backoff, BrokerError, Message, RetryLater, Router, in_batches
 from headrace.middlewares import CircuitBreaker
 from headrace.pubsub.redis import RedisPubSub
 from tests.support.messages import QUICKLY, numbered
@@ -244,22 +245,37 @@ def user_with(server, *rules):
     return server.url.replace("://", "://app:pw@")
 
 
-@pytest.mark.parametrize("rules", ["~TOPIC", "~* -@hash -@sortedset"])
-async def test_an_acl_that_forbids_the_state_costs_only_a_warning(
-    own_redis, topic, service, logs, rules
+@pytest.mark.parametrize(
+    ("rules", "group", "named"),
+    [
+        ("~TOPIC ~headrace:delayed:*", "g", "~headrace:keys:*"),
+        ("~TOPIC ~headrace:keys:*", "g", "~headrace:delayed:*"),
+        ("~TOPIC", None, "~headrace:delayed:*"),
+        ("~TOPIC ~headrace:delayed:* %R~headrace:keys:*", "g", "~headrace:keys:*"),
+        ("~* -@hash", "g", "HDEL"),
+        ("~* -@sortedset", "g", "~headrace:keys:*"),
+        ("~* -zmscore", "g", "ZMSCORE"),
+        ("~* -xclaim", "g", "XCLAIM"),
+        ("~* -@scripting", "g", "+@all"),
+    ],
+)
+async def test_an_acl_that_would_cost_a_promise_fails_the_start(
+    own_redis, topic, logs, rules, group, named
 ):
-    calls = []
-    async with RedisPubSub(user_with(own_redis, *rules.replace("TOPIC", topic).split())) as bus:
-        await bus.publish(topic, *numbered(100, keys=2))
-        async with bus.subscribe(topic, group="g") as leaving:
-            await leaving.fetch(10)
-        logs.clear()
-        async with service(bus, noting(calls)):
-            await drained(bus, topic, "g")
-        await bus.delete_group(topic, "g")
-    assert calls == list(range(100))
-    [warning] = [line for line in logs if line["log_level"] != "info"]
-    assert "~headrace:keys:*" in warning["hint"]
+    bus = RedisPubSub(user_with(own_redis, *rules.replace("TOPIC", topic).split()))
+    router = Router("test", bus)
+    router.add_handler("h", noting([]), topic=topic, group=group)
+    with pytest.raises(BrokerError, match=re.escape(named)) as caught:
+        await router.run()
+    assert caught.value.permanent
+
+
+async def test_the_acl_that_the_manual_gives_is_enough(own_redis, topic, service, logs):
+    url = user_with(own_redis, f"~{topic}", "~headrace:*", "-@dangerous")
+    async with RedisPubSub(url, retention=60) as bus, service(bus, noting(calls := [])):
+        await bus.publish(topic, *numbered(100, keys=2), Message("100", delay=0.01))
+        await until(lambda: len(calls) == 101)
+    assert [line for line in logs if line["log_level"] != "info"] == []
 
 
 async def test_a_user_who_may_not_ask_the_time_is_refused_at_start(own_redis, service, logs):

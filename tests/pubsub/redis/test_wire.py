@@ -85,13 +85,9 @@ async def test_what_cannot_be_stored_is_refused_for_good_and_nothing_is_sent(
     changed = Message()
     changed.metadata["n"] = 1
     async with RedisPubSub(redis_url, max_size=100) as bus:
-        for bad, reason in [
-            (Message(bytes(101)), "max_size"),
-            (Message(key="\ud800"), "surrogate"),
-        ]:
-            with pytest.raises(PublishError, match=reason) as caught:
-                await bus.publish(topic, Message(), bad)
-            assert (caught.value.permanent, len(caught.value.unsent)) == (True, 2)
+        with pytest.raises(PublishError, match="max_size") as caught:
+            await bus.publish(topic, Message(), Message(bytes(101)))
+        assert (caught.value.permanent, len(caught.value.unsent)) == (True, 2)
         with pytest.raises(HeadraceError, match="str to str"):
             await bus.publish(topic, changed)
     assert not await client.exists(topic)

@@ -1,0 +1,4 @@
+-- ARGV: the entries, as MessagePack.
+--#include _delays
+
+store_all(cmsgpack.unpack(ARGV[1]))
