@@ -28,7 +28,7 @@ def now() -> float:
 def starting_line() -> None:
     """Call it after the imports, or a full collection lands in one trial or another by chance."""
     gc.collect()
-    if os.environ.pop(HELD, None):
+    if os.environ.get(HELD):
         os.kill(os.getpid(), signal.SIGSTOP)
 
 

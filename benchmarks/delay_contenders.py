@@ -1,15 +1,13 @@
-"""The same delayed work in three libraries. As a program, it prints how late each message was.
+"""The same delayed work in three libraries. Each returns how late each message was.
 
 Each stores all its messages before the first is due, and its worker runs meanwhile.
 """
 
 import asyncio
-import json
-import sys
 import time
 from datetime import UTC, datetime
 
-from benchmarks import heap
+from benchmarks.contender import starting_line
 
 COUNT, SPAN = 10_000, 10.0
 _TIME_TO_PUBLISH = 15.0
@@ -18,6 +16,7 @@ late: list[float] = []
 
 
 def due_times() -> list[float]:
+    starting_line()
     first = time.time() + _TIME_TO_PUBLISH
     return [round(first + SPAN * number / COUNT, 3) for number in range(COUNT)]
 
@@ -29,7 +28,7 @@ async def until_all_are_handled(first_due: float) -> None:
         await asyncio.sleep(0.1)
 
 
-async def headrace(url: str) -> None:
+async def headrace(url: str) -> list[float]:
     from headrace import Message, Router
     from headrace.pubsub import from_url
 
@@ -42,9 +41,10 @@ async def headrace(url: str) -> None:
         for due in (times := due_times()):
             await bus.publish("later", Message.of(due, deliver_at=datetime.fromtimestamp(due, UTC)))
         await until_all_are_handled(times[0])
+    return late
 
 
-async def arq(url: str) -> None:
+async def arq(url: str) -> list[float]:
     """It polls 50 times as often as by default, runs more jobs at once, and keeps no results."""
     from arq import Worker, create_pool, func
     from arq.connections import RedisSettings
@@ -61,9 +61,10 @@ async def arq(url: str) -> None:
         await pool.enqueue_job("note", due, _defer_until=datetime.fromtimestamp(due, UTC))
     await until_all_are_handled(times[0])
     working.cancel()
+    return late
 
 
-async def dramatiq(url: str) -> None:
+async def dramatiq(url: str) -> list[float]:
     """It looks for due messages 100 times as often as by default, and has no middleware."""
     from dramatiq import Worker, actor
     from dramatiq.brokers.redis import RedisBroker
@@ -80,10 +81,4 @@ async def dramatiq(url: str) -> None:
         note.send_with_options(args=[due], delay=round(1000 * (due - time.time())))
     await until_all_are_handled(times[0])
     worker.stop()
-
-
-if __name__ == "__main__":
-    contender = {each.__name__: each for each in (headrace, arq, dramatiq)}[sys.argv[1]]
-    heap.load()
-    asyncio.run(contender(sys.argv[2]))
-    print(json.dumps(late))
+    return late

@@ -1,7 +1,8 @@
 """The same at-least-once worker on Go's Watermill. Its settings are in tests/go/watermill."""
 
-import asyncio
 import os
+import subprocess
+from functools import partial
 
 from benchmarks.redis_contenders import GROUP, INPUT
 from benchmarks.sql_contenders import Queue
@@ -15,18 +16,19 @@ async def watermill(
     os.execv(program, [program, "consume", url, topic, *options])
 
 
-def watermill_queue(program: str) -> Queue:
-    async def fill(url: str, count: int) -> None:
-        filling = await asyncio.create_subprocess_exec(
-            program, "fill", url, INPUT, f"-count={count}"
-        )
-        if await filling.wait():
-            raise RuntimeError("the Go program could not fill its tables")
+async def watermill_on_kafka(program: str, servers: str, topic: str, group: str) -> None:
+    await watermill(program, f"kafka://{servers}", topic, group)
 
+
+async def _fill(program: str, url: str, count: int) -> None:
+    subprocess.run([program, "fill", url, INPUT, f"-count={count}"], check=True)
+
+
+def watermill_queue(program: str) -> Queue:
     # A reader locks its group's row before its first batch, and the lock shows in xmax.
     offsets = f"watermill_offsets_{INPUT}"
     return Queue(
-        fill,
+        partial(_fill, program),
         f"SELECT count(*) FROM {offsets} WHERE xmax::text <> '0' OR offset_acked > 0",
         f"SELECT offset_acked = last_value FROM {offsets}, watermill_{INPUT}_offset_seq",
     )

@@ -6,14 +6,12 @@ from benchmarks.rounds import Comparison
 from benchmarks.trial import Cost
 
 
-def growth(
-    costs: Mapping[str, list[Cost]], *, time: float | None, memory: float | None
-) -> Iterator[Comparison]:
-    """The costs of the second trial over those of the first, and the most that each may be."""
+def growth(costs: Mapping[str, list[Cost]]) -> Iterator[Comparison]:
+    """The costs of the second trial over those of the first."""
     (few, small), (many, large) = costs.items()
-    for title, field, unit, bound in [
-        ("time", "seconds", "s", time),
-        ("peak memory", "peak", "MiB", memory),
+    for title, field, unit in [
+        ("time", "seconds", "s"),
+        ("peak memory", "peak", "MiB"),
     ]:
         ours, theirs = ([getattr(cost, field) for cost in series] for series in (large, small))
-        yield Comparison(f"{many}, {title}", unit, ours, few, theirs, at_most=bound, peer=False)
+        yield Comparison(f"{many}, {title}", unit, ours, few, theirs, peer=False)

@@ -1,7 +1,5 @@
 """Prefilled topics of one partition, in a Kafka of their own."""
 
-import random
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,12 +8,11 @@ from uuid import uuid4
 
 from anyio.from_thread import start_blocking_portal
 
-from benchmarks.kafka_contenders import KEY_BYTES, TURN_BYTES
+from benchmarks.environments import Environment, current
+from benchmarks.redis_contenders import PAYLOAD
 from benchmarks.trial import throughput
 from tests.support import KafkaBroker
 from tests.support.kafka_clients import OtherClients
-
-_PAYLOAD_BYTES = 256
 
 
 class KafkaBacklog:
@@ -49,30 +46,28 @@ class Bench:
         self._sizes: dict[str, int] = {}
         self._names = count()
 
-    def topic(self, size: int, *, keys: int = 0) -> str:
-        """A topic of records in Watermill's format, each with one of `keys` keys at random."""
+    def topic(self, size: int) -> str:
+        """A topic of records in Watermill's format."""
         topic = f"topic-{next(self._names)}"
-        self._call(self._fill, topic, size, keys)
+        self._call(self._fill, topic, size)
         self._sizes[topic] = size
         return topic
 
-    def rate(self, contender: Callable, topic: str) -> float:
+    def rate(self, contender: Callable, topic: str, where: Environment = current) -> float:
         """Messages a second, as `contender(servers, topic, group)` reads it all in a new group."""
         group = f"group-{next(self._names)}"
         committed = partial(self._call, self._clients.committed, topic, group)
         backlog = KafkaBacklog(self._sizes[topic], committed)
-        return throughput(partial(contender, self._clients.servers, topic, group), backlog)
+        return throughput(
+            partial(contender, self._clients.servers, topic, group), backlog, where=where
+        )
 
-    async def _fill(self, topic: str, size: int, keys: int) -> None:
+    async def _fill(self, topic: str, size: int) -> None:
         await self._clients.create(topic)
-        pick, turns = random.Random(0).randrange, Counter()
         async with self._clients.producer(enable_idempotence=True) as producer:
             for _ in range(size):
-                key = b"%0*d" % (KEY_BYTES, pick(keys)) if keys else None
-                payload = (key + b"%0*d" % (TURN_BYTES, turns[key])) if key else b""
-                turns[key] += 1
                 headers = [("_watermill_message_uuid", str(uuid4()).encode())]
-                await producer.send(topic, payload.ljust(_PAYLOAD_BYTES), key, headers=headers)
+                await producer.send(topic, PAYLOAD, headers=headers)
         async with self._clients.consumer(topic, group_id="warm-up"):
             pass  # The first group of a cluster has to wait for the offsets topic.
 

@@ -112,6 +112,12 @@ def redis_backlog(
         yield backlog
 
 
+@contextmanager
+def new_redis(kind: type[RedisServer] = RedisServer) -> Iterator[str]:
+    with kind() as server:
+        yield server.url
+
+
 class Entrant(NamedTuple):
     """A slow contender gets fewer of the same messages, so that every trial lasts a second or so."""
 

@@ -1,18 +1,18 @@
 """Prefilled queues, each in a new database."""
 
-import asyncio
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from typing import Any
 
 import psycopg
 
-from benchmarks.rounds import paired
+from benchmarks.environments import Environment, current
+from benchmarks.rounds import sized
 from benchmarks.sql_contenders import Queue
-from benchmarks.trial import throughput
+from benchmarks.trial import reported, throughput
 
 NewDatabase = Callable[[], AbstractContextManager[str]]
 
@@ -45,16 +45,17 @@ def new_file() -> Iterator[str]:
         yield f"sqlite:///{folder}/bench.db"
 
 
-def race(
-    rounds: int, entrants: Mapping[str, tuple[Callable, Queue, int]], new_database: NewDatabase
-) -> dict[str, list[float]]:
-    """Messages a second for each contender, over as many messages as stand beside it."""
-
-    def trial(contender: Callable, queue: Queue, count: int) -> float:
-        with new_database() as url:
-            asyncio.run(queue.fill(url, count))
-            with closing(connect(url)) as connection:
-                connection.execute("ANALYZE")
-                return throughput(partial(contender, url), SqlBacklog(connection, queue, count))
-
-    return paired(rounds, {name: partial(trial, *entrant) for name, entrant in entrants.items()})
+def rate(
+    new_database: NewDatabase,
+    contender: Callable,
+    queue: Queue,
+    count: int,
+    where: Environment = current,
+) -> float:
+    """Messages a second, over `count` of them."""
+    with new_database() as url:
+        reported(partial(queue.fill, url, count := sized(count)), where)
+        with closing(connect(url)) as connection:
+            connection.execute("ANALYZE")
+            backlog = SqlBacklog(connection, queue, count)
+            return throughput(partial(contender, url), backlog, where=where)

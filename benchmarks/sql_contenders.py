@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from random import Random
 
+from benchmarks.contender import starting_line
 from benchmarks.redis_contenders import GROUP, INPUT, PAYLOAD, ignore
 
 
@@ -18,18 +18,17 @@ class Queue:
     drained: str
 
 
-def headrace_queue(prefix: str, *, keys: int = 0) -> Queue:
-    async def fill(url: str, count: int) -> None:
-        from headrace import Message
-        from headrace.pubsub import from_url
+async def _fill_headrace(url: str, count: int) -> None:
+    from headrace import Message
+    from headrace.pubsub import from_url
 
-        dice = Random(0)
-        names = [f"customer-{dice.randrange(keys)}" if keys else None for _ in range(count)]
-        async with from_url(url) as bus:
-            await bus.publish(INPUT, *(Message(PAYLOAD, key=key) for key in names))
+    async with from_url(url) as bus:
+        await bus.publish(INPUT, *(Message(PAYLOAD) for _ in range(count)))
 
+
+def headrace_queue(prefix: str) -> Queue:
     return Queue(
-        fill,
+        _fill_headrace,
         f"SELECT max(seen) > 0 FROM {prefix}groups",
         f"SELECT done = written FROM {prefix}groups, {prefix}topics",
     )
@@ -51,6 +50,7 @@ async def pgqueuer(url: str, *, batch_size: int) -> None:
 
     manager = QueueManager(Queries.from_asyncpg_connection(await asyncpg.connect(url)))
     manager.entrypoint(GROUP)(ignore)
+    starting_line()
     await manager.run(batch_size=batch_size)
 
 
@@ -58,33 +58,6 @@ PGQUEUER = Queue(
     _fill_pgqueuer,
     "SELECT NOT EXISTS (SELECT FROM pgqueuer WHERE id = 1 AND status = 'queued')",
     "SELECT max(id) IS NULL FROM pgqueuer",
-)
-
-
-def _procrastinate(url: str):
-    from procrastinate import App, PsycopgConnector
-
-    app = App(connector=PsycopgConnector(conninfo=url))
-    return app, app.task(name=GROUP)(ignore)
-
-
-async def _fill_procrastinate(url: str, count: int) -> None:
-    app, task = _procrastinate(url)
-    async with app.open_async():
-        await app.schema_manager.apply_schema_async()
-        await task.batch_defer_async(*[{"payload": PAYLOAD.decode()}] * count)
-
-
-async def procrastinate(url: str, *, concurrency: int) -> None:
-    app, _ = _procrastinate(url)
-    async with app.open_async():
-        await app.run_worker_async(concurrency=concurrency, delete_jobs="always")
-
-
-PROCRASTINATE = Queue(
-    _fill_procrastinate,
-    "SELECT NOT EXISTS (SELECT FROM procrastinate_jobs WHERE id = 1 AND status = 'todo')",
-    "SELECT max(id) IS NULL FROM procrastinate_jobs",
 )
 
 
@@ -108,7 +81,9 @@ async def _fill_huey(url: str, count: int) -> None:
 
 async def huey(url: str) -> None:
     logging.disable()
-    _huey(url, fsync=True)[0].create_consumer(workers=1, periodic=False).start()
+    consumer = _huey(url, fsync=True)[0].create_consumer(workers=1, periodic=False)
+    starting_line()
+    consumer.start()
     await asyncio.Event().wait()
 
 

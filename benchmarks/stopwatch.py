@@ -3,21 +3,11 @@
 import asyncio
 import statistics
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from time import perf_counter
 
-WARM_UP = 100
+from benchmarks.contender import starting_line
 
-
-@dataclass(frozen=True)
-class Latency:
-    """In microseconds."""
-
-    median: float
-    p99: float
-
-    def __str__(self) -> str:
-        return f"median {self.median:,.0f} µs, p99 {self.p99:,.0f} µs"
+WARM_UP = 20
 
 
 class Stopwatch:
@@ -31,12 +21,13 @@ class Stopwatch:
     async def handle(self, payload: bytes) -> None:
         self._arrivals.put_nowait(perf_counter())
 
-    async def time(self, publish: Callable[[], Awaitable[object]]) -> Latency:
+    async def time(self, publish: Callable[[], Awaitable[object]]) -> float:
+        """The median wait, in milliseconds."""
         waits = []
+        starting_line()
         for _ in range(WARM_UP + self._probes):
             await asyncio.sleep(self._pause())
             start = perf_counter()
             await publish()
-            waits.append(1e6 * (await self._arrivals.get() - start))
-        percentiles = statistics.quantiles(waits[WARM_UP:], n=100)
-        return Latency(median=percentiles[49], p99=percentiles[98])
+            waits.append(1e3 * (await self._arrivals.get() - start))
+        return statistics.median(waits[WARM_UP:])

@@ -1,73 +1,24 @@
-"""Jobs on Redis Streams: add one to a number and store the result, 100 at a time"""
+"""Jobs on Redis 8: await once and store a result, 100 at a time"""
 
-import asyncio
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
 
-from benchmarks.job_contenders import CONCURRENCY, GROUP, QUEUE, Headrace, Queue, Taskiq
-from benchmarks.redis_backlog import redis_backlog
-from benchmarks.rounds import Comparison, paired
-from benchmarks.trial import reported, throughput
+from benchmarks.environments import BASELINE, PEERS, Redis8, baseline
+from benchmarks.job_contenders import Ardiq, Chasquimq, Headrace, HeadraceWithoutBulk, add_one
+from benchmarks.job_trial import Entrant, race
+from benchmarks.redis_backlog import new_redis
+from benchmarks.rounds import Comparison, against_peers
 
-PACKAGES = ["headrace", "taskiq", "taskiq-redis", "redis", "hiredis", "redis-server"]
+PACKAGES = ["ardiq", "chasquimq", "redis", "hiredis", "redis-server 8"]
 
-_CHECK_EVERY = 50
-
-
-@dataclass(frozen=True)
-class Rates:
-    """In jobs a second."""
-
-    submitted: float
-    done: float
-
-    def __str__(self) -> str:
-        return f"{self.submitted:,.0f} submitted, {self.done:,.0f} done"
+_ENTRANTS = {
+    "headrace": Entrant(Headrace, 15_000),
+    BASELINE: Entrant(HeadraceWithoutBulk, 8_000, baseline),
+    "ArdiQ": Entrant(Ardiq, 15_000, PEERS["ardiq"]),
+    "ChasquiMQ": Entrant(Chasquimq, 15_000, PEERS["chasquimq"]),
+}
 
 
 def run(rounds: int) -> Iterator[Comparison]:
-    trials = {
-        "headrace": partial(_trial, Headrace, 12_000),
-        "taskiq": partial(_trial, Taskiq, 3_000),
-    }
-    rates = paired(rounds, trials).values()
-    for title, field, target in [
-        ("Jobs, run and store the result", "done", 3),
-        (f"Jobs, submit from {CONCURRENCY} tasks", "submitted", None),
-    ]:
-        ours, theirs = ([getattr(each, field) for each in series] for series in rates)
-        yield Comparison(title, "jobs/s", ours, "taskiq", theirs, at_least=target)
-
-
-def _trial(kind: type[Queue], count: int) -> Rates:
-    """Submit every job, then start a worker, and at last read back a sample of the results."""
-    with redis_backlog(topics=[QUEUE], group=GROUP) as backlog:
-        submitted = reported(partial(_submit, kind, backlog.url, count))
-        done = throughput(partial(_work, kind, backlog.url), backlog)
-        reported(partial(_check, kind, backlog.url, count))
-    return Rates(submitted, done)
-
-
-async def _submit(kind: type[Queue], url: str, count: int) -> float:
-    queue, numbers = kind(url), iter(range(count))
-
-    async def task() -> None:
-        for number in numbers:
-            await queue.submit(f"job-{number}", number)
-
-    start = time.perf_counter()
-    await asyncio.gather(*(task() for _ in range(CONCURRENCY)))
-    return count / (time.perf_counter() - start)
-
-
-async def _work(kind: type[Queue], url: str) -> None:
-    await kind(url).work()
-
-
-async def _check(kind: type[Queue], url: str, count: int) -> None:
-    queue = kind(url)
-    for number in range(count - 1, -1, -_CHECK_EVERY):
-        if (result := await queue.stored_result(f"job-{number}")) != number + 1:
-            raise RuntimeError(f"job {number} is acked, and its stored result is {result!r}")
+    submitted, done = race(rounds, _ENTRANTS, lambda: new_redis(Redis8), add_one, slots=100)
+    yield from against_peers("Redis, 100 at a time", "jobs/s", done)
+    yield from against_peers("Redis, `submit_many`", "jobs/s", submitted)

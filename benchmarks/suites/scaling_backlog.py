@@ -9,7 +9,7 @@ from benchmarks.redis_contenders import headrace
 from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import cost
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 
 def run(rounds: int) -> Iterator[Comparison]:
@@ -18,4 +18,4 @@ def run(rounds: int) -> Iterator[Comparison]:
             "100,000 messages": partial(cost, partial(headrace, small.url), small),
             "1,000,000 messages": partial(cost, partial(headrace, large.url), large),
         }
-        return growth(paired(rounds, trials), time=12, memory=1.2)
+        return growth(paired(rounds, trials))

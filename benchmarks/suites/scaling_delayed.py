@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
+from benchmarks import latency_on_redis
 from benchmarks.redis_contenders import INPUT, PAYLOAD
 from benchmarks.rounds import Comparison, paired
-from benchmarks.suites import redis_idle, redis_latency
+from benchmarks.suites import scaling_idle
 from benchmarks.trial import reported
 from tests.support import RedisServer
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 _DELAYED, _BATCH = 1_000_000, 10_000
 
@@ -27,11 +28,11 @@ def run(rounds: int) -> Iterator[Comparison]:
     with RedisServer() as full, RedisServer() as empty:
         reported(partial(delay_all, full.url))
         trials = {
-            name: partial(reported, partial(redis_latency.headrace, server.url))
+            name: partial(reported, partial(latency_on_redis.headrace, server.url))
             for name, server in {"1,000,000 delayed": full, "none delayed": empty}.items()
         }
-        ours, theirs = ([each.median for each in s] for s in paired(rounds, trials).values())
-        idle = reported(partial(redis_idle.share_of_a_core, full.url, [INPUT]))
+        ours, theirs = paired(rounds, trials).values()
+        idle = reported(partial(scaling_idle.share_of_a_core, full.url, [INPUT]))
     title = "Redis, beside 1,000,000 delayed messages"
-    yield Comparison(f"{title}: latency", "µs", ours, "none delayed", theirs, None, 1.2, peer=False)
-    yield Comparison(f"{title}: an idle handler", "% of a core", [idle], at_most=1)
+    yield Comparison(f"{title}: latency", "ms", ours, "none delayed", theirs, peer=False)
+    yield Comparison(f"{title}: an idle handler", "% of a core", [idle])

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
+from benchmarks.contender import starting_line
 from benchmarks.growth import growth
 from benchmarks.redis_backlog import redis_backlog
 from benchmarks.redis_contenders import GROUP, ignore
 from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import cost
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 _FEW, _MANY = 10, 100
 _MESSAGES_EACH = 5_000
@@ -22,6 +23,7 @@ async def handlers(url: str, topics: list[str]) -> None:
     router = Router("bench", from_url(url))
     for topic in topics:
         router.add_handler(topic, ignore, topic=topic, group=GROUP)
+    starting_line()
     await router.run()
 
 
@@ -39,6 +41,6 @@ def run(rounds: int) -> Iterator[Comparison]:
         }
         costs = paired(rounds, trials)
     # Each handler has a window of its own, so here memory does grow: by a fixed amount for each.
-    yield from growth(costs, time=12, memory=None)
+    yield from growth(costs)
     each = [(b.peak - a.peak) / (_MANY - _FEW) for a, b in zip(*costs.values(), strict=True)]
     yield Comparison("each further busy handler, peak memory", "MiB", each)

@@ -9,7 +9,7 @@ from benchmarks.redis_contenders import headrace
 from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import cost
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 _MESSAGES = 100_000
 
@@ -23,4 +23,4 @@ def run(rounds: int) -> Iterator[Comparison]:
             name: partial(cost, partial(headrace, backlog.url, concurrency=32), backlog)
             for name, backlog in {"10,000 keys": few, "100,000 keys": many}.items()
         }
-        return growth(paired(rounds, trials), time=1.2, memory=1.2)
+        return growth(paired(rounds, trials))

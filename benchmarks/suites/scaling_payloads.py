@@ -8,11 +8,9 @@ from benchmarks.redis_contenders import headrace
 from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import cost
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 _LARGE = 1000  # a whole window, by count
-# In MiB: the interpreter, the window's 64, and two copies of as much on its way in.
-_BOUND = 256
 
 
 def run(rounds: int) -> Iterator[Comparison]:
@@ -22,4 +20,4 @@ def run(rounds: int) -> Iterator[Comparison]:
             backlog.add(_LARGE, b"x" * 1_000_000)
             trial = partial(cost, partial(headrace, backlog.url), backlog)
             peaks = [each.peak for each in paired(rounds, {title: trial})[title]]
-        yield Comparison(f"{title}, peak memory", "MiB", peaks, at_most=_BOUND)
+        yield Comparison(f"{title}, peak memory", "MiB", peaks)

@@ -8,7 +8,7 @@ from benchmarks.redis_contenders import headrace, plain_loop
 from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import throughput
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 _MESSAGES = 150_000
 

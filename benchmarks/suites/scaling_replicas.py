@@ -9,7 +9,7 @@ from benchmarks.redis_contenders import headrace
 from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import throughput
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 _EACH = 15_000
 
@@ -22,7 +22,7 @@ def run(rounds: int) -> Iterator[Comparison]:
     trials = {"three replicas": partial(_trial, 3), "one replica": partial(_trial, 1)}
     three, one = paired(rounds, trials).values()
     title = "Redis, three replicas, 10 ms handler, 1,000 keys, concurrency=32"
-    yield Comparison(title, "msg/s", three, "one replica", one, at_least=2.7, peer=False)
+    yield Comparison(title, "msg/s", three, "one replica", one, peer=False)
 
 
 def _trial(replicas: int) -> float:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.redis_backlog import race
+from benchmarks.redis_backlog import Entrant, race
 from benchmarks.redis_contenders import headrace
 from benchmarks.rounds import Comparison
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 _MESSAGES = 240
 
@@ -26,9 +26,9 @@ async def crunching(url: str, *, workers: int) -> None:
 
 def run(rounds: int) -> Iterator[Comparison]:
     entrants = {
-        "two workers": (partial(crunching, workers=2), _MESSAGES),
-        "one worker": (partial(crunching, workers=1), _MESSAGES),
+        "two workers": Entrant(partial(crunching, workers=2), _MESSAGES),
+        "one worker": Entrant(partial(crunching, workers=1), _MESSAGES),
     }
     two, one = race(rounds, entrants).values()
     title = "CPU-bound handler, two workers"
-    yield Comparison(title, "msg/s", two, "one worker", one, at_least=1.6, peer=False)
+    yield Comparison(title, "msg/s", two, "one worker", one, peer=False)

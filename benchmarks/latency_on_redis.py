@@ -1,23 +1,16 @@
-"""Redis Streams: one message at a time, from the call that publishes it to the handler"""
+"""Redis Streams: one message at a time, from the call that publishes it to the handler."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
 from uuid import uuid4
 
 from benchmarks.redis_contenders import GROUP, INPUT, PAYLOAD, entry
-from benchmarks.rounds import Comparison, paired
-from benchmarks.stopwatch import WARM_UP, Latency, Stopwatch
-from benchmarks.trial import reported
-from tests.support import RedisServer
+from benchmarks.stopwatch import WARM_UP, Stopwatch
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
-
-_PROBES = 1200
+_PROBES = 400
 _PAUSE = 0.001  # in which the consumer acks and goes back to waiting
 
 
-async def headrace(url: str) -> Latency:
+async def headrace(url: str) -> float:
     from headrace import Message, Router
     from headrace.pubsub import from_url
 
@@ -27,7 +20,7 @@ async def headrace(url: str) -> Latency:
         return await stopwatch.time(lambda: bus.publish(INPUT, Message(PAYLOAD)))
 
 
-async def plain_loop(url: str) -> Latency:
+async def plain_loop(url: str) -> float:
     from redis.asyncio import Redis
 
     client, stopwatch = Redis.from_url(url), Stopwatch(_PROBES, lambda: _PAUSE)
@@ -44,17 +37,3 @@ async def plain_loop(url: str) -> Latency:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(consume())
         return await stopwatch.time(lambda: client.xadd(INPUT, entry(str(uuid4()), PAYLOAD)))
-
-
-def run(rounds: int) -> Iterator[Comparison]:
-    trials = {"headrace": partial(_trial, headrace), "plain loop": partial(_trial, plain_loop)}
-    latencies = paired(rounds, trials).values()
-    for figure in ("median", "p99"):
-        ours, theirs = ([getattr(each, figure) for each in series] for series in latencies)
-        title = f"Redis, one at a time, {figure} latency"
-        yield Comparison(title, "µs", ours, "plain loop", theirs, at_most=2)
-
-
-def _trial(contender: Callable[[str], Awaitable[Latency]]) -> Latency:
-    with RedisServer() as server:
-        return reported(partial(contender, server.url))

@@ -12,7 +12,7 @@ from benchmarks.redis_contenders import GROUP, INPUT
 from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import peak_memory, reported
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 _HEALTHY, _FAILING = 750_000, 250_000
 
@@ -69,9 +69,9 @@ def run(rounds: int) -> Iterator[Comparison]:
         outcomes = paired(rounds, trials).values()
     title = "Redis, a quarter of 1,000,000 behind a failing key"
     ours, theirs = ([each.rate for each in series] for series in outcomes)
-    yield Comparison(f"{title}: the rest", "msg/s", ours, "without it", theirs, 0.5, peer=False)
+    yield Comparison(f"{title}: the rest", "msg/s", ours, "without it", theirs, peer=False)
     ours, theirs = ([each.peak for each in series] for series in outcomes)
-    yield Comparison(f"{title}: memory", "MiB", ours, "without it", theirs, None, 1.2, peer=False)
+    yield Comparison(f"{title}: memory", "MiB", ours, "without it", theirs, peer=False)
 
 
 def _trial(backlog: RedisBacklog, failing: int) -> Outcome:

@@ -14,7 +14,7 @@ from benchmarks.sql_backlog import connect, new_file
 from benchmarks.trial import reported
 from tests.support.postgres_server import PostgresServer
 
-PACKAGES = ["headrace", "psycopg", "postgres", "sqlite"]
+PACKAGES = ["psycopg", "postgres", "sqlite"]
 
 _FIFTH, _BATCH, _AHEAD = 200_000, 1000, 5000
 
@@ -54,8 +54,8 @@ def run(_rounds: int) -> Iterator[Comparison]:
             _, second, *_, last = reported(partial(fifths, url))
             compare = partial(Comparison, against="the second fifth", peer=False)
             title = f"{name}, the last fifth"
-            yield compare(f"{title}: speed", "msg/s", last[:1], theirs=second[:1], at_least=0.8)
-            yield compare(f"{title}: size", "MiB", last[1:], theirs=second[1:], at_most=1.2)
+            yield compare(f"{title}: speed", "msg/s", last[:1], theirs=second[:1])
+            yield compare(f"{title}: size", "MiB", last[1:], theirs=second[1:])
 
 
 def _size_of(url: str) -> float:

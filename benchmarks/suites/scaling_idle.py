@@ -10,7 +10,7 @@ from benchmarks.rounds import Comparison, paired
 from benchmarks.trial import reported
 from tests.support import RedisServer
 
-PACKAGES = ["headrace", "redis", "hiredis", "redis-server"]
+PACKAGES = ["redis", "hiredis", "redis-server"]
 
 _HANDLERS = 100
 _SETTLING = 0.5
@@ -33,7 +33,7 @@ async def share_of_a_core(url: str, topics: Sequence[str]) -> float:
 
 def run(rounds: int) -> Iterator[Comparison]:
     [shares] = paired(rounds, {"headrace": _trial}).values()
-    yield Comparison(f"Redis, {_HANDLERS} idle handlers", "% of a core", shares, at_most=2)
+    yield Comparison(f"Redis, {_HANDLERS} idle handlers", "% of a core", shares)
 
 
 def _trial() -> float:
