@@ -47,6 +47,7 @@ def main() -> int:
 def _run(name: str, args: argparse.Namespace) -> Result:
     """A suite that raises keeps the rows that it had finished."""
     print(f"\n{name}", file=sys.stderr)
+    session.patience = 40 if name in _USUAL else 600
     began, title, versions, rows, session.notes = time.monotonic(), name, [], [], []
     try:
         suite = importlib.import_module(f"{suites.__name__}.{name}")

@@ -27,7 +27,8 @@ _CALLERS = 16
 async def time_all(url: str, size: int, count: int, rounds: int) -> dict[str, list[float]]:
     """Each interface's calls or messages a second, in each round."""
     rates: dict[str, list[float]] = {}
-    async with from_url(url) as bus:
+    options = {"create_topics": True} if url.startswith("kafka") else {}
+    async with from_url(url, **options) as bus:
         timings = _Timings(url, bus, b"x" * size, count)
         await timings.fill()
         for _ in range(rounds):
@@ -44,8 +45,8 @@ class _Timings:
 
     def by_name(self) -> dict[str, Callable[[], Awaitable[float]]]:
         timings = {
-            "the client's write": self._plain_write,
             "`publish`": self._publish,
+            "the client's write": self._plain_write,
             "`blocking`": self._blocking,
             "a handler": self._handler,
             "`consume`": self._consume,
@@ -125,8 +126,9 @@ class _Timings:
         async with consume(
             self._bus, self._backlog, group=_new_name(), start="earliest"
         ) as messages:
-            async for _ in messages:
+            async for message in messages:
                 await tally.add()
+                message.ack()
                 if tally.rate.done():
                     break
         return tally.rate.result()
@@ -169,10 +171,11 @@ async def _rate_of(call: Callable[[], Awaitable[object]], callers: int = 1) -> f
     """Calls a second, once each caller has made one."""
 
     async def caller() -> int:
-        for calls in itertools.count(1):
+        calls = 0
+        while not calls or now() < began + _SECONDS:
             await call()
-            if now() > began + _SECONDS:
-                return calls
+            calls += 1
+        return calls
 
     await asyncio.gather(*(call() for _ in range(callers)))
     began = now()

@@ -119,7 +119,7 @@ def new_redis(kind: type[RedisServer] = RedisServer) -> Iterator[str]:
 
 
 class Entrant(NamedTuple):
-    """A slow contender gets fewer of the same messages, so that every trial lasts a second or so."""
+    """A slow contender gets fewer of the same messages, so that each trial lasts about a second."""
 
     contender: Callable
     count: int

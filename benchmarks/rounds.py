@@ -18,6 +18,7 @@ class Session:
 
     scale: float = 1.0
     only: str = ""
+    patience: float = 0.0  # seconds, after which a trial has failed
     notes: list[str] = field(default_factory=list)
     failed: bool = False
 

@@ -18,6 +18,7 @@ from typing import Any, Protocol, TypeVar
 from benchmarks import heap
 from benchmarks.contender import BY_CPU, HELD
 from benchmarks.environments import Environment, current
+from benchmarks.rounds import session
 
 T = TypeVar("T")
 
@@ -25,7 +26,6 @@ Contender = Callable[[], Coroutine[None, None, None]]
 """Consumes until it is killed. It must pickle: a module's function, or a `partial` of one."""
 
 _POLL = 0.005
-_PATIENCE = 120.0
 
 
 class Backlog(Protocol):
@@ -105,8 +105,8 @@ def running(
 
 
 def result_of(process: subprocess.Popen) -> Any:
-    if not select.select([process.stdout], [], [], _PATIENCE)[0]:
-        raise TimeoutError(f"the contender reported nothing in {_PATIENCE:.0f} s")
+    if not select.select([process.stdout], [], [], session.patience)[0]:
+        raise TimeoutError(f"the contender reported nothing in {session.patience:.0f} s")
     if not process.stdout.peek():
         raise RuntimeError(f"the contender reported nothing; its status is {process.wait()}")
     return pickle.load(process.stdout)
@@ -124,12 +124,12 @@ def release(processes: Sequence[subprocess.Popen]) -> None:
 
 
 def time_when(condition: Callable[[], object], process: subprocess.Popen) -> float:
-    deadline = time.perf_counter() + _PATIENCE
+    deadline = time.perf_counter() + session.patience
     while not condition():
         if process.poll() is not None:
             raise RuntimeError(f"the contender exited early, with status {process.returncode}")
         if time.perf_counter() > deadline:
-            raise TimeoutError(f"waited {_PATIENCE:.0f} s for {condition.__qualname__}")
+            raise TimeoutError(f"waited {session.patience:.0f} s for {condition.__qualname__}")
         time.sleep(_POLL)
     return time.perf_counter()
 
