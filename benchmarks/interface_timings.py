@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import os
 import sqlite3
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
+from functools import partial
 
 import psycopg
 from aiokafka import AIOKafkaProducer
@@ -29,7 +31,7 @@ async def time_all(url: str, size: int, count: int, rounds: int) -> dict[str, li
     rates: dict[str, list[float]] = {}
     options = {"create_topics": True} if url.startswith("kafka") else {}
     async with from_url(url, **options) as bus:
-        timings = _Timings(url, bus, b"x" * size, count)
+        timings = _Timings(url, bus, os.urandom(size), count)
         await timings.fill()
         for _ in range(rounds):
             for name, timing in timings.by_name().items():
@@ -55,8 +57,10 @@ class _Timings:
             "two publishes": self._two_publishes,
             "requests": self._requests,
         }
-        if self._url.startswith(("sqlite", "postgres")):
-            timings["`publish_in`"] = self._publish_in
+        transactions = {"sqlite": self._in_sqlite, "postgresql": self._in_postgres}
+        if transaction := transactions.get(self._url.partition(":")[0]):
+            timings["`publish_in`"] = partial(transaction, plain=False)
+            timings["an `INSERT`"] = partial(transaction, plain=True)
         return timings
 
     async def fill(self) -> None:
@@ -78,26 +82,29 @@ class _Timings:
         bus = blocking(self._bus)
         return await asyncio.to_thread(asyncio.run, _rate_of(publish))
 
-    async def _publish_in(self) -> float:
-        async def on_sqlite() -> None:
+    async def _in_postgres(self, *, plain: bool) -> float:
+        async def transaction() -> None:
+            async with connection.transaction():
+                if plain:
+                    await connection.execute("INSERT INTO plain VALUES (%s)", [self._payload])
+                else:
+                    await self._bus.publish_in(connection, SINK, Message(self._payload))
+
+        async with await psycopg.AsyncConnection.connect(self._url, autocommit=True) as connection:
+            return await _rate_of(transaction)
+
+    async def _in_sqlite(self, *, plain: bool) -> float:
+        async def transaction() -> None:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
-                bus.publish_in(connection, SINK, Message(self._payload))
+                if plain:
+                    connection.execute("INSERT INTO plain VALUES (?)", [self._payload])
+                else:
+                    bus.publish_in(connection, SINK, Message(self._payload))
 
-        async def with_sqlite() -> float:
-            nonlocal connection
-            with closing(_sqlite(self._url)) as connection:
-                return await _rate_of(on_sqlite)
-
-        async def on_postgres() -> None:
-            async with connection.transaction():
-                await self._bus.publish_in(connection, SINK, Message(self._payload))
-
-        if self._url.startswith("sqlite"):
+        with closing(_sqlite(self._url)) as connection:
             bus = blocking(self._bus)
-            return await asyncio.to_thread(asyncio.run, with_sqlite())
-        async with await psycopg.AsyncConnection.connect(self._url, autocommit=True) as connection:
-            return await _rate_of(on_postgres)
+            return await asyncio.to_thread(asyncio.run, _rate_of(transaction))
 
     async def _handler(self, *, plugins=()) -> float:
         async def work(payload: bytes) -> None:

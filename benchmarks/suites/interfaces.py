@@ -16,7 +16,7 @@ PACKAGES = ["redis", "redis-server", "psycopg", "postgres", "sqlite", "aiokafka"
 _SIZES = {"100 B": (100, 4000), "100 KB": (100_000, 400)}
 _COUNTERPARTS = {
     "`publish`": "the client's write",
-    "`publish_in`": "the client's write",
+    "`publish_in`": "an `INSERT`",
     "`blocking`": "`publish`",
     "requests": "two publishes",
     "`consume`": "a handler",
