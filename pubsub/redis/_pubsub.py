@@ -8,9 +8,13 @@ from typing import Any, Self
 from headrace import Message, Subscription
 from headrace.backend import (
     Backlog,
+    Change,
+    Records,
+    Reservation,
     SeekResult,
     Start,
     StuckKey,
+    Verdict,
     check_outgoing,
     check_subscription,
     encode_text,
@@ -27,6 +31,7 @@ from headrace.pubsub.redis._retention import Retention
 from headrace.pubsub.redis._scripts import lua
 from headrace.pubsub.redis._server import Server
 from headrace.pubsub.redis._settings import Client
+from headrace.pubsub.redis._store import RedisStore
 from headrace.pubsub.redis._writer import Writer
 
 
@@ -63,6 +68,7 @@ class RedisPubSub:
         self.server_address = self._server.address.partition(",")[0]
         self._retention = Retention(self, self._server, retention)
         self._writer = Writer(self._server, check_count("max_size", max_size))
+        self._store = RedisStore(self._server, self._writer)
 
     async def publish(self, topic: str, *messages: Message) -> None:
         """Append the messages to the stream. Concurrent calls share round trips."""
@@ -121,6 +127,20 @@ class RedisPubSub:
         return await _inventory.list_delayed(
             self._server, topic, cursor, check_count("limit", limit)
         )
+
+    async def read_records(
+        self, space: str, keys: Sequence[str] | None = None, *, prefix: str = ""
+    ) -> Records:
+        """The records with these keys, or without `keys`, all whose keys begin with `prefix`."""
+        return await self._store.read(space, keys, prefix)
+
+    async def write_records(self, space: str, change: Change) -> bool:
+        """Make the change, or return False if a record is not as it expects."""
+        return await self._store.write(space, change)
+
+    async def reserve(self, space: str, reservation: Reservation) -> Verdict:
+        """Take from rate limits' records, or say how long to wait."""
+        return await self._store.reserve(space, reservation)
 
     async def publish_next(self, topic: str, number: int, message: Message) -> None:
         """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
