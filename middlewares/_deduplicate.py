@@ -5,22 +5,26 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
 from functools import partial
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
 import anyio
 
-from headrace import ArgumentTypeError, HandlerFunc, Message, RetryLater
+from headrace import HandlerFunc, Message, RetryLater
+from headrace.backend import Store
 from headrace.lowlevel import (
     HandlerContext,
     check_callable,
-    check_seconds,
+    check_duration,
     delivery_of,
     handler_context,
 )
 from headrace.middlewares._attempts import stop_if_withdrawn
-from headrace.middlewares._ledgers import Claim, LocalLedger, RedisLedger
+from headrace.middlewares._keys import Key, key_bytes
+from headrace.middlewares._ledgers import Claim, LocalLedger, SharedLedger
+from headrace.middlewares._shared_store import SharedStore
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -37,22 +41,25 @@ class Deduplicate:
     Args:
         ttl: For how many seconds a handled message is remembered.
         key: Gives what copies have in common, by default the uuid; or None to let a message pass.
-        redis: A URL or a client, to remember across processes and restarts. While that Redis is
-            down, messages wait. Without it, the newest 100,000 keys are kept in this process.
+        store: A bus or its URL, to remember across processes and restarts. While it is down,
+            messages wait. Without it, the newest 100,000 keys are kept in this process.
+        redis: In place of `store`, a Redis URL or client.
     """
 
     def __init__(
         self,
-        ttl: float = 3600.0,
+        ttl: float | timedelta = 3600.0,
         *,
-        key: Callable[[Message], str | bytes | int | None] | None = None,
+        key: Callable[[Message], Key | None] | None = None,
+        store: Store | str | None = None,
         redis: str | Redis | None = None,
     ) -> None:
-        check_seconds("ttl", ttl)
+        ttl = check_duration("ttl", ttl)
         if key is not None:
             check_callable("key", key, "message")
         self._key = key or (lambda message: message.uuid)
-        self._ledger = LocalLedger(ttl) if redis is None else RedisLedger(ttl, redis)
+        shared = SharedStore("Deduplicate", store, redis)
+        self._ledger = SharedLedger(ttl, shared) if shared.link else LocalLedger(ttl)
         self._in_flight: dict[str, Message] = {}
         self._entered: dict[int, AbstractAsyncContextManager[None]] = {}
 
@@ -60,12 +67,12 @@ class Deduplicate:
         context = handler_context()
         # Every private reader is meant to get every message, so each is a group to itself.
         group = context.info.group or secrets.token_hex(16)
-        scope = _as_bytes(f"{group}\0{context.info.subscribe_topic}\0")
+        scope = key_bytes(f"{group}\0{context.info.subscribe_topic}\0", "Deduplicate")
 
         async def deduplicate(message: Message) -> Sequence[Message]:
             if (mark := self._key(message)) is None:
                 return await handle(message)
-            key = blake2b(scope + _as_bytes(mark), digest_size=16).hexdigest()
+            key = blake2b(scope + key_bytes(mark, "Deduplicate"), digest_size=16).hexdigest()
             if not await self._claim(key, message, context):
                 return ()
             stop_if_withdrawn(message)
@@ -98,7 +105,7 @@ class Deduplicate:
         self._in_flight[key] = message
         claim = None
         try:
-            claim = await self._ledger.claim(key, context)
+            claim = await self._ledger.claim(key, message, context)
         finally:
             if claim is not Claim.GRANTED:
                 del self._in_flight[key]
@@ -116,13 +123,3 @@ class Deduplicate:
             await self._ledger.settle(key, acked and not poisoned, context)
         finally:
             del self._in_flight[key]
-
-
-def _as_bytes(mark: object) -> bytes:
-    if isinstance(mark, bytes):
-        return mark
-    if isinstance(mark, str | int):
-        return str(mark).encode("utf-8", "surrogatepass")
-    raise ArgumentTypeError(
-        f"Deduplicate's key must return str, bytes, int or None, not {type(mark).__name__}"
-    )

@@ -1,47 +1,36 @@
-"""Which messages are done, and which another process has claimed, kept here or in Redis."""
+"""Which messages are done, and which another process has claimed, kept here or in a store."""
 
 import math
 import secrets
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
-from enum import IntEnum
+from enum import Enum, auto
 from functools import partial
 from time import monotonic
+from typing import TypeVar
 
-from headrace import RetryLater
-from headrace.backend import keep_lease, release
-from headrace.lowlevel import HandlerContext
-from headrace.middlewares._shared_redis import SharedRedis
+import anyio
+
+from headrace import Backoff, BrokerError, Message, RetryLater
+from headrace.backend import Change, Lease, release
+from headrace.lowlevel import HandlerContext, task_group
+from headrace.middlewares._shared_store import SharedStore
+
+T = TypeVar("T")
 
 _CAPACITY = 100_000
-_LEASE_MS = 10_000
-
-# A key holds "done", or else the token of the process that has claimed it.
-_CLAIM = """
-local holder = redis.call('GET', KEYS[1])
-if holder == 'done' then return 2 end
-if holder and holder ~= ARGV[1] then return 1 end
-redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-return 0
-"""
-# Renewing for no time gives the claim up.
-_RENEW = """
-if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
-return redis.call('PEXPIRE', KEYS[1], ARGV[2])
-"""
-_RECORD = """
-redis.call('SET', KEYS[1], 'done', 'PX', ARGV[1])
-return 0
-"""
+_LEASE = 10.0
+_BACKOFF = Backoff(initial=0.05, maximum=2.0)
+_DONE = b"done"
 
 
-class Claim(IntEnum):
+class Claim(Enum):
     """The answer to a claim."""
 
-    GRANTED = 0
-    TAKEN = 1
-    DONE = 2
+    GRANTED = auto()
+    TAKEN = auto()
+    DONE = auto()
 
 
 class LocalLedger:
@@ -51,7 +40,7 @@ class LocalLedger:
         self._ttl = ttl
         self._expiries: OrderedDict[str, float] = OrderedDict()
 
-    async def claim(self, key: str, context: HandlerContext) -> Claim:
+    async def claim(self, key: str, message: Message, context: HandlerContext) -> Claim:
         """Ask to handle `key`, which nobody in this process is handling."""
         return Claim.DONE if self._expiries.get(key, -math.inf) > monotonic() else Claim.GRANTED
 
@@ -67,7 +56,7 @@ class LocalLedger:
             context.log.warning(
                 "Deduplicate is full, and forgets keys before their ttl",
                 capacity=_CAPACITY,
-                hint="shorten ttl, or pass redis=",
+                hint="shorten ttl, or pass store=",
             )
         expiries[key] = now + self._ttl
 
@@ -76,46 +65,81 @@ class LocalLedger:
         return nullcontext()
 
 
-class RedisLedger:
-    """A claim is a lease, so that one whose process has died passes to another."""
+class SharedLedger:
+    """A key's record holds "done", or else the token of the process that has claimed it.
 
-    def __init__(self, ttl: float, url_or_client: object) -> None:
-        self._redis = SharedRedis(url_or_client, "Deduplicate", _name("0" * 32))
-        self._ttl_ms = math.ceil(ttl * 1000)
-        self._token = secrets.token_hex(8)
-        self._held: set[str] = set()
+    A claim is a lease, so that one whose process has died passes to another.
+    """
 
-    async def claim(self, key: str, context: HandlerContext) -> Claim:
+    def __init__(self, ttl: float, store: SharedStore) -> None:
+        self._store = store
+        token = secrets.token_hex(8).encode()
+        self._claimed = {"": token}
+        self._claim = Change(expect={"": None}, put=self._claimed, ttl=_LEASE)
+        self._renewal = Change(expect=self._claimed, put=self._claimed, ttl=_LEASE)
+        self._release = Change(expect=self._claimed, delete=[""])
+        self._record = Change(put={"": _DONE}, ttl=ttl)
+        # A call goes on through an outage, since cancelling it would make a repeat certain.
+        self._lease = Lease[str](_LEASE, gave_up=lambda _: None, is_exclusive=lambda _: False)
+
+    async def claim(self, key: str, message: Message, context: HandlerContext) -> Claim:
         """Ask to handle `key`, which nobody in this process is handling."""
         with context.unless_stopping():
-            claim = Claim(
-                await self._redis.run(context, _CLAIM, [_name(key)], self._token, _LEASE_MS)
-            )
+            claim = await self._patiently(partial(self._try_claim, key), context)
         if claim is Claim.GRANTED:
-            self._held.add(key)
+            self._lease.held[key] = message
         return claim
 
     async def settle(self, key: str, done: bool, context: HandlerContext) -> None:
-        """End a claim that was granted. A close gives up on a Redis that is down."""
+        """End a claim that was granted. A close gives up on a store that is down."""
         try:
             if done:
                 with suppress(RetryLater):
-                    await self._redis.run(context, _RECORD, [_name(key)], self._ttl_ms)
+                    await self._patiently(partial(self._write, key, self._record), context)
             else:
-                await release(partial(self._redis.run_once, _RENEW, [_name(key)], self._token, 0))
+                await release(partial(self._write, key, self._release))
         finally:
-            self._held.remove(key)
+            del self._lease.held[key]
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Keep claims alive during the block, however long their calls take."""
-        async with self._redis, keep_lease(self._renew, _LEASE_MS / 1000):
+        async with self._store.using(_space_of("0" * 32)), self._lease.kept(self._renew):
             yield
 
+    async def _try_claim(self, key: str) -> Claim:
+        if await self._write(key, self._claim):
+            return Claim.GRANTED
+        found = (await self._store.link.get().read_records(_space_of(key), [""])).values
+        # The claim is ours if the reply to an earlier try was lost.
+        if found == self._claimed and await self._write(key, self._renewal):
+            return Claim.GRANTED
+        return Claim.DONE if found.get("") == _DONE else Claim.TAKEN
+
     async def _renew(self) -> None:
-        for key in list(self._held):
-            await self._redis.run_once(_RENEW, [_name(key)], self._token, _LEASE_MS)
+        async def renew(key: str) -> None:
+            with suppress(BrokerError):  # Another key's server may be well.
+                await self._write(key, self._renewal)
+
+        async with task_group() as tasks:
+            for key in list(self._lease.held):
+                tasks.start_soon(renew, key)
+
+    async def _write(self, key: str, change: Change) -> bool:
+        return await self._store.link.get().write_records(_space_of(key), change)
+
+    async def _patiently(self, step: Callable[[], Awaitable[T]], context: HandlerContext) -> T:
+        """Wait out an outage, unless the handler begins to stop."""
+        failures = 0
+        while True:
+            try:
+                return await step()
+            except BrokerError as error:
+                self._store.failed(error)
+            if context.stopping:
+                raise RetryLater(0)
+            await anyio.sleep(_BACKOFF.delay(failures := failures + 1))
 
 
-def _name(key: str) -> str:
+def _space_of(key: str) -> str:
     return f"headrace:deduplicate:v1:{key}"

@@ -8,7 +8,9 @@ def service(logs):
     return Service()
 
 
-@pytest.fixture(params=["local", "redis"])
+@pytest.fixture(params=["local", "redis", "sqlite", "postgres"])
 def state(request):
-    """The arguments that keep a middleware's state here, or in Redis."""
-    return {} if request.param == "local" else {"redis": request.getfixturevalue("redis_url")}
+    """The arguments that keep a middleware's state here, or in a store."""
+    if (name := request.param) == "local":
+        return {}
+    return {"redis" if name == "redis" else "store": request.getfixturevalue(f"{name}_url")}

@@ -3,10 +3,11 @@ import pytest
 from redis.asyncio import Redis
 
 from headrace import Message, PublishError, Reject
-from headrace.middlewares import Deduplicate, PoisonQueue, Retry
+from headrace.middlewares import Deduplicate, PoisonQueue, Retry, Throttle
 from headrace.pubsub.memory import MemoryPubSub
 from tests.middlewares.functions import AT_ONCE, Flaky
 from tests.middlewares.service import Service
+from tests.support.redis_cluster import client_of
 from tests.support.waiting import drained, lines, until
 
 pytestmark = pytest.mark.anyio
@@ -128,7 +129,7 @@ async def test_replicas_share_what_a_group_did_but_not_a_broadcast(
 async def test_a_claim_outlives_its_lease_while_the_call_runs(
     service, redis_url, message, monkeypatch
 ):
-    monkeypatch.setattr("headrace.middlewares._ledgers._LEASE_MS", 1500)
+    monkeypatch.setattr("headrace.middlewares._ledgers._LEASE", 1.5)
     rival, func, began = Service(), Flaky(0), anyio.Event()
 
     async def slow(message):
@@ -149,8 +150,9 @@ async def test_a_client_of_ones_own_is_used_and_left_open(service, own_redis, me
         service.add(func := Flaky(0), Deduplicate(redis=client))
         await service.run(message, message)
         [key] = await client.keys()
-        assert key.startswith("headrace:deduplicate:v1:")
-        assert await client.get(key) == "done"
+        assert key.startswith("headrace:store:v1:{headrace:deduplicate:v1:")
+        assert (await client.hget(key, "")).endswith("done")
+        assert 3000 < await client.ttl(key) <= 3600
     assert len(func.calls) == 1
 
 
@@ -161,7 +163,7 @@ async def test_while_its_redis_is_down_messages_wait(service, own_redis, logs, m
         await service.settle(message)
         own_redis.kill()
         await service.send(message, "new")
-        await until(lambda: lines(logs, "Deduplicate is waiting for its Redis"))
+        await until(lambda: lines(logs, "Deduplicate is waiting for its store"))
         assert handler.stats().acked == 1
         await anyio.to_thread.run_sync(own_redis.start)
         await drained(service.bus, "in", "app.work")
@@ -175,5 +177,13 @@ async def test_a_close_does_not_wait_for_a_redis_that_is_down(service, own_redis
     handler = service.add(cut_off, Deduplicate(redis=own_redis.url))
     async with service.router:
         await service.send("handled", "waiting")
-        await until(lambda: lines(logs, "waiting for its Redis"))
+        await until(lambda: lines(logs, "waiting for its store"))
     assert handler.stats().acked == 1
+
+
+async def test_a_full_redis_does_not_stop_a_backlog_from_draining(service, own_redis, message):
+    client_of(own_redis).config_set("maxmemory", 1)
+    url = own_redis.url
+    service.add(func := Flaky(0), Deduplicate(store=url), Throttle(1000, store=url))
+    await service.run(message, message)
+    assert len(func.calls) == 1
