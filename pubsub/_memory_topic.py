@@ -58,11 +58,20 @@ class Group:
         self.failures: dict[int, tuple[Exception, int, bool]] = {}
         self.members = self.finished = 0
         self.ended = False
+        self._looked_at = 0.0
         self._turns = count()
 
     @property
     def has_unread(self) -> bool:
         return self.next < self.topic.end
+
+    def now(self) -> float:
+        """The bus's time. If its clock was set back, every wait is moved back with it."""
+        if (step := (now := self.topic.clock.now()) - self._looked_at) < 0:
+            self.due = [(due + step, turn, lane) for due, turn, lane in self.due]
+            self.handed_back = {o: (s[0] + step, *s[1:]) for o, s in self.handed_back.items()}
+        self._looked_at = now
+        return now
 
     def next_turn(self) -> float:
         return self.due[0][0] if self.due else math.inf
@@ -189,7 +198,7 @@ class Member:
         self._key_of: Callable[[Message], str | None] = lambda _: None
         self._share: Callable[[], float] = lambda: math.inf
         self._new_first = False
-        self._now = topic.clock.now
+        self._now = group.now
         with lock:
             group.members += 1
 
@@ -209,8 +218,8 @@ class Member:
                     return found
 
     async def commit(self, messages: Sequence[Message]) -> None:
-        group, now = self._group, self._now()
         with lock:
+            group, now = self._group, self._now()
             for message in messages:
                 if self._held.get(offset := message.receipt):
                     self._let_go(offset, now)

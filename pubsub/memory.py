@@ -6,12 +6,20 @@ import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, Protocol, Self, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
 
-from headrace import BrokerError, Message, PublishError, Subscription
+from headrace import (
+    AlreadyHandled,
+    ArgumentTypeError,
+    BrokerError,
+    Message,
+    PublishError,
+    Subscription,
+)
 from headrace.backend import (
     Backlog,
     Change,
@@ -22,10 +30,20 @@ from headrace.backend import (
     Verdict,
     check_outgoing,
     check_subscription,
+    when_blocking,
 )
-from headrace.lowlevel import Log, Notifier, check_count, check_duration, check_name, check_seconds
+from headrace.lowlevel import (
+    Log,
+    Notifier,
+    check_count,
+    check_duration,
+    check_name,
+    check_seconds,
+    marking,
+)
 from headrace.pubsub import _memory_spool
 from headrace.pubsub._delays import check_cancel, is_delayed
+from headrace.pubsub._memory_boxes import on_commit
 from headrace.pubsub._memory_topic import Clock, Group, Member, Topic, lock
 from headrace.pubsub._seeking import epoch_of, period_of
 
@@ -78,6 +96,7 @@ class MemoryPubSub:
         self._clock = Clock()
         self._records = LocalStore(self._clock.now)
         self._work: dict[str, Work] = {}
+        self._handled: set[tuple[str, str, str]] = set()
         self._log = Log()
         self._closed = False
 
@@ -102,6 +121,33 @@ class MemoryPubSub:
                 f"topic {topic!r} stayed full for {self._publish_timeout:g} s, {log.why_full()}",
                 unsent=messages[stored:],
             )
+
+    def _publish_in_here(self, transaction: Any, topic: str, *messages: Message) -> None:
+        check_name("topic", topic)
+        check_outgoing(messages, can_delay=True)
+        copies = [message.copy() for message in messages]
+        on_commit(transaction, lambda: self._store_all(topic, copies))
+
+    @when_blocking(_publish_in_here)
+    async def publish_in(self, transaction: Any, topic: str, *messages: Message) -> None:
+        """For tests of code that has an outbox: publish the messages when `transaction` commits.
+
+        It follows a SQLAlchemy session or Django's connection. With anything else, they are
+        published when the running call is acked, or outside a handler at once.
+        """
+        self._publish_in_here(transaction, topic, *messages)
+
+    def _mark_handled_here(self, transaction: Any, message: Message) -> None:
+        if not isinstance(message, Message):
+            raise ArgumentTypeError(f"mark_handled takes the Message, not {type(message).__name__}")
+        if (mark := marking(message)) in self._handled:
+            raise AlreadyHandled(message)
+        on_commit(transaction, lambda: self._handled.add(mark))
+
+    @when_blocking(_mark_handled_here)
+    async def mark_handled(self, transaction: Any, message: Message) -> None:
+        """Raise `AlreadyHandled`, or else record the message when `publish_in` would publish."""
+        self._mark_handled_here(transaction, message)
 
     def subscribe(
         self, topic: str, *, group: str | None = None, start: Start | None = None
@@ -160,13 +206,8 @@ class MemoryPubSub:
         """Make the change, or return False if a record is not as it expects."""
         check_outgoing(change.publish, can_delay=True)
         await anyio.lowlevel.checkpoint()
-
-        def publish(messages: Sequence[Message]) -> None:
-            if not (log := self._topic(space)).has_room(sum(not is_delayed(m) for m in messages)):
-                raise PublishError(f"topic {space!r} is full, {log.why_full()}", unsent=messages)
-            self._store(space, messages, 0)
-
         with lock:
+            publish = partial(self._store_all, space)
             return self._records.write(check_name("space", space), change, publish)
 
     async def reserve(self, space: str, reservation: Reservation) -> Verdict:
@@ -308,6 +349,13 @@ class MemoryPubSub:
             stored += 1
         log.changed.notify()
         return stored
+
+    def _store_all(self, topic: str, messages: Sequence[Message]) -> None:
+        """Store them now, or if the topic is too full, none."""
+        with lock:
+            if not (log := self._topic(topic)).has_room(sum(not is_delayed(m) for m in messages)):
+                raise PublishError(f"topic {topic!r} is full, {log.why_full()}", unsent=messages)
+            self._store(topic, messages, 0)
 
     def _groups(self) -> list[Group]:
         return [g for log in list(self._topics.values()) for g in list(log.groups.values())]

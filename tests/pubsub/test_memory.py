@@ -1,5 +1,7 @@
 import anyio
 import pytest
+from sqlalchemy import create_engine
+from sqlalchemy.orm import Session
 
 from headrace import HeadraceError, Message, PublishError, Router, consume
 from headrace.pubsub import from_url
@@ -81,3 +83,38 @@ async def test_a_closed_backend_says_so():
 async def test_publishing_something_else_than_messages_says_what_to_do(wrong):
     with pytest.raises(HeadraceError, match=r"Message\.of"):
         await MemoryPubSub().publish("t", wrong)
+
+
+async def test_publish_in_follows_a_sessions_commit_rollback_and_savepoints():
+    bus = MemoryPubSub()
+    with Session(create_engine("sqlite://")) as session:
+        await bus.publish_in(session, "t", Message("9"))
+        session.rollback()
+        with session.begin():
+            await bus.publish_in(session, "t", Message("0"))
+            with session.begin_nested():
+                await bus.publish_in(session, "t", Message("1"))
+            savepoint = session.begin_nested()
+            await bus.publish_in(session, "t", Message("8"))
+            savepoint.rollback()
+            assert bus.messages("t") == []
+    assert numbers(bus.messages("t")) == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["session", "other"])
+async def test_a_failed_call_marks_and_publishes_nothing_and_a_copy_is_skipped(kind):
+    router = Router("r", bus := MemoryPubSub())
+
+    @router.handler("h", topic="t", redelivery=QUICKLY)
+    async def once(message: Message):
+        with Session(create_engine("sqlite://")) as session, session.begin():
+            transaction = session if kind == "session" else None
+            await bus.mark_handled(transaction, message)
+            await bus.publish_in(transaction, "out", Message(str(message.attempt)))
+            if message.attempt == 1:
+                raise ValueError("once")
+
+    async with router:
+        await bus.publish("t", message := Message(key="k"), message)
+        await bus.join()
+    assert numbers(bus.messages("out")) == [2]
