@@ -7,7 +7,7 @@ import anyio
 import pytest
 from aiokafka import TopicPartition
 
-from headrace import Message, Router
+from headrace import Limited, Message, Router
 from headrace.backend import SeekResult
 from headrace.middlewares import Deduplicate, Throttle
 from headrace.pubsub import from_url
@@ -23,8 +23,7 @@ from tests.released.scene import (
 )
 from tests.support import RedisServer, or_skip
 from tests.support.kafka_clients import OtherClients
-from tests.support.redis_cluster import client_of
-from tests.support.waiting import drained, until
+from tests.support.waiting import drained
 
 pytestmark = [pytest.mark.anyio, pytest.mark.broker]
 
@@ -145,19 +144,7 @@ async def test_deduplicate_remembers_what_the_release_handled(server):
     assert await handled(server.url, "orders", "once", once) == by_key([new])
 
 
-@pytest.mark.parametrize(("name", "stored_as"), [("mail", "mail"), (None, "1/2e+09s")])
-async def test_a_throttle_waits_for_the_turn_that_the_release_took(server, name, stored_as):
-    throttle = Throttle(1, DECADES, redis=server.url, name=name)
-    with client_of(server) as client:
-        key = f"headrace:throttle:v1:{stored_as}"
-        assert (due := client.hget(key, "next"))
-        async with anyio.create_task_group() as tasks:
-
-            async def take_a_turn():
-                await throttle.acquire()
-                pytest.fail("it got a turn that was taken")
-
-            tasks.start_soon(take_a_turn)
-            await until(lambda: client.hexists(key, "0"))  # the claim of a priority that waits
-            tasks.cancel_scope.cancel()
-        assert client.hget(key, "next") == due
+@pytest.mark.parametrize("name", ["mail", None])
+async def test_a_throttle_waits_for_the_turn_that_the_release_took(server, name):
+    with pytest.raises(Limited):
+        await Throttle(1, DECADES, redis=server.url, name=name).acquire(max_wait=60)

@@ -53,7 +53,10 @@ def steps(ticks):
     return {later - earlier for earlier, later in pairwise(ticks)}
 
 
-@pytest.mark.parametrize("expression", ["", "nightly", "61 * * * *", "0 0 30 2 *", "* * * *"])
+@pytest.mark.parametrize(
+    "expression",
+    ["", "nightly", "61 * * * *", "0 0 30 2 *", "* * * *", "@reboot", "60 * * * * *", " "],
+)
 async def test_a_bad_expression_fails_when_the_handler_is_added(memory, ticking, expression):
     with pytest.raises(ArgumentError, match=r"no schedule|empty"):
         ticking(Cron(memory), expression)
@@ -70,12 +73,12 @@ async def test_bad_arguments_are_refused(memory):
 
 
 @pytest.mark.parametrize("zone", ["Europe/Berlin", "America/New_York"])
-@pytest.mark.parametrize("hour", [1, 2])
+@pytest.mark.parametrize(("seconds", "hour"), [("", 1), ("", 2), ("0", 2), ("45", 1), ("45", 2)])
 async def test_a_daily_tick_comes_once_a_day_over_both_changes_of_the_clocks(
-    memory, ticking, zone, hour
+    memory, ticking, zone, seconds, hour
 ):
     await advance_to(memory, next_year(3, 1, 12))
-    async with ticking(Cron(memory, tz=zone), f"30 {hour} * * *") as router:
+    async with ticking(Cron(memory, tz=zone), f"{seconds} 30 {hour} * * *") as router:
         await memory.advance(260 * DAY)
         await memory.join()
     assert (len(router.ticks), steps([tick.date() for tick in router.ticks])) == (260, {DAY})
@@ -241,3 +244,81 @@ async def test_a_schedule_whose_tick_is_deleted_says_so_and_goes_on(
         await until(lambda: len(router.ticks) >= count + 2)
     assert lines(logs, "next tick was deleted")
     assert min(steps(router.ticks)) == SECOND
+
+
+@pytest.mark.parametrize(
+    ("expression", "plain"),
+    [
+        ("@daily", "0 0 * * *"),
+        ("@Weekly", "0 0 * * 0"),
+        ("@monthly", "0 0 1 * *"),
+        ("0 9 * * sat-sun", "0 9 * * 6,0"),
+        ("0 9 * * FRI-Mon,wed", "0 9 * * 5,6,0,1,3"),
+        ("0 0 9 * * 1-0/2", "0 9 * * 1,3,5,7"),
+    ],
+)
+async def test_what_a_crontab_accepts_ticks_as_its_plain_form(memory, ticking, expression, plain):
+    one = ticking(Cron(memory), expression, group="one")
+    other = ticking(Cron(memory), plain, group="other")
+    async with one, other:
+        await memory.advance(32 * DAY)
+        await memory.join()
+    assert one.ticks == other.ticks != []
+
+
+@pytest.mark.parametrize("missed", ["all", "latest"])
+@pytest.mark.parametrize(
+    ("between", "zone"), [("30 * * * *", "UTC"), ("0 0 1 1 *", "UTC"), ("0 * * * *", "Asia/Tokyo")]
+)
+async def test_a_schedule_that_is_rolled_back_to_starts_from_now(
+    memory, ticking, missed, between, zone
+):
+    await advance_to(memory, next_year(6, 1) + HOUR / 4)
+    for expression, tz in [("0 * * * *", "UTC"), (between, zone), ("0 * * * *", "UTC")]:
+        async with ticking(Cron(memory, tz=tz, missed=missed), expression) as router:
+            await memory.advance(3 * HOUR)
+            await memory.join()
+    assert [tick.hour for tick in router.ticks] == [7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("expression", "missed", "count"),
+    [("0 * * * *", "latest", 4), ("0 * * * *", "none", 5), ("5,50 0 * * * *", "latest", 9)],
+)
+async def test_skipped_ticks_are_counted_in_one_line(
+    memory, ticking, logs, expression, missed, count
+):
+    await advance_to(memory, next_year(6, 1) + HOUR / 2)
+    for _ in range(2):
+        async with ticking(Cron(memory, missed=missed), expression):
+            await memory.join()
+        await memory.advance(5 * HOUR)
+    assert [line["count"] for line in lines(logs, "skipped ticks")] == [count]
+
+
+@pytest.mark.parametrize("missed", ["latest", "none", "all"])
+@pytest.mark.parametrize("step", [365 * DAY, HOUR])
+async def test_ticks_resume_after_the_clock_was_ahead_for_a_moment(
+    memory, ticking, logs, monkeypatch, missed, step
+):
+    monkeypatch.setattr(cron_module, "_REPAIR_INTERVAL", 0.05)
+    async with ticking(Cron(memory, missed=missed), "*/10 * * * *") as router:
+        memory._clock.skipped = step.total_seconds()
+        [stored_in] = await memory.topics()
+
+        async def has_run_ahead():
+            waiting = await memory.list_delayed(stored_in)
+            return len(router.ticks) > 5 or (
+                waiting and waiting[0].deliver_at > datetime.now(UTC) + HOUR / 2
+            )
+
+        await until(has_run_ahead)
+        memory._clock.skipped = 0
+        await until(lambda: lines(logs, "clock went back"))
+        await memory.join()
+        await anyio.sleep(0.2)
+        router.ticks.clear()
+        await memory.advance(HOUR / 2)
+        await memory.join()
+    assert (len(router.ticks), steps(router.ticks)) == (3, {HOUR / 6})
+    assert await memory.count_delayed(stored_in) == 1
