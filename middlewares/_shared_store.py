@@ -15,7 +15,7 @@ class SharedStore:
         self.link = link_store(owner, store, redis=redis)
         self._owner = owner
         self._log = Log()
-        self._has_started = False
+        self._routers = 0
 
     @asynccontextmanager
     async def using(self, space: str) -> AsyncIterator[None]:
@@ -26,14 +26,14 @@ class SharedStore:
                     await self.link.get().read_records(space, [""])
                 except BrokerError as error:
                     self.failed(error)
-            self._has_started = True
+            self._routers += 1
             try:
                 yield
             finally:
-                self._has_started = False
+                self._routers -= 1
 
     def failed(self, error: BrokerError) -> None:
         """Log an error. Under a running router even a refusal is waited out, to poison nothing."""
-        if error.permanent and not self._has_started:
+        if error.permanent and not self._routers:
             raise BrokerError(f"{self._owner}: {error}", permanent=True) from None
         self._log.warning(f"{self._owner} is waiting for its store", error=str(error))

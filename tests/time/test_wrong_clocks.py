@@ -81,3 +81,22 @@ async def test_messages_and_ticks_come_when_due(url, error, topic, far_zone, mon
         assert (set(came), await bus.count_delayed(topic)) == (expected, 2)
     assert min(came.values()) >= due
     assert all(0 <= lateness < 20 for lateness in ticks)
+
+
+async def test_ticks_resume_on_sqlite_after_the_clock_was_a_year_ahead(
+    sqlite_url, monkeypatch, logs
+):
+    right_time, error, ticks = time.time, 0, []
+    monkeypatch.setattr(time, "time", lambda: right_time() + error)
+    monkeypatch.setattr("headrace.pubsub.cron._REPAIR_INTERVAL", 0.1)
+
+    async def tick(at: datetime):
+        ticks.append(at.timestamp() - right_time())
+
+    router = Router("app", bus := from_url(sqlite_url))
+    router.add_handler("tick", tick, topic="* * * * * *", subscriber=Cron(bus))
+    async with router:
+        error = 365 * 86400
+        await until(lambda: sum(ahead > 3600 for ahead in ticks) >= 2)
+        error = 0
+        await until(lambda: max(ticks[-2:]) < 3600)
