@@ -1,0 +1,227 @@
+"""A subscription: a member of a group, or a private reader.
+
+It has a connection to itself. That is its lease: when the connection ends, RabbitMQ puts back all
+that the member held, and the member withdraws it. An ack names a delivery on one channel, so it
+cannot reach a message of a queue that has been made again.
+
+A member that keeps keys in order reads only while it has the group's one token. The token has a
+queue to itself, so that a handler can change its `order_by` and keep its messages.
+"""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from itertools import islice
+from time import monotonic
+from typing import Any, Self
+
+import anyio
+from aiormq import Channel
+from aiormq.abc import ConsumerCallback, DeliveredMessage
+
+from headrace import BrokerError, Message
+from headrace.backend import HandBack, Lease, release
+from headrace.lowlevel import Log, Notifier
+from headrace.pubsub._deliveries import Deliveries
+from headrace.pubsub._link import Link
+from headrace.pubsub.amqp import _wire
+from headrace.pubsub.amqp._connection import Connection, lost_because
+from headrace.pubsub.amqp._queues import Queues, inspect
+
+# By default RabbitMQ closes the channel of a consumer that holds a message for 30 minutes.
+_NO_TIMEOUT: dict[str, Any] = {"x-consumer-timeout": 10 * 365 * 86_400_000}
+_MOST_PREFETCH = 65_535
+_POLL = 0.05
+
+
+class Member:
+    """Takes what RabbitMQ pushes into a buffer, from which `fetch` gives it out."""
+
+    def __init__(
+        self, queues: Queues, lease: float, wants_unread: bool, link: Link[Connection], log: Log
+    ) -> None:
+        self.queues = queues
+        self.lease: Lease[int] = Lease(lease, self._gave_up, lambda _: self._takes_turns)
+        self.withdraw_expired = self.lease.withdraw_expired
+        self._link = link
+        self._wants_unread = wants_unread
+        self._log = log
+        self._deliveries = Deliveries(link.run, queues.read_notes, queues.write_notes)
+        self._buffer: deque[Message] = deque()
+        self._changed = Notifier()
+        self._sources: list[str] = []
+        self._channel: Channel | None = None
+        self._reading: asyncio.Task[Any] | None = None
+        self._failure: str | None = None
+        self._takes_turns = self._has_ended = False
+        self._window = 1000
+        self._wanted = 0
+        link.on_drop.add(self._dropped)
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Self]:
+        """Join, and at the end of the block leave."""
+        try:
+            await self._join()
+            async with self.lease.kept(partial(self._link.run, self.queues.bind)):
+                yield self
+        finally:
+            if self._link.current and (error := await release(self._leave)):
+                self._log.warning("could not leave in good order", error=str(error))
+            await release(self._link.aclose)
+
+    def end(self) -> None:
+        self._has_ended = True
+        self._changed.notify()
+
+    def order_by(self, key_of: Callable[[Message], str | None], share: Callable[[], int]) -> None:
+        self._takes_turns = True
+
+    def share_window(self, free: Callable[[], int]) -> None:
+        self._window = free()
+
+    async def hand_back(self, keys: Sequence[HandBack]) -> None:
+        """A queue has no room for a key that waits, so each stays in the window."""
+
+    async def blame(self, message: Message | None) -> None:
+        if not self.queues.is_private:
+            await self._deliveries.blame(message)
+
+    async def fetch(self, limit: int) -> Sequence[Message]:
+        if not (self._has_ended or self._failure or self._sources):
+            await self._join()
+            return []
+        if self._sources and self._reading is None:
+            self._reading = self._link.start(self._read)
+        if not self._buffer:
+            self._wanted = limit
+            self._changed.notify()
+            await self._changed.until(lambda: self._buffer or self._failure or self._has_ended)
+        if self._has_ended:
+            raise anyio.EndOfStream
+        batch = list(islice(self._buffer, limit))
+        if not self.queues.is_private:
+            await self._deliveries.correct(batch)
+        if failure := self._failure:
+            self._failure = None
+            raise BrokerError(failure)
+        return [self._buffer.popleft() for _ in batch]
+
+    async def commit(self, messages: Sequence[Message]) -> None:
+        if self._channel is not None:
+            await self._link.run(partial(self._ack, messages))
+
+    async def _ack(self, messages: Sequence[Message], _: Connection) -> None:
+        held = self.lease.held
+        tags = sorted(m.receipt.tag for m in messages if held.get(m.receipt.tag) is m)
+        if not tags or (channel := self._channel) is None:
+            return
+        for tag in tags:
+            del held[tag]
+        oldest_held = next(iter(held), math.inf)
+        if run := [tag for tag in tags if tag < oldest_held]:
+            await channel.basic_ack(run[-1], multiple=True, wait=False)
+        for tag in tags[len(run) :]:
+            await channel.basic_ack(tag, wait=False)
+
+    async def _join(self) -> None:
+        declare = partial(self.queues.declare, self.lease.seconds, self._wants_unread)
+        asked_at = monotonic()
+        self._sources = await self._link.run(declare)
+        self.lease.renewed(asked_at)
+
+    async def _leave(self) -> None:
+        if self._reading is not None:
+            self._reading.cancel()
+            self._reading = None
+        if self.queues.is_private:
+            await self._link.run(self.queues.delete)
+        elif (channel := self._channel) is not None:
+            await self._deliveries.excuse(self.lease.held.values())
+            self._channel = None
+            await self._link.run(lambda _: channel.close())  # Its acks get through first.
+
+    async def _read(self, connection: Connection) -> None:
+        """Keep RabbitMQ supplied with credit, for as long as the connection lasts."""
+        try:
+            if self._takes_turns:
+                await self._wait_for_turn()
+            self._channel = channel = await self._link.run(self._watched_channel)
+            for queue in self._sources:
+                await self._consume(connection, channel, queue)
+        except BrokerError as error:
+            self._link.drop(connection, str(error))
+
+    async def _consume(self, connection: Connection, channel: Channel, queue: str) -> None:
+        """Start consumers on the queue. For the unread queue, return once that is empty."""
+
+        async def receive(delivery: DeliveredMessage) -> None:
+            if connection is self._link.current:
+                message = _wire.decode(delivery)
+                held[message.receipt.tag] = message
+                self._buffer.append(message)
+                self._wanted = 0
+                self._changed.notify()
+
+        held, credit = self.lease.held, 0
+        is_in_order = self._takes_turns or self.queues.is_private
+        while True:
+            # A consumer's prefetch is fixed. Order needs one consumer, with the whole window.
+            # Others are added as the work demands, which leaves a backlog to idle replicas.
+            if not credit or (not is_in_order and self._wanted and len(held) >= credit):
+                credit += (
+                    more := self._window if is_in_order else max(self._wanted, credit // 4, 1)
+                )
+                await self._link.run(partial(_add_consumer, channel, queue, more, receive))
+            elif queue == self.queues.own:
+                await self._changed.wait()
+            elif (await self._link.run(partial(inspect, queue))).waiting:
+                await anyio.sleep(_POLL)
+            else:
+                return
+
+    async def _wait_for_turn(self) -> None:
+        run, tokens = self._link.run, asyncio.Queue[DeliveredMessage]()
+        await run(self.queues.offer_turn)
+        channel = await run(self._watched_channel)
+        await run(partial(_add_consumer, channel, self.queues.turn, 1, tokens.put))
+        await tokens.get()
+        # The token can arrive before RabbitMQ has put back what its last holder had.
+        with anyio.move_on_after(self.lease.seconds):
+            for queue in self._sources:
+                while (await run(partial(inspect, queue))).consumers:
+                    await anyio.sleep(_POLL)
+            return
+        self._log.warning("keys may lose their order: the queue has a consumer that takes no turns")
+
+    async def _watched_channel(self, connection: Connection) -> Channel:
+        def closed(closing: asyncio.Future[Any]) -> None:
+            if not closing.cancelled() and self._reading is not None:
+                self._link.drop(connection, lost_because(closing.exception()))
+
+        channel = await connection.new_channel()
+        channel.closing.add_done_callback(closed)
+        deleted = "a queue was deleted, or its node went down"
+        channel.on_consumer_cancel_callbacks.add(lambda _: self._link.drop(connection, deleted))
+        return channel
+
+    def _gave_up(self, _: dict[int, Message]) -> None:
+        self._link.drop(self._link.current, "the lease ran out")
+
+    def _dropped(self, reason: str) -> None:
+        self.lease.withdraw(self.lease.held, cancel=self._takes_turns)
+        self._buffer.clear()
+        if self._sources:  # Otherwise it was joining, and that raises the error.
+            self._sources, self._failure = [], reason
+        self._channel = self._reading = None
+        self._changed.notify()
+
+
+async def _add_consumer(
+    channel: Channel, queue: str, prefetch: int, receive: ConsumerCallback, _: Connection
+) -> None:
+    await channel.basic_qos(prefetch_count=min(prefetch, _MOST_PREFETCH))
+    await channel.basic_consume(queue, receive, arguments=_NO_TIMEOUT)

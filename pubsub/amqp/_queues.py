@@ -1,0 +1,176 @@
+"""The exchanges and queues that stand for topics and groups.
+
+A topic is a fanout exchange, and a group is a quorum queue that is bound to it. RabbitMQ drops what
+no queue takes, so a publisher puts that in the topic's unread queue. The topic's first group reads
+the unread queue, ahead of its own.
+"""
+
+import re
+import secrets
+from typing import Any, NamedTuple
+
+from aiormq import spec
+
+from headrace.pubsub._addresses import escape_name
+from headrace.pubsub.amqp._connection import Connection
+
+# By default a message is deleted at its 21st delivery. -1 would send returned ones to the back.
+_QUORUM: dict[str, Any] = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
+_ONE_MESSAGE = _QUORUM | {"x-max-length": 1}
+_UNFIT_IN_TOPIC = re.compile(r"[^\w.:@,/+ -]|^a(?=mq\.)", re.ASCII)
+_UNFIT_IN_GROUP = re.compile(r"[^\w.@,/+ -]", re.ASCII)
+_LONGEST_NAME = 120  # The client allows 127 characters for an exchange, suffix included.
+
+
+class Counts(NamedTuple):
+    """What RabbitMQ tells of a queue. `waiting` leaves out what consumers hold."""
+
+    waiting: int
+    consumers: int
+    exists: bool
+
+
+def exchange_of(topic: str) -> str:
+    """The name of the topic's exchange."""
+    return escape_name("topic", topic, _UNFIT_IN_TOPIC, "#", _LONGEST_NAME)
+
+
+def unread_queue_of(exchange: str) -> str:
+    """The name of the queue for what the exchange could not route."""
+    return f"{exchange}:#unread"
+
+
+async def declare_exchange(connection: Connection, exchange: str) -> None:
+    """Make the exchange, as Watermill does."""
+    async with connection.channel() as channel:
+        await channel.exchange_declare(exchange, exchange_type="fanout", durable=True)
+    connection.exchanges.add(exchange)
+
+
+async def declare_queue(
+    connection: Connection, name: str, arguments: dict[str, Any] = _QUORUM
+) -> None:
+    """Make the queue. One that somebody made with other settings is used as it is."""
+    await connection.ask(lambda on: on.queue_declare(name, durable=True, arguments=arguments))
+
+
+async def keep_everything(connection: Connection, exchange: str) -> None:
+    """Until the topic has a group, also keep the messages that a private reader takes."""
+    await declare_exchange(connection, exchange)
+    if not await _has_first_group(connection, exchange):
+        await declare_queue(connection, unread := unread_queue_of(exchange))
+        async with connection.channel() as channel:
+            await channel.queue_bind(unread, exchange)
+
+
+async def inspect(queue: str, connection: Connection) -> Counts:
+    """The queue's counts now."""
+    reply = await connection.ask(lambda on: on.queue_declare(queue, passive=True))
+    if reply is None:
+        return Counts(0, 0, exists=False)
+    return Counts(reply.message_count or 0, reply.consumer_count or 0, exists=True)
+
+
+class Queues:
+    """A group's queues, or with no group a private reader's.
+
+    Attributes:
+        own: Gets the topic's messages.
+        turn: Holds one token, which RabbitMQ gives to one member at a time.
+        notes: Holds the record of deliveries.
+    """
+
+    def __init__(self, topic: str, group: str | None) -> None:
+        self.exchange = exchange_of(topic)
+        self.is_private = group is None
+        name = f"#private-{secrets.token_hex(8)}"
+        if group is not None:
+            name = escape_name("group", group, _UNFIT_IN_GROUP, "#", _LONGEST_NAME)
+        self.own, self.unread = f"{self.exchange}:{name}", unread_queue_of(self.exchange)
+        self.turn, self.notes = f"{self.own}:#turn", f"{self.own}:#notes"
+
+    async def declare(self, lease: float, wants_unread: bool, connection: Connection) -> list[str]:
+        """Make and bind what is missing. Returns the queues to read, in order."""
+        # A private reader's queue outlasts a lost connection, but not its reader.
+        private = {"x-queue-type": "classic", "x-expires": int(max(2 * lease, 60) * 1000)}
+        await declare_queue(connection, self.own, private if self.is_private else _QUORUM)
+        await self.bind(connection)
+        if self.is_private:
+            return [self.own]
+        await declare_queue(connection, self.unread)
+        if not (wants_unread and await self._claim_unread(connection)):
+            return [self.own]
+        async with connection.channel() as channel:
+            await channel.queue_unbind(self.unread, self.exchange)
+        return [self.unread, self.own]
+
+    async def bind(self, connection: Connection) -> None:
+        """Have the queue get the topic's messages, even if the exchange has been deleted."""
+        await declare_exchange(connection, self.exchange)
+        async with connection.channel() as channel:
+            await channel.queue_bind(self.own, self.exchange)
+
+    async def offer_turn(self, connection: Connection) -> None:
+        """See that the turn queue has its token."""
+        await declare_queue(
+            connection, self.turn, _ONE_MESSAGE | {"x-single-active-consumer": True}
+        )
+        await _put(connection, self.turn, b"")
+
+    async def read_notes(self, connection: Connection) -> bytes:
+        """The record, or nothing if there is none or another member is reading it."""
+        await declare_queue(connection, self.notes, _ONE_MESSAGE)
+        async with connection.channel() as channel:
+            found = await channel.basic_get(self.notes)
+            if found.delivery_tag:
+                await channel.basic_reject(found.delivery_tag)
+        return found.body
+
+    async def write_notes(self, record: bytes, connection: Connection) -> None:
+        """Replace the record."""
+        await _put(connection, self.notes, record)
+
+    async def waiting(self, connection: Connection) -> int | None:
+        """How many messages no member has been given, or None if there is no such group."""
+        if not (own := await inspect(self.own, connection)).exists:
+            return None
+        unread = (await inspect(self.unread, connection)).waiting
+        return own.waiting + (unread if unread and await self._reads_unread(connection) else 0)
+
+    async def delete(self, connection: Connection) -> None:
+        """Delete the queues, with their messages."""
+        is_first = not self.is_private and await self._reads_unread(connection)
+        async with connection.channel() as channel:
+            for queue in [self.own] if self.is_private else [self.own, self.turn, self.notes]:
+                await channel.queue_delete(queue)
+            if is_first:
+                await channel.queue_delete(self.unread)
+                await channel.exchange_delete(_claim_of(self.exchange))
+
+    async def _reads_unread(self, connection: Connection) -> bool:
+        is_claimed = await _has_first_group(connection, self.exchange)
+        return is_claimed and await self._claim_unread(connection)
+
+    async def _claim_unread(self, connection: Connection) -> bool:
+        # The exchange routes nothing. RabbitMQ compares this argument at each declare, so the
+        # first group to declare it succeeds for good, and every other is refused.
+        name, owner = _claim_of(self.exchange), {"alternate-exchange": self.own}
+        reply = await connection.ask(
+            lambda on: on.exchange_declare(name, durable=True, internal=True, arguments={**owner})
+        )
+        return reply is not None
+
+
+def _claim_of(exchange: str) -> str:
+    return f"{exchange}:#first"
+
+
+async def _has_first_group(connection: Connection, exchange: str) -> bool:
+    name = _claim_of(exchange)
+    return await connection.ask(lambda on: on.exchange_declare(name, passive=True)) is not None
+
+
+async def _put(connection: Connection, queue: str, body: bytes) -> None:
+    async with connection.channel() as channel:
+        persistent = spec.Basic.Properties(delivery_mode=2)
+        await channel.basic_publish(body, routing_key=queue, properties=persistent)
