@@ -31,8 +31,6 @@ from headrace.pubsub.amqp import _wire
 from headrace.pubsub.amqp._connection import Connection, lost_because
 from headrace.pubsub.amqp._queues import Queues, inspect
 
-# By default RabbitMQ closes the channel of a consumer that holds a message for 30 minutes.
-_NO_TIMEOUT: dict[str, Any] = {"x-consumer-timeout": 10 * 365 * 86_400_000}
 _MOST_PREFETCH = 65_535
 _POLL = 0.05
 
@@ -82,6 +80,9 @@ class Member:
 
     def share_window(self, free: Callable[[], int]) -> None:
         self._window = free()
+
+    def report_stalls(self, stalled: Callable[[bool], None]) -> None:
+        """A queue is one source, so it is stuck only when the window is full."""
 
     async def hand_back(self, keys: Sequence[HandBack]) -> None:
         """A queue has no room for a key that waits, so each stays in the window."""
@@ -224,4 +225,4 @@ async def _add_consumer(
     channel: Channel, queue: str, prefetch: int, receive: ConsumerCallback, _: Connection
 ) -> None:
     await channel.basic_qos(prefetch_count=min(prefetch, _MOST_PREFETCH))
-    await channel.basic_consume(queue, receive, arguments=_NO_TIMEOUT)
+    await channel.basic_consume(queue, receive)

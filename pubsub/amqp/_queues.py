@@ -14,8 +14,10 @@ from aiormq import spec
 from headrace.pubsub._addresses import escape_name
 from headrace.pubsub.amqp._connection import Connection
 
+# By default, holding a message for 30 minutes closes the channel.
+_PATIENT: dict[str, Any] = {"x-consumer-timeout": 365 * 86_400_000}
 # By default a message is deleted at its 21st delivery. -1 would send returned ones to the back.
-_QUORUM: dict[str, Any] = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
+_QUORUM = _PATIENT | {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
 _ONE_MESSAGE = _QUORUM | {"x-max-length": 1}
 _UNFIT_IN_TOPIC = re.compile(r"[^\w.:@,/+ -]|^a(?=mq\.)", re.ASCII)
 _UNFIT_IN_GROUP = re.compile(r"[^\w.@,/+ -]", re.ASCII)
@@ -92,7 +94,7 @@ class Queues:
     async def declare(self, lease: float, wants_unread: bool, connection: Connection) -> list[str]:
         """Make and bind what is missing. Returns the queues to read, in order."""
         # A private reader's queue outlasts a lost connection, but not its reader.
-        private = {"x-queue-type": "classic", "x-expires": int(max(2 * lease, 60) * 1000)}
+        private = _PATIENT | {"x-queue-type": "classic", "x-expires": int(max(lease, 30) * 2000)}
         await declare_queue(connection, self.own, private if self.is_private else _QUORUM)
         await self.bind(connection)
         if self.is_private:

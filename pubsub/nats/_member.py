@@ -88,6 +88,7 @@ class Member:
         found = await group.find(connection)
         if found is None or self._checked != (connection, found["created"]):
             found = await group.join(connection, self._lease.seconds, self._at_end)
+            self._at_end = False  # If it has to be made again, it must skip nothing.
             newest = held[max(held)].receipt if held else None
             if newest and await connection.time_at(group.stream, newest.sequence) != newest.time:
                 self._log.warning("withdrew messages that are gone", messages=len(held))

@@ -1,6 +1,8 @@
 import time
+from contextlib import nullcontext
 
 import anyio
+import nats
 import pytest
 
 from headrace import ArgumentError
@@ -35,6 +37,18 @@ class TestNats(KeysWaitInTheWindow):
     def server(self, nats_server):
         return nats_server
 
+    @pytest.fixture
+    def rewind(self, nats_url):
+        """Another replica has made the group again by the time that the old verdict is sent."""
+
+        async def make_again(topic):
+            async with await nats.connect(nats_url) as client, from_url(nats_url) as other:
+                await client.jetstream().delete_stream(topic)
+                async with other.subscribe(topic, group="g"):
+                    pass
+
+        return lambda topic: nullcontext(lambda: make_again(topic))
+
 
 class TestRabbitMq(KeysWaitInTheWindow):
     """RabbitMQ keeps no history, so where a test has several groups, they are made first."""
@@ -42,6 +56,16 @@ class TestRabbitMq(KeysWaitInTheWindow):
     @pytest.fixture
     def server(self, amqp_server):
         return amqp_server
+
+    @pytest.fixture
+    def rewind(self, pubsub):
+        return lambda topic: nullcontext(lambda: pubsub.delete_group(topic, "g"))
+
+    async def test_after_a_rewind_a_running_reader_skips_no_new_message(
+        self, pubsub, topic, rewind
+    ):
+        test = super().test_after_a_rewind_a_running_reader_skips_no_new_message
+        await test(pubsub, topic, rewind, "g")
 
     async def make_groups(self, pubsub, topic, *groups):
         for group in groups:

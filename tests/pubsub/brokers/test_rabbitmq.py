@@ -1,0 +1,101 @@
+"""What is particular to RabbitMQ."""
+
+from datetime import UTC, datetime
+
+import aio_pika
+import anyio
+import pytest
+
+from headrace import Message, PublishError, consume
+from headrace.lowlevel import task_group
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.anyio, pytest.mark.broker]
+
+
+@pytest.fixture
+def server(amqp_server):
+    return amqp_server
+
+
+@pytest.fixture
+async def channel(amqp_url):
+    async with await aio_pika.connect(amqp_url) as connection:
+        yield await connection.channel()
+
+
+async def take(bus, topic, count, group="g", **options):
+    taken = []
+    with anyio.fail_after(20):
+        async with consume(bus, topic, group=group, **options) as messages:
+            while len(taken) < count:
+                taken.append(await anext(messages))
+                taken[-1].ack()
+    return taken
+
+
+async def numbers(*arguments, **options):
+    return [int(message.payload) for message in await take(*arguments, **options)]
+
+
+async def test_the_first_group_gets_what_nobody_read_ahead_of_the_rest(bus, topic):
+    await bus.publish(topic, *(Message(str(n), key="k") for n in range(300)))
+    for group, start in [("latest", "latest"), ("first", None), ("second", None)]:
+        async with bus.subscribe(topic, group=group, start=start):
+            pass
+    await bus.publish(topic, Message("300", key="k"))
+
+    assert (await bus.backlog(topic, "first")).waiting == 301
+    assert (await bus.backlog(topic, "second")).waiting == 1
+    assert await numbers(bus, topic, 1, "second") == await numbers(bus, topic, 1, "latest") == [300]
+    assert await numbers(bus, topic, 301, "first", prefetch=20) == list(range(301))
+
+
+@pytest.mark.parametrize("batch", [1, 7, 50])
+async def test_a_group_that_starts_amid_publishes_gets_them_all_in_order(bus, topic, batch):
+    async def publish():
+        for start in range(0, 40 * batch, batch):
+            await bus.publish(topic, *(Message(str(start + n), key="k") for n in range(batch)))
+
+    async with task_group() as tasks:
+        tasks.start_soon(publish)
+        await anyio.sleep(0.03)
+        assert await numbers(bus, topic, 40 * batch) == list(range(40 * batch))
+
+
+async def test_a_deleted_group_loses_its_messages_and_its_place_as_the_first(bus, topic):
+    await bus.delete_group(topic, "never-made")
+    await bus.publish(topic, Message("1"), Message("2"))
+    await take(bus, topic, 1)
+    await bus.delete_group(topic, "g")
+    assert await bus.backlog(topic, "g") is None
+
+    await bus.publish(topic, Message("3"))
+    assert await numbers(bus, topic, 1, "other") == [3]
+
+
+async def test_a_running_member_binds_a_deleted_exchange_again(bus, channel, topic):
+    async with bus.subscribe(topic, group="g", start="latest") as member:
+        await channel.exchange_delete(topic)
+
+        async def is_routed():
+            await bus.publish(topic, Message("probe"))
+            return (await bus.backlog(topic, "g")).waiting
+
+        await until(is_routed)
+        assert (await member.fetch(1))[0].payload == b"probe"
+
+
+async def test_a_queue_made_by_another_program_is_used_as_it_is(bus, channel, topic):
+    arguments = {"x-max-length": 1, "x-overflow": "reject-publish"}
+    queue = await channel.declare_queue(f"{topic}:g", durable=True, arguments=arguments)
+    await queue.bind(exchange := await channel.declare_exchange(topic, "fanout", durable=True))
+    headers = {"n": 5, "raw": bytearray(b"\xff"), "at": datetime(2020, 1, 1, tzinfo=UTC)}
+    await exchange.publish(aio_pika.Message(b"foreign", message_id="id", headers=headers), "")
+
+    with pytest.raises(PublishError, match="it may be full"):
+        await bus.publish(topic, Message("one too many"))
+
+    [message] = await take(bus, topic, 1)
+    assert (message.uuid, message.payload) == ("id", b"foreign")
+    assert message.metadata == {"n": "5", "raw": "\udcff", "at": '"2020-01-01T00:00:00Z"'}
