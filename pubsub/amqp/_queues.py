@@ -9,7 +9,7 @@ import re
 import secrets
 from typing import Any, NamedTuple
 
-from aiormq import spec
+from aiormq import Channel, spec
 
 from headrace.pubsub._addresses import escape_name
 from headrace.pubsub.amqp._connection import Connection
@@ -100,6 +100,7 @@ class Queues:
         if self.is_private:
             return [self.own]
         await declare_queue(connection, self.unread)
+        await declare_queue(connection, self.notes, _ONE_MESSAGE)
         if not (wants_unread and await self._claim_unread(connection)):
             return [self.own]
         async with connection.channel() as channel:
@@ -121,12 +122,13 @@ class Queues:
 
     async def read_notes(self, connection: Connection) -> bytes:
         """The record, or nothing if there is none or another member is reading it."""
-        await declare_queue(connection, self.notes, _ONE_MESSAGE)
-        async with connection.channel() as channel:
-            found = await channel.basic_get(self.notes)
-            if found.delivery_tag:
+
+        async def peek(channel: Channel) -> bytes:
+            if (found := await channel.basic_get(self.notes)).delivery_tag:
                 await channel.basic_reject(found.delivery_tag)
-        return found.body
+            return found.body
+
+        return await connection.ask(peek) or b""
 
     async def write_notes(self, record: bytes, connection: Connection) -> None:
         """Replace the record."""
