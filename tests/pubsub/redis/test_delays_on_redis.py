@@ -1,6 +1,6 @@
 """Delayed messages and schedules through Redis's own faults."""
 
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 import anyio
 import pytest
@@ -91,3 +91,25 @@ async def test_a_schedule_keeps_its_topic_short_and_survives_a_flush(own_redis, 
         assert server.xlen(topic) <= 2
         server.flushall()
         await until(lambda: len(ticks) > 4)
+
+
+async def test_timers_leave_nothing_behind_however_they_end(bus, client, topic, service):
+    async with service(bus, noting(got := [])):
+        for timer in ("fires", "by name", "by uuid", "by uuid too"):
+            await bus.publish(topic, Message("0", delay=60, timer=timer))
+            await bus.publish(topic, Message("0", uuid=timer[:7], delay=60, timer=timer))
+        await bus.publish(topic, Message("1", delay=0.01, timer="fires"))
+        assert await bus.cancel_delayed(topic, timer="by name")
+        assert await bus.cancel_delayed(topic, "by uuid")
+        await until(lambda: got)
+    assert numbers(got) == [1]
+    assert [key[-5:] for key in await client.keys(f"headrace:delayed:*{topic}*")] == [b":wake"]
+
+
+async def test_a_list_goes_on_among_ties_after_a_message_that_has_gone(bus, topic):
+    due, listed, after = datetime.now(UTC) + timedelta(hours=1), [], None
+    await bus.publish(topic, *(Message(str(n), deliver_at=due) for n in range(250)))
+    while page := await bus.list_delayed(topic, after=after, limit=60):
+        listed, after = listed + page, page[-1].receipt
+        await bus.cancel_delayed(topic, page[-1].uuid)
+    assert numbers(listed) == list(range(250))
