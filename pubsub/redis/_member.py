@@ -145,30 +145,22 @@ class GroupMember(Reader):
         async with holdings.claiming:
             asked_at, share = monotonic(), self._share()
             recovers = not read and asked_at >= self._recover_at
-            lanes, witness = self._lanes_of(read), self._trail.witness
+            lanes = self._lanes_of(read)
             lease = recovers and int(holdings.lease.seconds * 1000)
             arguments = (
                 *(limit, share, holdings.attributes_crashes, lease),
                 *(list(lanes), list(lanes.values()), _surplus(lanes, holdings.lanes, share)),
                 *(self._checked, self._rebuilt),
             )
-            packed = await self._group.run("fetch", arguments, [witness] if read else [])
-            reply = msgpack.unpackb(packed, raw=True)
+            reply = msgpack.unpackb(await self._group.run("fetch", arguments), raw=True)
             for entry_id in reply[b"refused"]:
                 del lanes[entry_id]
-            messages = [m for m in read if m.receipt in lanes] if reply[b"refused"] else read[:]
-            for entry_id, fields, deliveries, lane, failure in reply[b"entries"]:
-                messages += _wire.decode(self._topic, [(entry_id, fields)], deliveries)
-                lanes[entry_id] = lane
-                if failure:
-                    holdings.restore_failure(messages[-1], failure)
-            if reply[b"entries"]:
-                newest = max(reply[b"entries"], key=lambda entry: _wire.position_of(entry[0]))
-                if not read or _wire.position_of(newest[0]) > _wire.position_of(read[-1].receipt):
-                    witness = witness_of(newest)
+            kept = [m for m in read if m.receipt in lanes] if reply[b"refused"] else read
             if b"" in lanes.values():
                 lanes = {entry_id: lane for entry_id, lane in lanes.items() if lane}
-            messages = holdings.take(messages, witness, asked_at, lanes)
+            messages = holdings.take(kept, self._trail.witness, asked_at, lanes)
+            if reply[b"entries"]:
+                messages += self._take_due(reply[b"entries"], asked_at)
         self._learn_order(messages)
         if recovers:
             self._checked, self._rebuilt = reply[b"position"], reply.get(b"rebuilt", b"0-0")
@@ -177,6 +169,15 @@ class GroupMember(Reader):
         self._reads_next = not (read or reply.get(b"unfinished") or reply.get(b"more"))
         self._note(reply)
         return messages
+
+    def _take_due(self, entries: list[Any], asked_at: float) -> list[Message]:
+        messages, lanes = [], {entry[0]: entry[3] for entry in entries}
+        for entry_id, fields, deliveries, _, failure in entries:
+            messages += _wire.decode(self._topic, [(entry_id, fields)], deliveries)
+            if failure:
+                self._holdings.restore_failure(messages[-1], failure)
+        newest = max(entries, key=lambda entry: _wire.position_of(entry[0]))
+        return self._holdings.take(messages, witness_of(newest), asked_at, lanes)
 
     def _note(self, reply: dict[bytes, Any]) -> None:
         self._due_at = monotonic() + reply.get(b"due_in", math.inf) / 1000

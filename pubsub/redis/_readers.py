@@ -115,10 +115,11 @@ class PrivateReader(Reader):
         entries = await self._read_backlog(limit) if self._behind else []
         if not entries:
             entries = await self._read_page(min(limit, PAGE), LONGEST_BLOCK if wait else 0.001)
-        self._behind = len(entries) >= PAGE
+        messages = self._decode(entries)
+        self._behind = len(entries) >= PAGE and self._entry_size < _wire.LARGE
         if entries:
             self._trail.extend(entries[-PAGE:])
-        return self._decode(entries)
+        return messages
 
     async def _read_backlog(self, limit: int) -> Any:
         reply = await self._server.run(lua("read"), [self._topic], self._trail.witness, limit)

@@ -20,6 +20,9 @@ _KEYED = [*_UNKEYED, KEY]
 
 UNREADABLE_METADATA = "_headrace_unreadable_metadata"
 
+LARGE = 4096
+"""Bytes from which an entry is best kept out of Lua, which copies and hashes every string."""
+
 Entry = tuple[bytes, bytes, bytes, bytes]
 """The uuid, metadata, payload and key. An empty key is not stored."""
 
@@ -35,6 +38,12 @@ def encode(message: Message) -> Entry:
         message.payload,
         encode_text(message.key) if message.key else b"",
     )
+
+
+def fields_of(entry: Entry) -> list[bytes]:
+    """The names and values that XADD takes, as _add_entry.lua gives them too."""
+    fields = [UUID, entry[0], METADATA, entry[1], PAYLOAD, entry[2]]
+    return [*fields, KEY, entry[3]] if entry[3] else fields
 
 
 def decode(topic: str, entries: Iterable[Sequence[Any]], deliveries: int | None) -> list[Message]:

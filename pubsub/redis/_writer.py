@@ -6,7 +6,7 @@ from itertools import chain, groupby
 from typing import Any
 
 from headrace import BrokerError, Message, PublishError
-from headrace.backend import Merger, encode_text
+from headrace.backend import Merger, decode_text, encode_text
 from headrace.pubsub._delays import is_delayed, with_delay_keys
 from headrace.pubsub._splitting import split_to_fit
 from headrace.pubsub.redis import _wire
@@ -66,20 +66,28 @@ class Writer:
 
     async def _send(self, topic: str, parts: list[_Part]) -> list[tuple[int, str]]:
         """For each part, how many of its entries were stored, and why not all."""
-        stored, error = await self._server.run(lua("publish"), [topic], _packed(parts))
-        outcomes, reason = [], f"Redis refused it: {error.decode()}"
-        for entries, _ in parts:
-            outcomes.append((count := min(stored, len(entries)), reason))
+        entries = _entries_in(parts)
+        if len(entries) == 1:
+            await self._server.call("XADD", topic, "*", *_wire.fields_of(entries[0]), at=topic)
+            return [(1, "")]
+        payloads = []
+        if len(entries[0][2]) >= _wire.LARGE:
+            payloads = [entry[2] for entry in entries]
+            entries = [(uuid, metadata, b"", key) for uuid, metadata, _, key in entries]
+        stored, error = await self._server.run(lua("publish"), [topic], pack(entries), *payloads)
+        outcomes, reason = [], f"Redis refused it: {decode_text(error)}"
+        for part, _ in parts:
+            outcomes.append((count := min(stored, len(part)), reason))
             stored -= count
         return outcomes
 
     async def _send_delayed(self, topic: str, parts: list[_Part]) -> list[tuple[int, str]]:
-        await self._server.run(lua("delay"), delay_keys(topic), _packed(parts))
+        await self._server.run(lua("delay"), delay_keys(topic), pack(_entries_in(parts)))
         return [(len(entries), "") for entries, _ in parts]
 
 
-def _packed(parts: list[_Part]) -> bytes:
-    return pack(list(chain.from_iterable(entries for entries, _ in parts)))
+def _entries_in(parts: list[_Part]) -> list[_Entry]:
+    return list(chain.from_iterable(entries for entries, _ in parts))
 
 
 def _encode_any(message: Message) -> _Entry:

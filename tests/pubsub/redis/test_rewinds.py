@@ -10,7 +10,7 @@ import redis
 
 from headrace import BrokerError, Message, Router
 from headrace.backend import HandBack
-from headrace.pubsub.redis import RedisPubSub, _readers
+from headrace.pubsub.redis import RedisPubSub, _member, _readers
 from tests.support.availability import or_skip
 from tests.support.messages import numbered, numbers
 from tests.support.proxy import Proxy
@@ -24,6 +24,7 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch, logs):
     monkeypatch.setattr(_readers, "LONGEST_BLOCK", 0.1)
+    monkeypatch.setattr(_member, "LONGEST_BLOCK", 0.1)
 
 
 @pytest.fixture(params=["made again", "restored backup", "promoted replica"])
