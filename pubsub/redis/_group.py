@@ -1,6 +1,7 @@
 """A group as one member reaches it: the names of its state, and its scripts."""
 
 import hashlib
+import math
 import os
 import secrets
 import socket
@@ -30,17 +31,19 @@ class Group:
     """Runs a member's scripts, which _member.lua and _lanes.lua describe.
 
     Attributes:
-        member: The member's name in `members`.
+        member: The member's name in `members`. It tells the others how long its lease is.
         consumer: Its name in the consumer group, which may gain `ORDERED`.
         state: The group's Redis keys, by role.
         members: The key that lists its live members.
     """
 
-    def __init__(self, server: Server, topic: str, name: str) -> None:
+    def __init__(self, server: Server, topic: str, name: str, lease: float) -> None:
         self.server = server
         self.topic = topic
         self.name = name
-        self.member = self.consumer = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+        self.lease_ms = math.ceil(lease * 1000)
+        process = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+        self.member = self.consumer = f"{process}-{self.lease_ms}ms"
         prefix = f"{prefix_for('keys:v1', topic)}:{quote(name)}"
         self.state = {role: f"{prefix}:{role}" for role in _STATE}
         self.members = f"{prefix}:members"

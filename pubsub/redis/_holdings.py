@@ -36,13 +36,14 @@ class Holdings:
         claiming: Locked from when entries are asked for until they are held.
     """
 
-    def __init__(self, group: Group, lease: float, log: Log) -> None:
+    def __init__(self, group: Group, rejoin: Callable[[], Awaitable[None]], log: Log) -> None:
         self.lanes: dict[bytes, bytes] = {}
-        self.lease: Lease[bytes] = Lease(lease, self._lost, self.lanes.__contains__)
+        self.lease: Lease[bytes] = Lease(group.lease_ms / 1000, self._lost, self.lanes.__contains__)
         self.has_unheld = self.made_due = self.attributes_crashes = self.orders_by_key = False
         self.claiming = anyio.Lock(fast_acquire=True)
         self._held = self.lease.held
         self._group = group
+        self._rejoin = rejoin
         self._log = log
         self._witnesses: dict[bytes, bytes] = {}
         self._with_failure: set[bytes] = set()
@@ -215,7 +216,7 @@ class Holdings:
 
     async def _renew(self) -> None:
         group, asked = self._group, dict(self._held)
-        arguments = group.member, int(self.lease.seconds * 1000), list(asked)
+        arguments = group.member, group.lease_ms, list(asked)
         lost = await self._run("renew", arguments, asked, [group.members])
         self.lease.give_up(self._ids_of(map(asked.__getitem__, lost)))
 
@@ -234,9 +235,12 @@ class Holdings:
         try:
             await step()
         except RefusedError as error:
-            if error.code != "REWOUND":
+            if error.code == "REWOUND":
+                await self._reconcile()
+            elif error.code == "NOGROUP":  # With a full window, no fetch would come to notice.
+                await self._rejoin()
+            else:
                 raise
-            await self._reconcile()
             await step()
 
     def _ids_of(self, messages: Iterable[Message]) -> list[bytes]:

@@ -1,8 +1,8 @@
 """A member of a consumer group: what it fetches next, and how it joins and leaves.
 
 A fetch has two sources. It *reads* new entries from the stream, and if any has a key, *asks*
-fetch.lua which it may keep. It also asks, with nothing read, when a lane is due or it is time
-to look for dead members. The two take turns, except that what others left unfinished comes first.
+fetch.lua which it may keep. It also asks, with nothing read, when a lane is due or it is time to
+look for dead members. The two take turns, except that what others left unfinished comes first.
 While what it reads is refused, it reads further ahead each time, to get past a key that waits.
 """
 
@@ -38,22 +38,21 @@ class GroupMember(Reader):
 
     _first_delivery = 1
 
-    def __init__(
-        self, group: Group, retention: Retention, writer: Writer, lease: float, log: Log
-    ) -> None:
+    def __init__(self, group: Group, retention: Retention, writer: Writer, log: Log) -> None:
         super().__init__(group.server, group.topic, retention, log)
         self._group = group
-        self._holdings = holdings = Holdings(group, lease, log)
+        self._holdings = holdings = Holdings(group, self._rejoin, log)
         self._writer = writer
         self._key_of: Callable[[Message], str | None] | None = None
         self._has_seen_key = False
         self._share: Callable[[], int] = lambda: MOST_ENTRIES
-        self._recovery_interval = min(lease / 4, LONGEST_BLOCK)
+        self._recovery_interval = min(holdings.lease.seconds / 4, LONGEST_BLOCK)
         self._recover_at = self._due_at = 0.0  # when to look for dead members, and for due lanes
         self._reads_next = False  # whether new entries have their turn, though lanes may be due
         self._look_ahead = 0  # entries to read at once, while all that are read have to wait
         self._position = b"0-0"  # the group's, as far as this member knows
         self._newest: Any = None  # the last entry of the present read
+        self._witness = b""  # that of the latest read
         self._woken_by = b"0-0"
         self._checked = b"0-0"  # the group's position at the last look for trimmed entries
         self._rebuilt = b"0-0"  # how far it has got in rebuilding a state that was deleted
@@ -133,7 +132,7 @@ class GroupMember(Reader):
         read = await self._read_stream(max(limit, self._look_ahead), block if wait else 0)
         if len(read) <= limit and not (self._key_of and any([m.key for m in read])):  # noqa: C419
             self._look_ahead = 0
-            return holdings.take(read, self._trail.witness, asked_at, {})
+            return holdings.take(read, self._witness, asked_at, {})
         messages = await self._ask(read, limit)
         was_refused = len(messages) < min(limit, len(read))
         self._look_ahead = min(2 * len(read), MOST_ENTRIES) if was_refused else 0
@@ -146,9 +145,8 @@ class GroupMember(Reader):
             asked_at, share = monotonic(), self._share()
             recovers = not read and asked_at >= self._recover_at
             lanes = self._lanes_of(read)
-            lease = recovers and int(holdings.lease.seconds * 1000)
             arguments = (
-                *(limit, share, holdings.attributes_crashes, lease),
+                *(limit, share, holdings.attributes_crashes, recovers and self._group.lease_ms),
                 *(list(lanes), list(lanes.values()), _surplus(lanes, holdings.lanes, share)),
                 *(self._checked, self._rebuilt),
             )
@@ -158,7 +156,7 @@ class GroupMember(Reader):
             kept = [m for m in read if m.receipt in lanes] if reply[b"refused"] else read
             if b"" in lanes.values():
                 lanes = {entry_id: lane for entry_id, lane in lanes.items() if lane}
-            messages = holdings.take(kept, self._trail.witness, asked_at, lanes)
+            messages = holdings.take(kept, self._witness, asked_at, lanes)
             if reply[b"entries"]:
                 messages += self._take_due(reply[b"entries"], asked_at)
         self._learn_order(messages)
@@ -213,6 +211,7 @@ class GroupMember(Reader):
                 await self._holdings.read_again_from(first)
             self._position = messages[-1].receipt
             self._trail.extend([self._newest])
+            self._witness = self._trail.witness
         self._newest = None
         return messages
 
@@ -226,12 +225,9 @@ class GroupMember(Reader):
         read, server = self._reading(count), self._server
         if block <= 0:
             return entries_of(await server.call(*read, at=self._topic))
-        wake = self._group.state["wake"]
-        commands = [
-            self._waiting(1, block, {self._topic: self._position, wake: self._woken_by}),
-            read,
-        ]
-        news, reply = await server.pipeline(commands, at=self._topic, blocks_for=block)
+        topic, wake = self._topic, self._group.state["wake"]
+        commands = [self._waiting(1, block, {topic: self._position, wake: self._woken_by}), read]
+        news, reply = await server.pipeline(commands, at=topic, blocks_for=block)
         self._mover.watched(news := dict(news or ()))
         if not (entries := entries_of(reply)) or wake.encode() in news:
             self._due_at = 0.0
@@ -260,7 +256,7 @@ class GroupMember(Reader):
         return ("XREADGROUP", *member, "COUNT", count, "STREAMS", self._topic, ">")
 
     async def _join(self, after: bytes) -> tuple[bool, int]:
-        arguments = after, self._group.member, int(self._holdings.lease.seconds * 1000)
+        arguments = after, self._group.member, self._group.lease_ms
         is_new, self._position, length = await self._group.run("join", arguments)
         self._checked = self._position
         return bool(is_new), length
@@ -268,10 +264,8 @@ class GroupMember(Reader):
     async def _rejoin(self) -> None:
         """Make the group again, at the oldest entry that this consumer has not finished."""
         await self._trail.retrace()
-        unfinished = map(_wire.id_before, self._holdings.lease.held)
-        is_new, _ = await self._join(
-            min([self._trail.position, *unfinished], key=_wire.position_of)
-        )
+        places = [self._trail.position, *map(_wire.id_before, self._holdings.lease.held)]
+        is_new, _ = await self._join(min(places, key=_wire.position_of))
         if is_new:
             self._log.warning("the stream or the group was deleted, and has been made again")
 

@@ -86,7 +86,7 @@ class RedisPubSub:
         if group is None:
             return self._read_privately(topic, b"0-0" if start == "earliest" else b"+")
         shared, log = self._group(topic, group), Log(topic=topic, group=group)
-        return GroupMember(shared, self._retention, self._writer, self.lease, log).opened(start)
+        return GroupMember(shared, self._retention, self._writer, log).opened(start)
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog, or None if there is no such group."""
@@ -210,7 +210,7 @@ class RedisPubSub:
     ) -> SeekResult:
         """Move a group that has no live members, making it if need be. A dry run only counts."""
         shared = self._group(topic, group)
-        return await _seeking.seek(shared, target_of(to), self.lease, dry_run=dry_run)
+        return await _seeking.seek(shared, target_of(to), dry_run=dry_run)
 
     async def stuck(
         self, topic: str, group: str, *, key: str | None = None, limit: int = 100
@@ -246,4 +246,6 @@ class RedisPubSub:
         return PrivateReader(self._server, topic, self._retention, Log(topic=topic)).opened(after)
 
     def _group(self, topic: str, group: str) -> Group:
-        return Group(self._server, check_name("topic", topic), check_name("group", group))
+        return Group(
+            self._server, check_name("topic", topic), check_name("group", group), self.lease
+        )

@@ -15,7 +15,7 @@ from headrace.pubsub.redis._scripts import lua
 from headrace.pubsub.redis._wire import last_id_before, position_of
 
 
-async def seek(group: Group, time: float, lease: float, *, dry_run: bool) -> SeekResult:
+async def seek(group: Group, time: float, *, dry_run: bool) -> SeekResult:
     """Make the group anew at `time`, with nothing pending or set aside."""
     target, place, pending = await _step(group, "look", group.name, last_id_before(time))
     rank = await _rank(group, target)
@@ -27,11 +27,8 @@ async def seek(group: Group, time: float, lease: float, *, dry_run: bool) -> See
     if not dry_run:
         # The fences stay, to refuse the late scripts of members that are gone.
         state = [key for role, key in group.state.items() if role != "fences"]
-        keys, move = (
-            [group.topic, group.members, *state],
-            (group.name, target, rank, int(lease * 1000)),
-        )
-        if alive := await group.server.run(lua("seek"), keys, "move", *move):
+        keys, move = [group.topic, group.members, *state], (group.name, target, rank)
+        if alive := await group.server.run(lua("seek"), keys, "move", *move, group.lease_ms):
             raise has_members(group.name, alive)
     return SeekResult(
         repeated=max(-ahead - (pending - pending_before), 0),

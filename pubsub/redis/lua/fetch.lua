@@ -25,7 +25,9 @@ local function has_room() return room > 0 and bytes < MAX_BYTES end
 local function take_over(member)
   local name, expired = member.name, {}
   if name ~= NOBODY then
-    expired = redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', MOST, name)
+    local its_lease = string.match(name, '%-(%d+)ms' .. (is_ordered(name) and ORDERED or '') .. '$')
+    expired = redis.call('XPENDING', stream, group, 'IDLE', its_lease or lease, '-', '+', MOST,
+      name)
   elseif member.pending > redis.call('ZCARD', waiting) then  -- The state has been deleted.
     expired = redis.call('XPENDING', stream, group, '(' .. rebuilt, '+', MOST, name)
     reply.rebuilt = #expired == MOST and expired[MOST][1] or nil

@@ -119,8 +119,8 @@ class Replica:
     """
 
     def __init__(self, bus, topic, share):
-        self.group = FaultyGroup(bus._server, topic, "g")
-        self.member = _member.GroupMember(self.group, bus._retention, bus._writer, LEASE, Log())
+        self.group = FaultyGroup(bus._server, topic, "g", LEASE)
+        self.member = _member.GroupMember(self.group, bus._retention, bus._writer, Log())
         self.member.order_by(lambda message: message.key, lambda: share)
         self.name = self.group.consumer
         self.held = self.member._holdings
@@ -186,7 +186,7 @@ class GroupMachine(RuleBasedStateMachine):
         super().__init__()
         self.run, self.bus, self.client, self.clock = run, bus, client, clock
         self.topic = f"model-{secrets.token_hex(6)}"
-        self.state = Group(bus._server, self.topic, "g").state
+        self.state = Group(bus._server, self.topic, "g", LEASE).state
         self.entries = {}
         self.replicas = []
         self.expiries = Counter()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from datetime import timedelta
 
 import anyio
 import pytest
@@ -80,6 +81,46 @@ async def test_a_running_peer_takes_over_what_is_released_without_waiting_for_th
             await drained(bus, topic, "g")
             await peer.close()
     assert [(int(m.payload), m.deliveries) for m in seen] == [(n, 1) for n in range(10)]
+
+
+async def test_a_replica_with_a_shorter_lease_takes_nothing_from_a_live_one(
+    redis_url, topic, service
+):
+    async with RedisPubSub(redis_url, lease=timedelta(minutes=10)) as slow:
+        async with slow.subscribe(topic, group="g") as holder:
+            await slow.publish(topic, *numbered(3))
+            await holder.fetch(3)
+            async with RedisPubSub(redis_url, lease=0.2) as quick:
+                async with service(quick, collecting(seen := [])):
+                    await anyio.sleep(0.6)
+    assert seen == []
+
+
+@pytest.mark.parametrize(("lost", "atomic"), [("all", False), ("all", True), ("group", True)])
+async def test_a_full_window_goes_on_after_its_group_is_deleted(
+    own_redis, topic, service, logs, lost, atomic
+):
+    seen, deleted = [], anyio.Event()
+
+    async def func(number: int):
+        await deleted.wait()
+        seen.append(number)
+        return number
+
+    options = {"prefetch": 4, "concurrency": 4, "publish_to": "out", "atomic": atomic}
+    async with RedisPubSub(own_redis.url) as bus, service(bus, func, **options) as router:
+        await bus.publish(topic, *numbered(4, keys=4))
+        await until(lambda: router.handlers["h"].stats().running == 4)
+        if lost == "all":
+            redis.from_url(own_redis.url).flushall()
+        else:
+            await bus.delete_group(topic, "g")
+        deleted.set()
+        await bus.publish(topic, Message("4", key="k0"))
+        await until(lambda: 4 in seen)
+        await drained(bus, topic, "g")
+        outputs = [message async for batch in bus.history("out") for message in batch]
+    assert sorted(numbers(outputs)) == list(range(5))
 
 
 FREEZING = """

@@ -29,7 +29,7 @@ def short_waits(monkeypatch, logs):
 
 @pytest.fixture(params=["made again", "restored backup", "promoted replica"])
 async def scene(request, topic):
-    """`note()` fixes the state to which `go_back()` returns. The clock is an hour behind the ids."""
+    """`go_back()` returns to the state at `note()`. The clock is an hour behind the ids."""
     ahead = f"{int(time.time() + 3600) * 1000}-0"
 
     def make_stream():
