@@ -128,11 +128,23 @@ ALTER TABLE headrace.outbox ADD COLUMN timer bytea;
 
 ALTER TABLE headrace.delayed ADD COLUMN timer bytea;
 
+ALTER TABLE headrace.delayed ADD COLUMN uuid_digest bytea;
+
+CREATE INDEX delayed_uuids ON headrace.delayed (uuid_digest) WHERE uuid_digest IS NOT NULL;
+
 ALTER TABLE headrace.groups ADD COLUMN clock double precision NOT NULL DEFAULT 0;
 
 ALTER TABLE headrace.members ADD COLUMN stamp bigint NOT NULL DEFAULT 0;
 
 ALTER TABLE headrace.members ADD COLUMN lease double precision NOT NULL DEFAULT 0;
+
+ALTER TABLE headrace.members ADD COLUMN booted double precision NOT NULL DEFAULT 0;
+
+ALTER TABLE headrace.members ADD COLUMN runs bytea;
+
+ALTER TABLE headrace.members ADD COLUMN runs_start bigint;
+
+ALTER TABLE headrace.members ADD COLUMN runs_size bigint NOT NULL DEFAULT 0;
 
 CREATE TABLE headrace.records (
     id bytea PRIMARY KEY,

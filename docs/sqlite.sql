@@ -126,11 +126,23 @@ ALTER TABLE headrace_outbox ADD COLUMN timer blob;
 
 ALTER TABLE headrace_delayed ADD COLUMN timer blob;
 
+ALTER TABLE headrace_delayed ADD COLUMN uuid_digest blob;
+
+CREATE INDEX headrace_delayed_uuids ON headrace_delayed (uuid_digest) WHERE uuid_digest IS NOT NULL;
+
 ALTER TABLE headrace_groups ADD COLUMN clock double precision NOT NULL DEFAULT 0;
 
 ALTER TABLE headrace_members ADD COLUMN stamp bigint NOT NULL DEFAULT 0;
 
 ALTER TABLE headrace_members ADD COLUMN lease double precision NOT NULL DEFAULT 0;
+
+ALTER TABLE headrace_members ADD COLUMN booted double precision NOT NULL DEFAULT 0;
+
+ALTER TABLE headrace_members ADD COLUMN runs blob;
+
+ALTER TABLE headrace_members ADD COLUMN runs_start bigint;
+
+ALTER TABLE headrace_members ADD COLUMN runs_size bigint NOT NULL DEFAULT 0;
 
 CREATE TABLE headrace_records (
     id blob PRIMARY KEY,

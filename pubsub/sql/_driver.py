@@ -5,6 +5,7 @@ Statements are written once, in Postgres's SQL, and each driver rewrites these:
     {table}                           one of our tables
     :name                             a parameter
     :now                              the database's clock, in epoch seconds
+    :uptime                           a clock that is never set, if the database has one
     = ANY(:name)                      is in a list of numbers
     = ANY_BYTES(:name)                is in a list of bytes
     unnest(:lanes) AS given (value)   a row for each lane in a list
@@ -20,8 +21,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
+from headrace import BrokerError
+
 Row = tuple[Any, ...]
 Vendor = Literal["sqlite", "postgresql"]
+
+
+class ConnectError(BrokerError):
+    """A connection could not be opened, so its transaction has not begun."""
 
 
 class Sql(Protocol):
@@ -29,6 +36,9 @@ class Sql(Protocol):
 
     def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
         """Run a statement, and return its rows."""
+
+    def defer(self, statement: str, /, **parameters: object) -> None:
+        """Run a statement whose rows nobody reads, in the round trip of the next or the commit."""
 
     def insert(
         self, table: str, columns: str, rows: Sequence[Row], then: str = "", /, **shared: object
@@ -39,11 +49,15 @@ class Sql(Protocol):
         """
 
     def announce(self, topic: bytes) -> None:
-        """At the commit, tell those who listen that the topic has something to fetch."""
+        """After the commit, tell those who listen that the topic has something to fetch."""
 
 
 class Connection(Protocol):
     """Serves one thread. It opens when it is first used, and again after an error."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its next transaction needs no new connection, as far as is known."""
 
     def transaction(
         self, writes: bool, lock: bytes | None, check: Callable[[], None]
@@ -88,4 +102,4 @@ class Driver(Protocol):
         """Raise `BrokerError` unless the tables are there, and make nothing. It blocks."""
 
     def announcements(self) -> AsyncIterator[bytes | None]:
-        """None once it listens, then each topic that is announced. It ends if it cannot listen."""
+        """Each topic that is announced, and None to say that it listens. It ends if it cannot."""

@@ -1,7 +1,9 @@
 """A group's state, and the steps that change it. They take turns, under the group's lock.
 
 The group has looked at its topic up to the position `seen`. Each message up to there that is not
-acked has a `pending` row, which names the member that holds it, or none if it waits.
+acked has a `pending` row, which names the member that holds it, or none if it waits. The exception
+is a message with no key that is out for the first time. It is only listed in its member's `runs`,
+which saves writing and deleting a row.
 
 The rows of one key form a lane. A lane's held rows come first, and are all one member's. So a new
 message may be given out if its lane is empty, or ends in a row of the member that asks. When nobody
@@ -12,37 +14,43 @@ Everything up to the position `done` is acked. Lookups begin there, since Postgr
 rows in its indexes for as long as any older transaction is open.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import takewhile
-from math import ceil
+from math import inf
+from time import monotonic
 
-from headrace import EarlierError, Message
-from headrace.backend import Start
-from headrace.pubsub.sql import _log
+from headrace import EarlierError
+from headrace.backend import Start, encode_text
+from headrace.pubsub.sql import _log, _runs
 from headrace.pubsub.sql._driver import Row, Sql
-from headrace.pubsub.sql._rows import raw, text_of
+from headrace.pubsub.sql._released import for_digest
+from headrace.pubsub.sql._seeking import last_before
 
-_MOST_READS = 8  # in one step, however much is set aside
+LANE = "FROM {pending} p WHERE p.lane = given.value AND p.position > :done ORDER BY p.position"
+THESE = "AMONG({pending}, group_id = :group)"
 
-_LANE = "FROM {pending} p WHERE p.lane = given.value AND p.position > :done ORDER BY p.position"
-_THESE = "AMONG({pending}, group_id = :group)"
+# A clock that is set ahead must not end a lease, and an uptime means nothing after a reboot.
+_EXPIRED = "expires <= :now AND expires - booted NOT BETWEEN :uptime AND :uptime + lease + 1"
+_CLOCK_SLACK = 1.0
 
 NEXT_TURN = """(
     SELECT turn FROM {pending} WHERE group_id = g.id AND turn IS NOT NULL ORDER BY turn LIMIT 1
 )"""
-NEXT_EXPIRY = "(SELECT min(expires) FROM {members} WHERE group_id = g.id)"
-"""Both are for a statement in which `g` is a group."""
+ANY_EXPIRED = f"EXISTS (SELECT 1 FROM {{members}} WHERE group_id = g.id AND {_EXPIRED})"
+CLOCK_WENT_BACK = f"g.clock > :now + {_CLOCK_SLACK}"
+"""These three are for a statement in which `g` is a group."""
 
 
 @dataclass(slots=True)
 class Seat:
-    """Who a member is.
+    """Who a member is, and what its steps remember.
 
     Attributes:
         suspect: The one position that a crash counts against; 0 for none, and None for all.
+        looked_at: The database's time at its last step.
+        clock_lead: At most how far that clock was then ahead of `time.monotonic()`.
+        patient_until: The `time.monotonic()` before which it evicts nobody.
     """
 
     topic: bytes
@@ -51,42 +59,9 @@ class Seat:
     lease: float
     member: int
     suspect: int | None = None
-
-
-@dataclass(slots=True)
-class Claim:
-    """What a member asks for, and what it gets.
-
-    Attributes:
-        held: How many messages it has of each lane, with those that it gets.
-        new_first: Whether new messages go ahead of lanes whose turn has come.
-        more: For lanes that it holds, how many of their waiting messages it wants now.
-        taken: Each message that it gets, with its lane.
-        has_more: Whether another claim might get something at once.
-    """
-
-    limit: int
-    key_of: Callable[[Message], str | None]
-    share: int
-    held: Counter[str]
-    new_first: bool
-    more: dict[str, int] = field(default_factory=dict)
-    taken: list[tuple[Message, str | None]] = field(default_factory=list)
-    room: int = _log.BATCH_BYTES
-    has_more: bool = False
-
-    @property
-    def wanted(self) -> int:
-        """How many more messages it can take."""
-        return self.limit - len(self.taken) if self.room > 0 else 0
-
-    def add(self, message: Message, lane: str | None) -> None:
-        self.taken.append((message, lane))
-        if lane is not None:
-            self.held[lane] += 1
-        self.room -= len(message.payload) + len(message.key or "")
-        if message.metadata:
-            self.room -= sum(map(len, message.metadata.values()))
+    looked_at: float | None = None
+    clock_lead: float = inf
+    patient_until: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,286 +76,215 @@ class Leaving:
 
 
 class Group:
-    """A group as one member sees it, during one transaction.
+    """A group as one member sees it, during one transaction. End that with `save`.
 
     Attributes:
-        is_newcomer: Whether the member has only now joined, or joined again after it was evicted.
+        stamp: What the member last saved. None if it has only now joined, or joined again.
         history: If that made the group, how many older messages it begins with.
+        runs: The positions that the member holds without a row.
+        changed: Whether there is something to save.
     """
 
     def __init__(self, sql: Sql, seat: Seat) -> None:
-        self._sql = sql
-        self._seat = seat
-        self.is_newcomer = False
-        self.history = 0
+        self.sql, self.seat = sql, seat
+        self.history, self.changed, asked_at = 0, False, monotonic()
         while not (found := self._look()):
-            self.is_newcomer = True
             self._join()
-        self.id, self._topic, self._done, self._seen, self._written, *rest = found[0]
-        self._first_to_move, self._next_turn, self._next_expiry, self._now = rest
+        self.id, self.topic, self.done, self.seen, self.written, self.now, *rest = found[0]
+        self.first_to_move, self.next_turn, self._any_expired, clock, stamp, runs = rest
+        self.stamp: int | None = None if self.changed else stamp
+        self.runs = _runs.positions_of(runs)
+        if self.now - monotonic() > seat.clock_lead + seat.lease / 20:
+            seat.patient_until = asked_at + seat.lease  # The clock has jumped: let all renew.
+        seat.looked_at, seat.clock_lead = self.now, self.now - asked_at
+        if clock > self.now + _CLOCK_SLACK:
+            self._set_times_back(clock - self.now)
 
-    def renew(self) -> None:
-        """Begin a new lease."""
-        self._sql(
-            """UPDATE {members} SET expires = :now + :lease, suspect = :suspect
+    def save(self, stamp: int) -> None:
+        """Store what has changed, and begin a new lease."""
+        seat = self.seat
+        self.sql.defer(
+            """UPDATE {members} SET stamp = :stamp, suspect = :suspect,
+                   expires = :now + :lease, lease = :lease, booted = :now - :uptime,
+                   runs = :runs, runs_start = :start, runs_size = :size
                WHERE group_id = :group AND id = :member""",
             group=self.id,
-            member=self._seat.member,
-            lease=self._seat.lease,
-            suspect=self._seat.suspect,
+            member=seat.member,
+            stamp=stamp,
+            suspect=seat.suspect,
+            lease=seat.lease,
+            runs=_runs.stored(self.runs),
+            start=min(self.runs, default=None),
+            size=len(self.runs),
         )
-
-    def claim(self, claim: Claim) -> None:
-        """Give the member what it may have."""
-        if self._next_expiry <= self._now:
-            self._evict_expired()
-        if self._first_to_move is not None and self._written - self._seen < claim.limit:
-            self._written, claim.has_more = _log.empty_outbox(self._sql, self._seat.topic)
-        for lane, count in claim.more.items():
-            self._take_more(claim, lane, min(count, claim.wanted))
-        # What a member has left behind is older than anything new, and so goes first.
-        if claim.new_first and self._next_turn != 0:
-            self._take_new(claim)
-            self._take_turns(claim)
-        else:
-            self._take_turns(claim)
-            self._take_new(claim)
-        claim.has_more |= self._seen < self._written or self._first_to_move is not None
+        self.sql.defer(
+            """UPDATE {groups} SET seen = :seen, clock = :now, done = coalesce((
+                   SELECT min(position) - 1 FROM (
+                       SELECT (
+                           SELECT position FROM {pending}
+                           WHERE group_id = :group AND position > :done ORDER BY position LIMIT 1
+                       ) AS position
+                       UNION ALL SELECT runs_start FROM {members} WHERE group_id = :group
+                   ) AS unacked
+               ), :seen) WHERE id = :group""",
+            group=self.id,
+            seen=self.seen,
+            done=self.done,
+        )
 
     def ack(self, positions: list[int]) -> tuple[set[int], bool]:
         """Ack those that are still the member's. Returns them, and whether that frees a lane."""
-        rows = self._remove(positions, "position, lane")
-        freed = self._give_turns((lane for _, lane in rows), self._now)
-        self._sql(
-            """UPDATE {groups} SET done = coalesce((
-                   SELECT position - 1 FROM {pending} WHERE group_id = :group AND position > :done
-                   ORDER BY position LIMIT 1
-               ), seen) WHERE id = :group""",
-            group=self.id,
-            done=self._done,
-        )
-        return {position for position, _ in rows}, freed
+        acked = self.runs.intersection(positions)
+        self.runs -= acked
+        rows = self._remove([p for p in positions if p not in acked], "position, lane")
+        freed = self._give_turns((lane for _, lane in rows), self.now)
+        return acked.union([position for position, _ in rows]), freed
 
     def hand_back(self, leaving: Sequence[Leaving]) -> None:
         """Make the messages wait, with their attempts and errors."""
         by_position = {each.position: each for each in leaving}
+        self._write_rows(self.runs.intersection(by_position))
         rows: list[Row] = []
         # Out and in again, which takes two statements for any number of rows.
         for position, lane, crashes in self._remove(list(by_position), "position, lane, crashes"):
             each = by_position[position]
-            due = 0.0 if each.wait is None else self._now + each.wait
-            turn = None if lane else max(due, self._now)
-            error = (int(each.error.hopeless), raw(str(each.error))) if each.error else (None, b"")
-            rows.append((position, lane, crashes, due, turn, each.attempt, *error))
+            due = 0.0 if each.wait is None else self.now + each.wait
+            turn = None if lane else max(due, self.now)
+            hopeless = each.error and int(each.error.hopeless)
+            error = encode_text(str(each.error or ""))
+            rows.append((position, lane, crashes, due, turn, each.attempt, hopeless, error))
         columns = "position, lane, crashes, not_before, turn, attempt, hopeless, error"
-        self._sql.insert("pending", columns, rows, group_id=self.id)
+        self.sql.insert("pending", columns, rows, group_id=self.id)
         if behind := [position for each in leaving for position in each.behind]:
-            self._let_go(self._seat.member, behind)
-        self._give_turns((row[1] for row in rows), self._now)
+            self._let_go(self.seat.member, behind)
+        self._give_turns((row[1] for row in rows), self.now)
 
     def keep_only(self, positions: Collection[int]) -> set[int]:
-        """Release the member's other rows, and return those of `positions` that it has."""
-        listed = self._positions_of(self._seat.member)
-        self._release(self._seat.member, listed.difference(positions))
+        """Release the member's other messages, and return those of `positions` that it has."""
+        self._write_rows(set(self.runs))
+        listed = self._positions_of(self.seat.member)
+        self._release(self.seat.member, listed.difference(positions))
         return listed.intersection(positions)
 
     def leave(self) -> None:
         """Release all that the member has, and forget it."""
-        self._dismiss(self._seat.member, suspect=0)
+        self._dismiss(self.seat.member, self.runs, suspect=0)
+
+    def evict_expired(self) -> None:
+        """Release what the members have whose leases have run out."""
+        if self._any_expired and monotonic() >= self.seat.patient_until:
+            for member, runs, suspect in self.sql(
+                f"""SELECT id, runs, suspect FROM {{members}}
+                    WHERE group_id = :group AND {_EXPIRED}""",
+                group=self.id,
+            ):
+                self.changed = True
+                if member != self.seat.member:
+                    self._dismiss(member, _runs.positions_of(runs), suspect)
 
     def _look(self) -> list[Row]:
-        return self._sql(
-            f"""SELECT g.id, t.id, g.done, g.seen, t.written,
-                    {_log.FIRST_TO_MOVE}, {NEXT_TURN}, {NEXT_EXPIRY}, :now
+        return self.sql(
+            f"""SELECT g.id, t.id, g.done, g.seen, t.written, :now, {_log.FIRST_TO_MOVE},
+                    {NEXT_TURN}, {ANY_EXPIRED}, g.clock, m.stamp, m.runs
                 FROM {{topics}} t JOIN {{groups}} g ON g.topic = t.id
-                WHERE t.name = :topic AND g.name = :group
-                AND (SELECT id FROM {{members}} WHERE group_id = g.id AND id = :member) > 0""",
-            topic=self._seat.topic,
-            group=self._seat.group,
-            member=self._seat.member,
+                JOIN {{members}} m ON m.group_id = g.id AND m.id = :member
+                WHERE t.name = :topic AND g.name = :group""",
+            topic=self.seat.topic,
+            group=self.seat.group,
+            member=self.seat.member,
         )
 
     def _join(self) -> None:
-        seat = self._seat
-        topic, trimmed, written = _log.lock_topic(self._sql, seat.topic)
-        if made := self._sql(
+        seat, self.changed = self.seat, True
+        topic, _, written = _log.lock_topic(self.sql, seat.topic)
+        # If the group has vanished under a member, nothing that came since then may be skipped.
+        time = -inf if seat.start == "earliest" else seat.looked_at or inf
+        if made := self.sql(
             """INSERT INTO {groups} (topic, name, done, seen) VALUES (:topic, :name, :start, :start)
                ON CONFLICT DO NOTHING RETURNING seen""",
             topic=topic,
             name=seat.group,
-            start=trimmed if seat.start == "earliest" else written,
+            start=last_before(self.sql, seat.topic, time),
         ):
             self.history = written - made[0][0]
-        self._sql(
-            """INSERT INTO {members} (group_id, id, expires, suspect) VALUES (
+        self.sql(
+            """INSERT INTO {members} (group_id, id, expires) VALUES (
                    (SELECT id FROM {groups} WHERE topic = :topic AND name = :name),
-                   :member, :now + :lease, :suspect
+                   :member, :now + :lease
                )""",
             topic=topic,
             name=seat.group,
             member=seat.member,
             lease=seat.lease,
-            suspect=seat.suspect,
         )
 
-    def _take_new(self, claim: Claim) -> None:
-        """Go on in the log, and set aside what cannot be given out."""
-        me, began_at = self._seat.member, self._seen
-        rows: list[Row] = []
-        is_open: dict[str, bool] = {}
-        for _ in range(_MOST_READS):
-            if not claim.wanted or self._seen == self._written:
-                break
-            # The more has been set aside, the further it looks ahead.
-            ahead = max(claim.wanted, min(4 * len(rows), _log.BATCH_ROWS))
-            last = min(self._seen + ahead, self._written)
-            messages = _log.read_range(self._sql, self._topic, self._seen, last, claim.room)
-            lanes = self._lanes_of(messages, claim.key_of)
-            for lane, holder in self._last_holders({*lanes} - {None, *is_open}):
-                is_open[lane] = holder in (None, me)
-                if holder is None:  # The member may count some that it is about to find lost.
-                    claim.held[lane] = 0
-            for message, lane in zip(messages, lanes, strict=True):
-                if lane is not None and not (is_open[lane] and claim.held[lane] < claim.share):
-                    rows.append((message.receipt, lane, None))
-                elif len(claim.taken) < claim.limit:
-                    rows.append((message.receipt, lane, me))
-                    claim.add(message, lane)
-                else:
-                    break
-            self._seen = rows[-1][0] if messages else last
-        if self._seen > began_at:
-            self._sql.insert("pending", "position, lane, member", rows, group_id=self.id)
-            self._sql("UPDATE {groups} SET seen = :n WHERE id = :id", id=self.id, n=self._seen)
-
-    def _lanes_of(
-        self, messages: list[Message], key_of: Callable[[Message], str | None]
-    ) -> list[str | None]:
-        keys = list(map(key_of, messages))
-        lanes = {key: lane_of(self.id, raw(key)) for key in {*keys} if key}
-        return [lanes[key] if key else None for key in keys]
-
-    def _last_holders(self, lanes: Collection[str | None]) -> list[Row]:
-        """Each lane, with who holds its last row: -1 if that waits, and None if there is none."""
-        statement = f"""SELECT value, (SELECT coalesce(member, -1) {_LANE} DESC LIMIT 1)
-                        FROM unnest(:lanes) AS given (value)"""
-        return self._sql(statement, lanes=list(lanes), done=self._done) if lanes else []
-
-    def _take_turns(self, claim: Claim) -> None:
-        """Take from each lane whose turn has come, the longest waiting first."""
-        if self._next_turn is None or self._next_turn > self._now:
-            return
-        claim.has_more = True
-        if not claim.wanted:
-            return
-        firsts = self._sql(
-            """SELECT position, lane FROM {pending} WHERE group_id = :group AND turn <= :now
-               ORDER BY turn, position LIMIT :most""",
+    def _set_times_back(self, seconds: float) -> None:
+        """Move back with the clock what was timed while it was ahead."""
+        values = {"group": self.id, "seconds": seconds, "late": self.now + seconds / 2}
+        for column in ("turn", "not_before"):
+            self.sql(
+                f"""UPDATE {{pending}} SET {column} = {column} - :seconds
+                    WHERE group_id = :group AND {column} > :late""",
+                **values,
+            )
+        self.sql(
+            """UPDATE {members} SET expires = :now + lease, booted = :now - :uptime
+               WHERE group_id = :group AND expires > :now + lease""",
             group=self.id,
-            most=claim.wanted,
         )
-        if 1 < len(firsts) < claim.wanted:  # Of a few lanes, each member takes only its part.
-            statement = "SELECT count(*) FROM {members} WHERE group_id = :group"
-            [(members,)] = self._sql(statement, group=self.id)
-            del firsts[ceil(len(firsts) / members) :]
-        positions = {position for position, _ in firsts}
-        if (length := min(claim.wanted // max(len(firsts), 1), claim.share)) > 1:
-            positions.update(self._runs([lane for _, lane in firsts if lane], length))
-        self._take(claim, list(positions))
-
-    def _take_more(self, claim: Claim, lane: str, count: int) -> None:
-        rows = self._sql(
-            """SELECT position, member FROM {pending} WHERE lane = :lane AND position > :done
-               ORDER BY position LIMIT :most""",
-            lane=lane,
-            done=self._done,
-            most=claim.held[lane] + count,
-        )
-        waiting = [position for position, member in rows if member is None][:count]
-        if waiting and rows[0][1] == self._seat.member:
-            self._take(claim, waiting)
-
-    def _take(self, claim: Claim, positions: list[int]) -> None:
-        messages = _log.read_these(self._sql, self._topic, positions, claim.room)
-        rows = self._sql(
-            f"""UPDATE {{pending}} SET member = :member, turn = NULL WHERE {_THESE}
-                RETURNING position, lane, crashes, attempt, hopeless, error""",
-            group=self.id,
-            member=self._seat.member,
-            positions=[message.receipt for message in messages],
-        )
-        for message, row in zip(messages, sorted(rows), strict=True):
-            _, lane, crashes, message.attempt, hopeless, error = row
-            message.deliveries = crashes + 1
-            if hopeless is not None:
-                message.last_error = EarlierError(text_of(error), hopeless=bool(hopeless))
-            claim.add(message, lane)
-
-    def _runs(self, lanes: list[str], length: int) -> Iterable[int]:
-        """The first positions of each lane, short of any message that has been put off.
-
-        Such a one comes alone, as it may well go back again.
-        """
-        runs = self._sql(
-            f"""SELECT (SELECT string_agg(CAST(p AS text), ',') FROM (
-                    SELECT CASE WHEN not_before = 0 THEN position ELSE 0 END AS p {_LANE} LIMIT :n
-                ) AS run) FROM unnest(:lanes) AS given (value)""",
-            lanes=lanes,
-            done=self._done,
-            n=length,
-        )
-        for (run,) in runs:
-            yield from takewhile(bool, map(int, run.split(",")))
+        self.changed = True
 
     def _give_turns(self, lanes: Iterable[str | None], turn: float) -> bool:
         """Give a turn to each of the lanes that nobody holds. Returns whether there was one."""
         if not (distinct := list({*lanes} - {None})):
             return False
-        firsts = self._sql(
-            f"""SELECT (SELECT CASE WHEN member IS NULL THEN position END {_LANE} LIMIT 1)
+        firsts = self.sql(
+            f"""SELECT (SELECT CASE WHEN member IS NULL THEN position END {LANE} LIMIT 1)
                 FROM unnest(:lanes) AS given (value)""",
             lanes=distinct,
-            done=self._done,
+            done=self.done,
         )
         if positions := [position for (position,) in firsts if position]:
-            self._sql(
+            self.sql.defer(
                 f"""UPDATE {{pending}}
                     SET turn = CASE WHEN not_before > :turn THEN not_before ELSE :turn END
-                    WHERE {_THESE}""",
+                    WHERE {THESE}""",
                 group=self.id,
                 positions=positions,
                 turn=float(turn),
             )
         return bool(positions)
 
-    def _evict_expired(self) -> None:
-        for member, suspect in self._sql(
-            """SELECT id, suspect FROM {members}
-               WHERE group_id = :group AND expires <= :now AND id <> :member""",
-            group=self.id,
-            member=self._seat.member,
-        ):
-            self._dismiss(member, suspect)
+    def _write_rows(self, positions: set[int]) -> None:
+        """Turn some of the member's runs into rows."""
+        self.runs -= positions
+        self._insert_held(self.seat.member, positions)
 
-    def _dismiss(self, member: int, suspect: int | None) -> None:
+    def _insert_held(self, member: int, positions: set[int]) -> None:
+        rows = [(position,) for position in sorted(positions)]
+        self.sql.insert("pending", "position", rows, group_id=self.id, member=member)
+
+    def _dismiss(self, member: int, runs: set[int], suspect: int | None) -> None:
+        self._insert_held(member, runs)
         positions = self._positions_of(member)
         if blamed := positions if suspect is None else positions & {suspect}:
-            statement = f"UPDATE {{pending}} SET crashes = crashes + 1 WHERE {_THESE}"
-            self._sql(statement, group=self.id, positions=list(blamed))
+            statement = f"UPDATE {{pending}} SET crashes = crashes + 1 WHERE {THESE}"
+            self.sql(statement, group=self.id, positions=list(blamed))
         self._release(member, positions)
         statement = "DELETE FROM {members} WHERE group_id = :group AND id = :member"
-        self._sql(statement, group=self.id, member=member)
+        self.sql(statement, group=self.id, member=member)
 
     def _release(self, member: int, positions: Collection[int]) -> None:
+        self.changed = True
         if positions:
             self._give_turns(self._let_go(member, list(positions)), 0)
-            self._next_turn = 0
+            self.next_turn = 0
 
     def _let_go(self, member: int, positions: list[int]) -> list[str | None]:
         """Make the member's rows wait, and return their lanes."""
-        rows = self._sql(
+        rows = self.sql(
             f"""UPDATE {{pending}} SET member = NULL, turn = CASE WHEN lane IS NULL THEN 0 END
-                WHERE {_THESE} AND member = :member RETURNING lane""",
+                WHERE {THESE} AND member = :member RETURNING lane""",
             group=self.id,
             member=member,
             positions=positions,
@@ -388,27 +292,30 @@ class Group:
         return [lane for (lane,) in rows]
 
     def _remove(self, positions: list[int], returning: str) -> list[Row]:
-        return self._sql(
-            f"DELETE FROM {{pending}} WHERE {_THESE} AND member = :member RETURNING {returning}",
+        self.changed = True
+        if not positions:
+            return []
+        return self.sql(
+            f"DELETE FROM {{pending}} WHERE {THESE} AND member = :member RETURNING {returning}",
             group=self.id,
-            member=self._seat.member,
+            member=self.seat.member,
             positions=positions,
         )
 
     def _positions_of(self, member: int) -> set[int]:
-        rows = self._sql(
+        rows = self.sql(
             """SELECT position FROM {pending}
                WHERE group_id = :group AND position > :done AND member = :member""",
             group=self.id,
             member=member,
-            done=self._done,
+            done=self.done,
         )
         return {position for (position,) in rows}
 
 
-def lane_of(group: int, key: bytes) -> str:
+def lane_of(group: int, key: str) -> str:
     """The name of a key's lane in the group with this id."""
-    return blake2b(key, digest_size=12, salt=group.to_bytes(8)).hexdigest()
+    return blake2b(for_digest(key), digest_size=12, salt=group.to_bytes(8)).hexdigest()
 
 
 def lock_of(topic: bytes, group: bytes) -> bytes:

@@ -1,9 +1,8 @@
 """Steps that say what the database holds, and one that forgets a group."""
 
-from headrace.backend import Backlog
+from headrace.backend import Backlog, decode_text
 from headrace.pubsub.sql._driver import Sql
 from headrace.pubsub.sql._log import IN_OUTBOX
-from headrace.pubsub.sql._rows import text_of
 
 _OUTBOX_COUNT = f"(SELECT count(*) FROM (SELECT due {IN_OUTBOX}) AS waiting WHERE due = 0)"
 _GROUP = "{groups} g WHERE name = :group AND topic = (SELECT id FROM {topics} WHERE name = :name)"
@@ -16,6 +15,8 @@ def backlog(sql: Sql, topic: bytes, group: bytes) -> Backlog | None:
         f"""SELECT (SELECT written FROM {{topics}} WHERE id = g.topic) - seen
                 + {_OUTBOX_COUNT},
             (SELECT count(*) {_PENDING}), (SELECT count(member) {_PENDING}),
+            (SELECT coalesce(CAST(sum(runs_size) AS bigint), 0) FROM {{members}}
+             WHERE group_id = g.id),
             :now - coalesce(
                 (SELECT published_at FROM {{messages}}
                  WHERE topic = g.topic AND position = done + 1),
@@ -26,8 +27,9 @@ def backlog(sql: Sql, topic: bytes, group: bytes) -> Backlog | None:
     )
     if not found:
         return None
-    [(unread, unacked, held, age)] = found
-    return Backlog(unread + unacked - held, held, age and max(age, 0.0), unacked - held)
+    [(unread, rows, held_rows, in_runs, age)] = found
+    set_aside = rows - held_rows
+    return Backlog(unread + set_aside, held_rows + in_runs, age and max(age, 0.0), set_aside)
 
 
 def written(sql: Sql, topic: bytes) -> int:
@@ -41,15 +43,16 @@ def written(sql: Sql, topic: bytes) -> int:
 
 
 def count_delayed(sql: Sql, topic: bytes) -> int:
-    """How many messages have yet to join the topic."""
-    [(count,)] = sql(
-        f"""SELECT (SELECT count(*) FROM (SELECT due {IN_OUTBOX}) AS waiting WHERE due > 0) + (
-                SELECT count(*) FROM {{delayed}}
-                WHERE topic = (SELECT id FROM {{topics}} WHERE name = :name)
-            )""",
-        name=topic,
+    """How many delayed messages the topic has, apart from any in the outbox."""
+    of_topic = "topic = (SELECT id FROM {topics} WHERE name = :name)"
+    return int(sql(f"SELECT count(*) FROM {{delayed}} WHERE {of_topic}", name=topic)[0][0])
+
+
+def has_delays_in_outbox(sql: Sql, topic: bytes) -> bool:
+    """Whether the outbox has rows that add, replace or cancel the topic's delayed messages."""
+    return bool(
+        sql(f"SELECT 1 FROM (SELECT due {IN_OUTBOX}) AS o WHERE due <> 0 LIMIT 1", name=topic)
     )
-    return int(count)
 
 
 def all_groups(sql: Sql) -> dict[str, list[str]]:
@@ -59,7 +62,7 @@ def all_groups(sql: Sql) -> dict[str, list[str]]:
         """SELECT t.name, g.name FROM {topics} t LEFT JOIN {groups} g ON g.topic = t.id
            UNION SELECT topic, NULL FROM {outbox}"""
     ):
-        groups.setdefault(text_of(topic), []).extend([text_of(group)] if group else [])
+        groups.setdefault(decode_text(topic), []).extend([decode_text(group)] if group else [])
     return {topic: sorted(groups[topic]) for topic in sorted(groups)}
 
 

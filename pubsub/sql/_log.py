@@ -30,12 +30,11 @@ FIRST_TO_MOVE = f"""coalesce(
 )"""
 """For a statement in which `t` is a topic: null unless `empty_outbox` has something to move."""
 
-_TRIM_ROWS = 5000
-
 # A row that commits late takes the time of the one before it, so that times rise with positions.
+# A time from a clock that ran ahead is not passed on.
 _LATEST = "max(published_at) OVER (ORDER BY id ROWS UNBOUNDED PRECEDING)"
 _LAST = "(SELECT m.published_at FROM {messages} m WHERE m.topic = :topic AND m.position = :written)"
-_NEVER_EARLIER = f"CASE WHEN {_LAST} > {_LATEST} THEN {_LAST} ELSE {_LATEST} END"
+_NEVER_EARLIER = f"CASE WHEN {_LAST} BETWEEN {_LATEST} AND :now + 1 THEN {_LAST} ELSE {_LATEST} END"
 
 # Sizes are added up first, so that no payload is loaded in vain.
 _READ = """
@@ -68,7 +67,8 @@ def lock_topic(sql: Sql, name: bytes) -> Row:
 def append(sql: Sql, name: bytes, rows: Sequence[Row]) -> None:
     """Add messages to the topic, behind any that wait in the outbox."""
     if max(map(len, rows)) > WIDTH:
-        sql.insert("outbox", f"{COLUMNS}, due", _delayed.with_due_times(sql, rows), topic=name)
+        timed = _delayed.with_due_times(sql, rows)
+        sql.insert("outbox", f"{COLUMNS}, due, timer", timed, topic=name)
         empty_outbox(sql, name)
         sql.announce(name)
         return
@@ -106,20 +106,8 @@ def empty_outbox(sql: Sql, name: bytes) -> tuple[int, bool]:
     if ids := [row_id for row_id, _, due in batch if due <= known_until]:
         written = _move(sql, "{delayed}", ids, topic, written, "due, id", ":now")
     if written != before[2]:
-        sql("UPDATE {topics} SET written = :n WHERE id = :topic", topic=topic, n=written)
+        sql.defer("UPDATE {topics} SET written = :n WHERE id = :topic", topic=topic, n=written)
     return written, has_more or has_more_due
-
-
-def append_next(sql: Sql, name: bytes, number: int, rows: Sequence[Row]) -> None:
-    """As `append`, unless a number as high has been given. It trims what has been acked."""
-    lock_topic(sql, name)
-    if sql(
-        "UPDATE {topics} SET last_number = :n WHERE name = :name AND last_number < :n RETURNING 1",
-        name=name,
-        n=number,
-    ):
-        trim(sql, name, 0.0)
-        append(sql, name, rows)
 
 
 def _batch(sql: Sql, query: str, **values: object) -> tuple[list[Row], bool]:
@@ -134,7 +122,7 @@ def _batch(sql: Sql, query: str, **values: object) -> tuple[list[Row], bool]:
 def _move(
     sql: Sql, table: str, ids: list[int], topic: int, written: int, order: str, time: str
 ) -> int:
-    sql(
+    sql.defer(
         f"""INSERT INTO {{messages}} (topic, position, published_at, {COLUMNS})
             SELECT :topic, :written + row_number() OVER (ORDER BY {order}), {time}, {COLUMNS}
             FROM {table} WHERE id = ANY(:ids)""",
@@ -142,7 +130,7 @@ def _move(
         written=written,
         ids=ids,
     )
-    sql(f"DELETE FROM {table} WHERE id = ANY(:ids)", ids=ids)
+    sql.defer(f"DELETE FROM {table} WHERE id = ANY(:ids)", ids=ids)
     return written + len(ids)
 
 
@@ -156,22 +144,3 @@ def read_range(
 def read_these(sql: Sql, topic: int, positions: list[int], room: int) -> list[Message]:
     """As `read_range`, for a list of positions."""
     return messages_of(sql(_READ_THESE, topic=topic, positions=positions, room=room), 1)
-
-
-def trim(sql: Sql, name: bytes, retention: float) -> bool:
-    """Delete a batch of the old messages that no group needs. Returns whether more may be left."""
-    topic, trimmed, written = lock_topic(sql, name)  # or a new group could start among them
-    [(done,)] = sql("SELECT min(done) FROM {groups} WHERE topic = :topic", topic=topic)
-    last = min(written if done is None else done, trimmed + _TRIM_ROWS)
-    span = "FROM {messages} WHERE topic = :topic AND position > :after AND position <= :last"
-    [(young,)] = sql(
-        f"SELECT min(position) {span} AND published_at > :now - :retention",
-        topic=topic,
-        after=trimmed,
-        last=last,
-        retention=retention,
-    )
-    if (last := last if young is None else young - 1) > trimmed:
-        sql(f"DELETE {span}", topic=topic, after=trimmed, last=last)
-        sql("UPDATE {topics} SET trimmed = :last WHERE id = :topic", topic=topic, last=last)
-    return bool(last == trimmed + _TRIM_ROWS)

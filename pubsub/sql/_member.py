@@ -4,30 +4,35 @@ It takes one step at a time, so that what it holds changes here in the same orde
 database. After a step that failed or was cancelled, it cannot know whether that was carried out.
 Its next step then begins by comparing: the database releases what is not held here, and what is not
 listed there is withdrawn.
+
+Each step that changes something leaves a higher stamp in the member's row. A lower stamp than the
+last confirmed one shows that the database has gone back in time, so that a position may now be
+another message's. The member then lets go of everything.
 """
 
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from itertools import count
 from time import monotonic
 from typing import Self, TypeVar
 
 import anyio
 
-from headrace import BrokerError, Message, Publisher
-from headrace.backend import HandBack, Start, keep_lease, release
+from headrace import Message, Publisher
+from headrace.backend import HandBack, Lease, Start, release
 from headrace.lowlevel import Log
 from headrace.pubsub.sql import _log
+from headrace.pubsub.sql._claim import Claim
 from headrace.pubsub.sql._driver import Row, Sql
-from headrace.pubsub.sql._group import Claim, Group, Leaving, Seat, lock_of
+from headrace.pubsub.sql._group import Group, Leaving, Seat, lock_of
 from headrace.pubsub.sql._rows import rows_of, stored_name
 from headrace.pubsub.sql._topics import Topics
-from headrace.pubsub.sql._watcher import Watch
+from headrace.pubsub.sql._watcher import MemberState, Watch
 
 T = TypeVar("T")
 
-_TRUSTED_SHARE = 0.9  # of a lease; the rest allows for clocks that tick at different rates
 # A transaction costs as much as fifty messages. With other work at hand, let acks gather.
 _SMALL_COMMIT, _COMMIT_PAUSE = 16, 0.02
 
@@ -51,12 +56,13 @@ class Member:
         self._watch = Watch(topic)
         self._key_of: Callable[[Message], str | None] = lambda _: None
         self._share: Callable[[], int] = lambda: 1
-        self._held: dict[int, tuple[Message, str | None]] = {}
+        self._lane_at: dict[int, str] = {}
         self._lanes: Counter[str] = Counter()
-        self._more: dict[str, int] = {}
+        self._lease: Lease[int] = Lease(lease, self._gave_up, self._lane_at.__contains__)
+        self.withdraw_expired = self._lease.withdraw_expired
         self._turn = anyio.Lock(fast_acquire=True)
-        self._trusted_until = 0.0
-        self._in_doubt = self._new_first = self._fetch_failed = False
+        self._stamps, self._stamp = count(1), 0
+        self._in_doubt = self._lost_all = self._new_first = self._fetch_failed = False
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
@@ -64,14 +70,14 @@ class Member:
         self._topics.database.check_usable()
         if self._seat.start == "latest":
             await self._topics.catch_up(self._seat.topic)
-        if await self._step(lambda group, _: group.history):
+        if await self._step(lambda group: group.history):
             self._log.info("a new group reads its topic's history")
         try:
             with self._topics.watching(self._watch):
-                async with keep_lease(self._renew, self._seat.lease):
+                async with self._lease.kept(self._renew):
                     yield self
         finally:
-            if error := await release(lambda: self._step(lambda group, _: group.leave())):
+            if error := await release(lambda: self._step(Group.leave)):
                 self._log.warning("could not leave; its lease will run out", error=str(error))
 
     def order_by(self, key_of: Callable[[Message], str | None], share: Callable[[], int]) -> None:
@@ -90,15 +96,9 @@ class Member:
             if messages or has_failed:
                 return messages
 
-    async def want_more(self, message: Message, count: int) -> None:
-        """Have the next fetch give up to `count` more of a held message's key, if they wait."""
-        if lane := self._held.get(message.receipt, (None, None))[1]:
-            self._more[lane] = count
-            self._watch.wake()
-
     async def commit(self, messages: Sequence[Message]) -> None:
-        await self.commit_with([(message, ()) for message in messages])
-        if len(messages) < min(len(self._held), _SMALL_COMMIT):
+        await self._commit(messages, [])
+        if len(messages) < min(len(self._lease.held), _SMALL_COMMIT):
             await anyio.sleep(_COMMIT_PAUSE)
 
     def can_commit_with(self, publisher: Publisher) -> bool:
@@ -106,130 +106,150 @@ class Member:
 
     async def commit_with(self, batch: Sequence[tuple[Message, Sequence[Message]]]) -> None:
         outputs = [
-            (message.receipt, stored_name("to", output.to or ""), rows_of([output])[0])
+            (message, stored_name("to", output.to or ""), rows_of([output])[0])
             for message, its_outputs in batch
             for output in its_outputs
         ]
-
-        def commit(group: Group, sql: Sql) -> bool:
-            acked, freed = group.ack(positions)
-            by_topic: defaultdict[bytes, list[Row]] = defaultdict(list)
-            for position, topic, row in outputs:
-                if position in acked:
-                    by_topic[topic].append(row)
-            for topic in sorted(by_topic):  # in one order everywhere, so that none deadlock
-                _log.append(sql, topic, by_topic[topic])
-            if freed:  # An idle member's poll would mostly come after a busy one's next fetch.
-                sql.announce(self._seat.topic)
-            return freed
-
-        async with self._turn:
-            # One that was withdrawn may be held again by now, as another message.
-            held = self._held
-            if positions := [m.receipt for m, _ in batch if m.receipt in held and not m.withdrawn]:
-                if await self._run(commit):
-                    self._topics.published(self._seat.topic)
-                    self._watch.wake()
-                self._drop(positions)
-        for topic in {topic for _, topic, _ in outputs}:
-            self._topics.published(topic)
+        await self._commit([message for message, _ in batch], outputs)
 
     async def hand_back(self, keys: Sequence[HandBack]) -> None:
         async with self._turn:
-            by_lane = defaultdict(list)
-            for position, (_, lane) in self._held.items():
-                by_lane[lane].append(position)
-            leaving = []
-            for each in keys:
-                message, lane = self._held.get(first := each.message.receipt, (None, None))
-                if message is each.message:
-                    behind = [p for p in by_lane[lane] if p > first] if lane else []
-                    wait = max(each.due - monotonic(), 0) if each.due else None
-                    leaving.append(Leaving(first, behind, wait, each.attempt, each.last_error))
-            await self._run(lambda group, _: group.hand_back(leaving))
-            self._withdraw([p for each in leaving for p in (each.position, *each.behind)])
+            leaving = [
+                Leaving(
+                    each.message.receipt,
+                    self._positions_held(each.behind()),
+                    max(each.due - monotonic(), 0) if each.due else None,
+                    each.attempt,
+                    each.last_error,
+                )
+                for each in keys
+                if self._holds(each.message)
+            ]
+            await self._run(lambda group: group.hand_back(leaving))
+            gone = [position for each in leaving for position in (each.position, *each.behind)]
+            self._forget_lanes(self._lease.withdraw(gone))
         self._watch.wake()
-
-    def withdraw_expired(self) -> None:
-        if monotonic() > self._trusted_until:
-            held = list(self._held.items())
-            self._give_up([p for p, (m, _) in held if m.withdraw(unless_started=True)])
 
     async def blame(self, message: Message | None) -> None:
         self._seat.suspect = 0 if message is None else message.receipt
-        await self._step(lambda group, _: group.renew())
+        await self._renew()
 
     async def _claim(self, limit: int) -> list[Message]:
         self._new_first = not self._new_first
         async with self._turn:
             claim = Claim(limit, self._key_of, self._share(), self._lanes.copy(), self._new_first)
-            claim.more, self._more = self._more, {}
-            await self._run(lambda group, _: group.claim(claim))
+            await self._run(claim.fill)
             if claim.has_more:
                 self._watch.wake()
             if self._in_doubt:  # Earlier ones of their keys were given up meanwhile.
                 return []
-            for each in claim.taken:
-                self._held[each[0].receipt] = each
-            self._lanes.update([lane for _, lane in claim.taken if lane])
-            return [message for message, _ in claim.taken]
+            self._lease.held.update({message.receipt: message for message in claim.taken})
+            self._lane_at.update(claim.lanes)
+            self._lanes.update(claim.lanes.values())
+            return claim.taken
+
+    async def _commit(
+        self, messages: Sequence[Message], outputs: list[tuple[Message, bytes, Row]]
+    ) -> None:
+        def commit(group: Group) -> bool:
+            acked, freed = group.ack(positions)
+            by_topic: defaultdict[bytes, list[Row]] = defaultdict(list)
+            for message, topic, row in outputs:
+                if message.receipt in acked:
+                    by_topic[topic].append(row)
+            for topic in sorted(by_topic):  # in one order everywhere, so that none deadlock
+                _log.append(group.sql, topic, by_topic[topic])
+            if freed:  # An idle member's poll would mostly come after a busy one's next fetch.
+                group.sql.announce(self._seat.topic)
+            return freed
+
+        async with self._turn:
+            outputs = [output for output in outputs if self._holds(output[0])]
+            if positions := self._positions_held(messages):
+                if await self._run(commit):
+                    self._topics.published(self._seat.topic)
+                    self._watch.wake()
+                for position in positions:
+                    self._lease.held.pop(position, None)
+                self._forget_lanes(positions)
+        for topic in {topic for _, topic, _ in outputs}:
+            self._topics.published(topic)
+
+    def _holds(self, message: Message) -> bool:
+        """The position of a message that was withdrawn may be held again, as another message."""
+        return message.receipt in self._lease.held and not message.withdrawn
+
+    def _positions_held(self, messages: Iterable[Message]) -> list[int]:
+        return [message.receipt for message in messages if self._holds(message)]
 
     async def _renew(self) -> None:
-        lease = self._seat.lease
-        try:
-            with anyio.fail_after(max(self._trusted_until - monotonic(), lease / 10)):
-                await self._step(lambda _group, _sql: None, renew=True)
-        except (BrokerError, TimeoutError):
-            # The next renewal would be too late, and no call may go on beside another of its key.
-            if monotonic() + lease / 3 > self._trusted_until:
-                self._give_up([position for position, (_, lane) in self._held.items() if lane])
-
-    async def _step(self, action: Callable[[Group, Sql], T], *, renew: bool = False) -> T:
         async with self._turn:
-            return await self._run(action, renew=renew)
+            await self._run(lambda _: None, renew=True)
 
-    async def _run(self, action: Callable[[Group, Sql], T], *, renew: bool = False) -> T:
-        seat, asked_at = self._seat, monotonic()
-        renew |= asked_at > self._trusted_until - seat.lease / 2
-        held = set(self._held) if self._in_doubt else None
+    async def _step(self, action: Callable[[Group], T]) -> T:
+        async with self._turn:
+            return await self._run(action)
+
+    async def _run(self, action: Callable[[Group], T], *, renew: bool = False) -> T:
+        seat, lease, asked_at = self._seat, self._lease, monotonic()
+        confirmed, stamp = self._stamp, next(self._stamps)
+        renew |= lease.remaining < seat.lease / 2
+        held = set(lease.held) if self._in_doubt else None
         self._in_doubt = False
 
-        def step(sql: Sql) -> tuple[int, set[int] | None, T]:
+        def step(sql: Sql) -> tuple[Group, set[int] | None, T]:
             group = Group(sql, seat)
-            if renew:
-                group.renew()
-            kept = set() if group.is_newcomer else None if held is None else group.keep_only(held)
-            return group.id, kept, action(group, sql)
+            # Noted at once, since this step may refill the positions and then lose its reply.
+            self._lost_all |= group.stamp is None or group.stamp < confirmed
+            if self._lost_all:
+                kept: set[int] | None = group.keep_only(())
+            else:
+                kept = None if held is None else group.keep_only(held)
+            result = action(group)
+            group.changed |= renew
+            if group.changed:
+                group.save(stamp)
+            return group, kept, result
 
         try:
             lock = lock_of(seat.topic, seat.group)
-            self._watch.group, kept, result = await self._topics.database.write(step, lock)
+            group, kept, result = await self._topics.database.write(step, lock)
         except BaseException:
             self._in_doubt = True
             raise
-        if renew:
-            self._trusted_until = asked_at + seat.lease * _TRUSTED_SHARE
-        if kept is not None and (lost := self._held.keys() - kept):
-            self._log.warning("withdrew messages that are no longer ours", messages=len(lost))
-            self._withdraw(lost, cancel=True)
+        if group.changed:
+            self._stamp = stamp
+            lease.renewed(asked_at)
+        self._watch.state = MemberState(group.id, seat.member, self._stamp)
+        if kept is not None:
+            self._lost_all = False
+            self._keep_only(kept, group.stamp, confirmed)
         return result
 
-    def _give_up(self, positions: list[int]) -> None:
-        """Withdraw messages that the database may still list for this member."""
-        if positions:
-            self._withdraw(positions, cancel=True)
-            self._in_doubt = True
-            self._watch.wake()
+    def _keep_only(self, kept: set[int], found: int | None, confirmed: int) -> None:
+        """Withdraw what the database does not list. `found` is the stamp that it had."""
+        lost = self._lease.withdraw(self._lease.held.keys() - kept, cancel=True)
+        self._forget_lanes(lost)
+        self._watch.wake()
+        if found is not None and found < confirmed:
+            self._log.warning(
+                "the database went back in time, as after a failover or a restore",
+                withdrawn=len(lost),
+            )
+        elif lost or (found is None and confirmed):
+            self._log.warning(
+                "withdrew messages that are no longer ours",
+                messages=len(lost),
+                hint="the lease ran out, the group was deleted, or the database went back in time",
+            )
 
-    def _withdraw(self, positions: Iterable[int], *, cancel: bool = False) -> None:
-        for position in (positions := self._held.keys() & positions):
-            self._held[position][0].withdraw(cancel=cancel)
-        self._drop(positions)
+    def _gave_up(self, messages: dict[int, Message]) -> None:
+        self._forget_lanes(messages)
+        self._in_doubt = True
+        self._watch.wake()
 
-    def _drop(self, positions: Iterable[int]) -> None:
-        held, lanes = self._held, self._lanes
-        for position in positions:
-            if (found := held.pop(position, None)) and (lane := found[1]):
-                lanes[lane] -= 1
-                if not lanes[lane]:
-                    del lanes[lane]
+    def _forget_lanes(self, positions: Iterable[int]) -> None:
+        for position in self._lane_at.keys() & positions:
+            self._lanes[lane := self._lane_at.pop(position)] -= 1
+            if not self._lanes[lane]:
+                del self._lanes[lane]

@@ -3,42 +3,43 @@
 A pooler such as PgBouncer may give each transaction to another session. It shows itself by
 reporting a process id that is not the server's. Behind one, nothing is left in a session: settings
 are made in each transaction, no statement is prepared, and nobody listens.
+
+After a switchover the old primary may stay up, read-only. Every connection watches for that, and
+then connects again, to a server that accepts writes.
 """
 
+import os
 import re
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from hashlib import blake2b
-from typing import Any, cast
+from itertools import cycle
+from typing import Any
 
 import anyio
 
 from headrace import ArgumentError, BrokerError
+from headrace.backend import decode_text
 from headrace.lowlevel import check_name, needs_extra
-from headrace.pubsub._connections import splits_login
 from headrace.pubsub.sql import _tables
-from headrace.pubsub.sql._driver import Connection, Row, Sql, Vendor
-from headrace.pubsub.sql._transactions import run_here, transaction_of
+from headrace.pubsub.sql._driver import ConnectError, Connection, Row, Sql, Vendor
+from headrace.pubsub.sql._transactions import Transaction, run_here, transaction_of
+from headrace.pubsub.sql._urls import postgres_options
 
 with needs_extra("postgres"):
     import psycopg
     from psycopg import errors
-    from psycopg.conninfo import conninfo_to_dict
-    from psycopg.pq import ExecStatus
+    from psycopg.pq import Conninfo, ExecStatus
+
+    from headrace.pubsub.sql._postgres_sql import PostgresSql
 
 _OLDEST = 14_00_00
-_TYPES = {float: "float8", int: "bigint", str: "text", bytes: "bytea"}
+_READ_ONLY = "current_setting('transaction_read_only') = 'on'"
+_LISTENER_CHECK = 2.0
 
 # These leave the planner only the index that a statement was written for.
 _PLANS = ["enable_seqscan = off", "enable_bitmapscan = off", "enable_sort = off", "jit = off"]
-
-# Before version 17, `= ANY` on an index's second column may be planned as a filter.
-_AMONG = r"""ctid = ANY(ARRAY(
-    SELECT (SELECT ctid FROM \1 WHERE \2 AND position = wanted)
-    FROM unnest(CAST(:positions AS bigint[])) AS wanted
-))"""
 
 _ADVICE: dict[type, str] = {
     errors.InsufficientPrivilege: (
@@ -61,19 +62,26 @@ class Postgres:
     def __init__(self, url: str, schema: str, timeout: float, patience: float) -> None:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,62}", check_name("schema", schema)):
             raise ArgumentError(f"schema must be up to 63 letters, digits and _, not {schema!r}")
-        given = _options_of(url)
+        given = postgres_options(url, {each.keyword.decode() for each in Conninfo.get_defaults()})
+        host, port = given.get("host", "localhost"), given.get("port", "5432")
+        hosts = host.split(",")
         self.options: dict[str, Any] = {
             "fallback_application_name": "headrace",
-            "connect_timeout": max(int(timeout) - 1, 2),
+            "connect_timeout": max((int(timeout) - 1) // len(hosts), 2),  # for each host
+            "target_session_attrs": "read-write",
             "keepalives_idle": 30,
             "keepalives_interval": 5,
             "tcp_user_timeout": _milliseconds(timeout),
             **given,
+            "client_encoding": "UTF8",
         }
-        host, port = given.get("host", "localhost"), given.get("port", 5432)
         database = given.get("dbname") or given.get("user", "")
         self.name = f"Postgres at {host}:{port}/{database}"
-        self.address = f"{str(host).partition(',')[0]}:{str(port).partition(',')[0] or 5432}"
+        self.address = f"{hosts[0]}:{port.partition(',')[0] or 5432}"
+        ports = cycle((given.get("port") or os.environ.get("PGPORT", "")).split(","))
+        self.addresses = {
+            (each, next(ports) or "5432", database) for each in hosts if "host" in given
+        }
         self.identity: object = (self.name, schema)
         self.schema = schema
         self.prefix = f'"{schema}".'
@@ -90,8 +98,13 @@ class Postgres:
     def check_storage(self) -> None:
         try:
             with psycopg.connect(autocommit=True, **self.options) as session:
-                if not self.version(session):
-                    raise _tables.missing(f"{self.name}, in schema {self.schema!r},")
+                version, live = (
+                    self.version(session),
+                    _tables.live_members(self.vendor, self.prefix),
+                )
+                is_in_use = bool(version and session.execute(live).fetchone())
+                name = f"{self.name}, in schema {self.schema!r},"
+                _tables.check_inspectable(version, is_in_use, name)
         except psycopg.Error as error:
             raise self.explained(error) from None
 
@@ -105,16 +118,30 @@ class Postgres:
             raise _tables.not_ours(self.name)
         return _tables.version_of(session.execute(f"SELECT * FROM {self.prefix}version"), self.name)
 
+    async def upgrade(self, transaction: Transaction, since: int) -> None:
+        """Make or migrate the tables, in a transaction that has run `locking(b"tables")`."""
+        # IF NOT EXISTS alone would need the right to make a schema, even when there is one.
+        if not await transaction.run("SELECT 1 FROM pg_namespace WHERE nspname = ?", self.schema):
+            await transaction.run(f'CREATE SCHEMA IF NOT EXISTS "{self.schema}"')
+        await _tables.upgrade(transaction.run, self.vendor, self.prefix, since)
+
+    def locking(self, lock: bytes) -> str:
+        """The statement that takes a lock until the transaction ends."""
+        digest = blake2b(self.prefix.encode() + lock, digest_size=8).digest()
+        return f"SELECT 1 FROM pg_advisory_xact_lock({int.from_bytes(digest) >> 1})"
+
     async def announcements(self) -> AsyncIterator[bytes | None]:
         try:
             session = await psycopg.AsyncConnection.connect(autocommit=True, **self.options)
             try:
                 if await _ask(session, "SELECT pg_backend_pid()") == str(session.info.backend_pid):
-                    await _ask(session, f'LISTEN "{self.schema}"')
-                    yield None
-                    async for notice in session.notifies():
-                        with suppress(ValueError):  # Anybody may notify.
-                            yield bytes.fromhex(notice.payload)
+                    listen = f'LISTEN "{self.schema}"; SELECT {_READ_ONLY}'
+                    while await _ask(session, listen) == "f":
+                        yield None
+                        async for notice in session.notifies(timeout=_LISTENER_CHECK):
+                            with suppress(ValueError):  # Anybody may notify.
+                                yield bytes.fromhex(notice.payload)
+                    raise BrokerError(f"{self.name} has become read-only")
             finally:
                 await session.close()
         except psycopg.Error as error:
@@ -133,25 +160,24 @@ class _Connection:
         self._session: psycopg.Connection[Row] | None = None
         self._is_pooled = False
 
+    @property
+    def is_open(self) -> bool:
+        return self._session is not None
+
     @contextmanager
     def transaction(
         self, writes: bool, lock: bytes | None, check: Callable[[], None]
     ) -> Iterator[Sql]:
         try:
-            # A later release may have migrated the tables since we connected.
-            look = f"; SELECT * FROM {self._driver.prefix}version" if writes else ""
-            cursor = self._begin(lock, look)
+            cursor = self._begin(lock)
+            sql = PostgresSql(cursor, self._driver.schema, prepare=not self._is_pooled)
             try:
-                if writes:
-                    while cursor.nextset():
-                        pass
-                    _tables.version_of(cursor.fetchall(), self._driver.name)
-                yield (sql := _Sql(cursor, self._driver, prepare=not self._is_pooled))
+                yield sql
             except BaseException:
                 with suppress(psycopg.Error):
                     cursor.execute("ROLLBACK")
                 raise
-            cursor.execute("; ".join([*sql.at_commit, "COMMIT"]), prepare=False)
+            sql.commit()
         except psycopg.Error as error:
             self.close()
             raise self._driver.explained(error) from None
@@ -168,19 +194,34 @@ class _Connection:
         if session is not None:
             session.close()
 
-    def _begin(self, lock: bytes | None, then: str) -> psycopg.Cursor[Row]:
-        if self._session is not None:
-            try:
-                return self._session.execute(self._opening(lock) + then, prepare=False)
-            except psycopg.OperationalError:
-                if not self._session.broken:
-                    raise
-                self.close()  # The server had dropped it, perhaps long ago.
+    def _begin(self, lock: bytes | None) -> psycopg.Cursor[Row]:
         try:
-            return self._connect().execute(self._opening(lock) + then, prepare=False)
+            if (session := self._session) is not None:
+                try:
+                    cursor, is_current = self._begin_in(session, lock)
+                    if is_current:
+                        return cursor
+                except psycopg.OperationalError:
+                    if not session.broken:  # Otherwise the server dropped it, perhaps long ago.
+                        raise
+                self.close()
+            return self._begin_in(self._connect(), lock)[0]
         except BaseException:
             self.close()
             raise
+
+    def _begin_in(
+        self, session: psycopg.Connection[Row], lock: bytes | None
+    ) -> tuple[psycopg.Cursor[Row], bool]:
+        """Also says whether the server and the tables are still as they were at the connect."""
+        driver = self._driver
+        look = f"SELECT version, {_READ_ONLY} FROM {driver.prefix}version"
+        cursor = session.execute(f"{self._opening(lock)}; {look}", prepare=False)
+        while cursor.nextset():
+            pass
+        is_current = _tables.version_of(rows := cursor.fetchall(), driver.name) == _tables.VERSION
+        has_moved = rows[0][1] and driver.options["target_session_attrs"] == "read-write"
+        return cursor, is_current and not has_moved
 
     def _opening(self, lock: bytes | None) -> str:
         # In a stricter mode, what the lock's last holder wrote would be hidden.
@@ -188,13 +229,15 @@ class _Connection:
         if self._is_pooled:
             statements += [f"SET LOCAL {setting}" for setting in self._driver.settings]
         if lock is not None:
-            digest = blake2b(self._driver.prefix.encode() + lock, digest_size=8).digest()
-            statements.append(f"SELECT pg_advisory_xact_lock({int.from_bytes(digest) >> 1})")
+            statements.append(self._driver.locking(lock))
         return "; ".join(statements)
 
     def _connect(self) -> psycopg.Connection[Row]:
         driver = self._driver
-        self._session = session = psycopg.connect(autocommit=True, **driver.options)
+        try:
+            self._session = session = psycopg.connect(autocommit=True, **driver.options)
+        except psycopg.OperationalError as error:
+            raise ConnectError(str(driver.explained(error))) from None
         if session.info.server_version < _OLDEST:
             raise BrokerError(f"{driver.name} is too old: use version 14 or later", permanent=True)
         pids = session.execute("SELECT pg_backend_pid()").fetchone()
@@ -206,50 +249,9 @@ class _Connection:
             session.execute("; ".join(f"SET {setting}" for setting in settings))
         if driver.version(session) < _tables.VERSION:
             session.execute(self._opening(b"tables"))
-            self._upgrade(session)
+            run_here(driver.upgrade(run_here(transaction_of(session)), driver.version(session)))
             session.execute("COMMIT")
         return session
-
-    def _upgrade(self, session: psycopg.Connection[Row]) -> None:
-        schema = self._driver.schema
-        # IF NOT EXISTS would need the right to make a schema, even when there is one.
-        if not session.execute("SELECT FROM pg_namespace WHERE nspname = %s", [schema]).rowcount:
-            session.execute(f'CREATE SCHEMA "{schema}"')
-        run, version = run_here(transaction_of(session)).run, self._driver.version(session)
-        run_here(_tables.upgrade(run, "postgresql", self._driver.prefix, version))
-
-
-class _Sql:
-    def __init__(self, cursor: psycopg.Cursor[Row], driver: Postgres, *, prepare: bool) -> None:
-        self.at_commit: list[str] = []
-        self._cursor = cursor
-        self._driver = driver
-        self._prepare = prepare
-
-    def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
-        values = {name: _parameter(value) for name, value in parameters.items()}
-        statement = _translated(statement, self._driver.prefix)
-        cursor = self._cursor.execute(statement, values, prepare=self._prepare, binary=True)
-        return cursor.fetchall() if cursor.rownumber is not None else []
-
-    def insert(
-        self, table: str, columns: str, rows: Sequence[Row], then: str = "", /, **shared: object
-    ) -> None:
-        if not rows:
-            return
-        types, arrays = [], []
-        for name, values in zip(columns.split(", "), zip(*rows, strict=True), strict=True):
-            found = set(map(type, values))
-            # A column of nulls has no type to send, and is left to its default.
-            if kind := next((kind for kind in _TYPES if kind in found), None):
-                types.append((name, _TYPES[kind]))
-                is_text = kind is str and name != "lane"
-                arrays.append(list(values) if is_text or kind is bytes else _array(values))
-        statement = _insertion(self._driver.prefix + table, tuple(types), then, *shared)
-        self._cursor.execute(statement, [*shared.values(), *arrays], prepare=self._prepare)
-
-    def announce(self, topic: bytes) -> None:
-        self.at_commit.append(f"NOTIFY \"{self._driver.schema}\", '{topic.hex()}'")
 
 
 async def _ask(session: psycopg.AsyncConnection[Row], statement: str) -> str | None:
@@ -267,64 +269,10 @@ async def _ask(session: psycopg.AsyncConnection[Row], statement: str) -> str | N
         if (result := wire.get_result()) is None:
             return value
         if result.status == ExecStatus.FATAL_ERROR:
-            raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
+            raise psycopg.OperationalError(decode_text(result.error_message))
         if result.ntuples:
             value = (result.get_value(0, 0) or b"").decode()
 
 
-@lru_cache(1024)
-def _translated(statement: str, prefix: str) -> str:
-    statement = re.sub(r":now\b", _tables.NOW["postgresql"], statement)
-    statement = re.sub(r"AMONG\((\S+), (.+?)\)", _AMONG, statement)
-    statement = re.sub(r"ANY_BYTES\((:\w+)\)", r"ANY(CAST(\1 AS bytea[]))", statement)
-    statement = re.sub(r"unnest\((:\w+)\)", r"unnest(CAST(\1 AS text[]))", statement)
-    return _tables.with_tables(re.sub(r":(\w+)", r"%(\1)s", statement), prefix)
-
-
-@lru_cache(256)
-def _insertion(table: str, types: tuple[tuple[str, str], ...], then: str, *shared: str) -> str:
-    arrays = [f"{'%b' if kind == 'bytea' else '%s'}::{kind}[]" for _, kind in types]
-    return (
-        f"INSERT INTO {table} ({', '.join([*shared, *dict(types)])}) "
-        f"SELECT {'%s, ' * len(shared)}* FROM unnest({', '.join(arrays)}) {then}"
-    )
-
-
-def _parameter(value: object) -> object:
-    is_simple = isinstance(value, list) and not (value and isinstance(value[0], bytes))
-    return _array(cast(list[object], value)) if is_simple else value
-
-
-def _array(values: Sequence[object]) -> str:
-    """Numbers or hex digits as an array, in a fifth of the time that psycopg takes for a list."""
-    return "{" + ",".join(map(str, values)).replace("None", "NULL") + "}"
-
-
 def _milliseconds(seconds: float) -> int:
     return min(max(round(seconds * 1000), 1), 2**31 - 1)
-
-
-def _without_asyncpg_options(url: str) -> str:
-    """SQLAlchemy's URL for asyncpg has its own name for `sslmode`, and a setting for poolers."""
-    address, _, query = url.partition("?")
-    options = [re.sub(r"^ssl=(?!true$)", "sslmode=", option) for option in query.split("&")]
-    kept = [option for option in options if not option.startswith("prepared_statement_cache_size=")]
-    return f"{address}?{'&'.join(kept)}"
-
-
-def _options_of(url: str) -> dict[str, Any]:
-    scheme, found, rest = check_name("url", url).partition("://")
-    # Neither the URL nor libpq's complaint is quoted: they may hold the password.
-    if found and scheme.partition("+")[0] in ("postgresql", "postgres") and not splits_login(url):
-        with suppress(psycopg.Error, UnicodeError):
-            rest = _without_asyncpg_options(rest) if scheme.endswith("+asyncpg") else rest
-            options = conninfo_to_dict(f"postgresql://{rest}")
-            # In a URL that lacks its host, the password is where the port should be.
-            is_port = re.fullmatch(r"[\d,]*", str(options.get("port", "")))
-            if is_port and "@" not in str(options.get("host")):
-                return options
-    raise ArgumentError(
-        "the Postgres URL is malformed or has an option that libpq does not know: write "
-        "postgresql://[user[:password]@]host[:port]/database[?sslmode=...], and percent-encode "
-        "any of / ? # @ % in the password"
-    )

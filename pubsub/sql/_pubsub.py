@@ -7,11 +7,10 @@ from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Self, TypeVar
-from urllib.parse import unquote
 
 import anyio.to_thread
 
-from headrace import ArgumentError, Message, Subscription
+from headrace import Message, Subscription
 from headrace.backend import (
     Backlog,
     Change,
@@ -22,22 +21,26 @@ from headrace.backend import (
     StuckKey,
     Verdict,
     check_subscription,
+    encode_text,
     when_blocking,
 )
 from headrace.lowlevel import check_count, check_duration, check_name
+from headrace.pubsub._delays import check_cancel
 from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
-from headrace.pubsub.sql import _inventory, _log, _seeking, _spool, _stuck
-from headrace.pubsub.sql._boxes import Boxes
+from headrace.pubsub.sql import _delayed, _inventory, _retention, _seeking, _spool, _stuck
+from headrace.pubsub.sql._boxes import Boxes, Guest
 from headrace.pubsub.sql._database import Database
-from headrace.pubsub.sql._driver import Driver
+from headrace.pubsub.sql._driver import Row
 from headrace.pubsub.sql._group import lock_of
 from headrace.pubsub.sql._member import Member
 from headrace.pubsub.sql._reader import PrivateReader, history
-from headrace.pubsub.sql._rows import raw, stored_name
+from headrace.pubsub.sql._rows import stored_name
 from headrace.pubsub.sql._sqlite import Sqlite
+from headrace.pubsub.sql._sqlite_guest import SqliteGuest
 from headrace.pubsub.sql._store import SqlStore
 from headrace.pubsub.sql._topics import Topics
 from headrace.pubsub.sql._transactions import run_here
+from headrace.pubsub.sql._urls import sqlite_path
 
 T = TypeVar("T")
 Duration = float | timedelta
@@ -50,18 +53,18 @@ class _SqlPubSub:
 
     def __init__(
         self,
-        driver: Driver,
+        database: Database,
+        guest: Guest,
         lease: Duration,
         retention: Duration | None,
         inbox_ttl: Duration,
-        timeout: Duration,
     ) -> None:
         self.lease = self._lease = check_duration("lease", lease)
-        self._database = Database(driver, check_duration("timeout", timeout))
+        self._database = database
         kept_for = None if retention is None else check_duration("retention", retention)
         self._topics = Topics(self._database, kept_for)
         self._store = SqlStore(self._topics)
-        self._boxes = Boxes(self._database, check_duration("inbox_ttl", inbox_ttl))
+        self._boxes = Boxes(database, guest, check_duration("inbox_ttl", inbox_ttl))
 
     async def publish(self, topic: str, *messages: Message) -> None:
         """Store the messages, in a transaction that concurrent calls share."""
@@ -78,6 +81,29 @@ class _SqlPubSub:
         aiosqlite or Django, and must be in a transaction on this database.
         """
         await self._boxes.publish(transaction, topic, messages)
+
+    def _cancel_delayed_in_here(
+        self, transaction: Any, topic: str, uuid: str | None = None, *, timer: str | None = None
+    ) -> None:
+        run_here(self._boxes.cancel(transaction, topic, uuid, timer, block=True))
+
+    @when_blocking(_cancel_delayed_in_here)
+    async def cancel_delayed_in(
+        self, transaction: Any, topic: str, uuid: str | None = None, *, timer: str | None = None
+    ) -> None:
+        """If and only if `transaction` commits, drop the message, unless it has come due first."""
+        await self._boxes.cancel(transaction, topic, uuid, timer)
+
+    def _run_in_here(self, transaction: Any, statement: str, *values: object) -> list[Row]:
+        return run_here(self._boxes.run(transaction, statement, values, block=True))
+
+    @when_blocking(_run_in_here)
+    async def run_in(self, transaction: Any, statement: str, *values: object) -> list[Row]:
+        """Run a statement in `transaction`, as `publish_in` does, for code that keeps state here.
+
+        It is a SELECT, or ends in a RETURNING clause. `?` is a value, and `{jobs}` that table.
+        """
+        return await self._boxes.run(transaction, statement, values)
 
     def _mark_handled_here(self, transaction: Any, message: Message) -> None:
         run_here(self._boxes.mark(transaction, message, block=True))
@@ -127,16 +153,28 @@ class _SqlPubSub:
             lambda sql: _inventory.delete_group(sql, *names), lock_of(*names)
         )
 
-    async def cancel_delayed(self, topic: str, uuid: str) -> bool:
+    async def cancel_delayed(
+        self, topic: str, uuid: str | None = None, *, timer: str | None = None
+    ) -> bool:
         """Drop a message that is still delayed. True means that it will never be delivered."""
-        name, stored = stored_name("topic", topic), raw(check_name("uuid", uuid))
+        check_cancel(uuid, timer)
         self._usable()
-        return await self._topics.cancel_delayed(name, stored)
+        return await self._topics.cancel_delayed(stored_name("topic", topic), uuid, timer)
 
     async def count_delayed(self, topic: str) -> int:
         """How many messages have yet to join the topic."""
         name = stored_name("topic", topic)
-        return await self._usable().read(partial(_inventory.count_delayed, topic=name))
+        self._usable()
+        return await self._topics.read_delayed(name, partial(_inventory.count_delayed, topic=name))
+
+    async def list_delayed(
+        self, topic: str, *, after: str | None = None, limit: int = 100
+    ) -> list[Message]:
+        """Those messages, soonest first. To go on, pass the last one's `receipt` as `after`."""
+        name, place = stored_name("topic", topic), _delayed.place_of(after)
+        page = partial(_delayed.page, name=name, after=place, limit=check_count("limit", limit))
+        self._usable()
+        return await self._topics.read_delayed(name, page)
 
     async def read_records(
         self, space: str, keys: Sequence[str] | None = None, *, prefix: str = ""
@@ -177,13 +215,13 @@ class _SqlPubSub:
             lambda sql: _spool.copy_group(sql, *names, copy), lock_of(*names)
         )
 
-    async def trim(self, topic: str, older_than: float) -> None:
+    async def trim(self, topic: str, older_than: Duration) -> None:
         """Drop the messages that are older than so many seconds, unless a group needs them."""
         name, age = (
             stored_name("topic", topic),
             check_duration("older_than", older_than, allow_zero=True),
         )
-        while await self._usable().write(partial(_log.trim, name=name, retention=age)):
+        while await self._usable().write(partial(_retention.trim, name=name, retention=age)):
             pass
 
     async def topics(self) -> dict[str, list[str]]:
@@ -244,13 +282,14 @@ class _SqlPubSub:
     async def run_transaction(self, step: Callable[[Any], T], *, lock: str | None = None) -> T:
         """Call `step(sql)` in a thread and a transaction, for code that keeps state here.
 
-        `sql(statement, **values)` returns rows. In a statement, `:name` is a value, `:now` the
-        database's time in epoch seconds, and `{jobs}` the table of that name. Steps with the same
-        `lock` take turns, in all processes; one with none may only read. Raises `BrokerError`.
+        `sql(statement, **values)` returns rows, and `sql.defer` saves a round trip if none are
+        wanted. In a statement, `:name` is a value, `:now` the database's time in epoch seconds, and
+        `{jobs}` the table of that name. Steps with the same `lock` take turns, in all processes;
+        one with none may only read. Raises `BrokerError`.
         """
         if lock is None:
             return await self._usable().read(step)
-        return await self._usable().write(step, b"user " + raw(lock))
+        return await self._usable().write(step, b"user " + encode_text(lock))
 
     async def aclose(self) -> None:
         """Finish the publishes under way, and drop every connection."""
@@ -297,7 +336,8 @@ class SqlitePubSub(_SqlPubSub):
         inbox_ttl: Duration = _WEEK,
         timeout: Duration = 10.0,
     ) -> None:
-        super().__init__(Sqlite(path), lease, retention, inbox_ttl, timeout)
+        database = Database(Sqlite(path), check_duration("timeout", timeout))
+        super().__init__(database, SqliteGuest(database.driver), lease, retention, inbox_ttl)
 
 
 class PostgresPubSub(_SqlPubSub):
@@ -323,21 +363,19 @@ class PostgresPubSub(_SqlPubSub):
         inbox_ttl: Duration = _WEEK,
         timeout: Duration = 10.0,
     ) -> None:
-        from headrace.pubsub.sql._postgres import Postgres  # only now, since it needs its extra
+        # Only now, since they need the extra.
+        from headrace.pubsub.sql._postgres import Postgres
+        from headrace.pubsub.sql._postgres_guest import PostgresGuest
 
         # A frozen process must lose a group's lock before the others lose their leases, or give up.
         seconds = check_duration("timeout", timeout)
         patience = min(check_duration("lease", lease) / 3, seconds / 2)
         driver = Postgres(url, schema, seconds, max(patience, 0.5))
         self.server_address = driver.address
-        super().__init__(driver, lease, retention, inbox_ttl, timeout)
+        database = Database(driver, seconds)
+        super().__init__(database, PostgresGuest(database, driver), lease, retention, inbox_ttl)
 
 
 def sqlite_from_url(url: str, **options: Any) -> SqlitePubSub:
-    """As in SQLAlchemy, the path is what follows the third slash."""
-    host, _, path = url.partition("://")[2].partition("/")
-    if host or not path or "?" in path:
-        raise ArgumentError(
-            "write sqlite:///relative/file.db or sqlite:////absolute/file.db, with no options"
-        )
-    return SqlitePubSub(unquote(path), **options)
+    """The backend for a `sqlite://` URL."""
+    return SqlitePubSub(sqlite_path(url), **options)

@@ -2,12 +2,11 @@
 
 import math
 
-from headrace.backend import SeekResult
+from headrace.backend import SeekResult, decode_text
 from headrace.pubsub._seeking import has_members
-from headrace.pubsub.sql import _log
+from headrace.pubsub.sql import _log, _runs
 from headrace.pubsub.sql._driver import Sql
 from headrace.pubsub.sql._inventory import delete_group
-from headrace.pubsub.sql._rows import text_of
 
 
 def last_before(sql: Sql, name: bytes, time: float) -> int:
@@ -41,7 +40,7 @@ def seek(sql: Sql, topic: bytes, group: bytes, time: float) -> SeekResult:
         group=group,
     )
     if members:
-        raise has_members(text_of(group), members)
+        raise has_members(decode_text(group), members)
     result = _count(sql, topic, group, target := last_before(sql, topic, time))
     delete_group(sql, topic, group)
     sql(
@@ -56,13 +55,17 @@ def seek(sql: Sql, topic: bytes, group: bytes, time: float) -> SeekResult:
 def _count(sql: Sql, name: bytes, group: bytes, target: int) -> SeekResult:
     topic, trimmed, *_ = _log.find(sql, name) or (0, 0)
     pending = "SELECT count(*) FROM {pending} WHERE group_id = g.id AND position > g.done"
-    [(seen, unacked_before, unacked_after)] = sql(
-        f"""SELECT seen, ({pending} AND position <= :target), ({pending} AND position > :target)
+    [(group_id, seen, unacked_before, unacked_after)] = sql(
+        f"""SELECT id, seen,
+                ({pending} AND position <= :target), ({pending} AND position > :target)
             FROM {{groups}} g WHERE topic = :topic AND name = :group""",
         topic=topic,
         group=group,
         target=target,
-    ) or [(trimmed, 0, 0)]
+    ) or [(None, trimmed, 0, 0)]
+    in_runs = _runs.of_group(sql, group_id) if group_id else set()
+    unacked_before += (before := sum(position <= target for position in in_runs))
+    unacked_after += len(in_runs) - before
     return SeekResult(
         repeated=max(seen - target, 0) - unacked_after,
         skipped=max(target - seen, 0) + unacked_before,

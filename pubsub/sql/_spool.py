@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from hashlib import sha256
 
-from headrace.pubsub.sql import _log
+from headrace.backend import decode_text
+from headrace.pubsub.sql import _log, _retention, _runs
 from headrace.pubsub.sql._driver import Row, Sql
 from headrace.pubsub.sql._group import lane_of
-from headrace.pubsub.sql._rows import text_of
+from headrace.pubsub.sql._rows import texts_of
 
 _LOOKED_UP_AT_ONCE = 100
 _LONGEST_UUID = 32  # bytes; a longer one is hashed
@@ -37,10 +38,22 @@ def append_once(sql: Sql, name: bytes, rows: Sequence[Row], remember: float) -> 
         _log.append(sql, name, [row for digest, row in new.items() if digest in inserted])
 
 
+def append_next(sql: Sql, name: bytes, number: int, rows: Sequence[Row]) -> None:
+    """As `append`, unless a number as high has been given. It trims what has been acked."""
+    _log.lock_topic(sql, name)
+    if sql(
+        "UPDATE {topics} SET last_number = :n WHERE name = :name AND last_number < :n RETURNING 1",
+        name=name,
+        n=number,
+    ):
+        _retention.trim(sql, name, 0.0)
+        _log.append(sql, name, rows)
+
+
 def groups_of(sql: Sql, name: bytes) -> list[str]:
     """The topic's groups, in order of name."""
     query = "SELECT name FROM {groups} WHERE topic = (SELECT id FROM {topics} WHERE name = :name)"
-    return sorted(text_of(group) for (group,) in sql(query, name=name))
+    return sorted(decode_text(group) for (group,) in sql(query, name=name))
 
 
 def copy_group(sql: Sql, name: bytes, source: bytes, new: bytes) -> None:
@@ -56,15 +69,17 @@ def copy_group(sql: Sql, name: bytes, source: bytes, new: bytes) -> None:
     )
     if not made:
         return
-    [(group,)], rows, begun = made, [], set()
-    for position, key in sql(
-        f"""SELECT position,
-                (SELECT key FROM {{messages}} WHERE topic = :topic AND position = p.position)
-            FROM {{pending}} p WHERE group_id = (SELECT id {of_source}) ORDER BY position""",
+    [(group,)], [(original,)] = made, sql(f"SELECT id {of_source}", topic=topic, source=source)
+    rows: list[Row] = [(position, None, 0.0) for position in _runs.of_group(sql, original)]
+    begun: set[str | None] = set()
+    of_message = "FROM {messages} WHERE topic = :topic AND position = p.position"
+    for position, *texts in sql(
+        f"""SELECT position, (SELECT key {of_message}), (SELECT metadata {of_message})
+            FROM {{pending}} p WHERE group_id = :original ORDER BY position""",
         topic=topic,
-        source=source,
+        original=original,
     ):
-        lane = lane_of(group, key) if key else None
+        lane = lane_of(group, key) if (key := texts_of(b"", *texts)[1]) else None
         rows.append((position, lane, None if lane and lane in begun else 0.0))
         begun.add(lane)
     sql.insert("pending", "position, lane, turn", rows, group_id=group)

@@ -73,6 +73,10 @@ class _Connection:
         with _registering:
             _connections.add(self)
 
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
     @contextmanager
     def transaction(
         self, writes: bool, lock: bytes | None, check: Callable[[], None]
@@ -94,8 +98,9 @@ class _Connection:
     def check_storage(self) -> None:
         try:
             with self.in_use, closing(sqlite3.connect(self._path)) as database:
-                if not self._version(database):
-                    raise _tables.missing(self._name)
+                version, live = self._version(database), _tables.live_members("sqlite", _PREFIX)
+                is_in_use = bool(version and database.execute(live).fetchone())
+                _tables.check_inspectable(version, is_in_use, self._name)
         except sqlite3.Error as error:
             raise self._explained(error) from error
 
@@ -193,8 +198,11 @@ class _Sql:
 
     def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
         values = {n: _array(v) if isinstance(v, list) else v for n, v in parameters.items()}
-        values["now"] = time.time()
+        values["now"], values["uptime"] = time.time(), time.monotonic()
         return self._database.execute(_translated(statement), values).fetchall()
+
+    def defer(self, statement: str, /, **parameters: object) -> None:
+        self(statement, **parameters)
 
     def insert(
         self, table: str, columns: str, rows: Sequence[Row], then: str = "", /, **shared: object

@@ -1,9 +1,9 @@
 """Steps on the messages that were handed back to wait for a time."""
 
-from headrace.backend import StuckKey
+from headrace.backend import StuckKey, decode_text
 from headrace.pubsub.sql._driver import Sql
 from headrace.pubsub.sql._group import lane_of
-from headrace.pubsub.sql._rows import raw, text_of
+from headrace.pubsub.sql._rows import texts_of
 
 _MOST_COUNTED = 10_000
 
@@ -21,8 +21,9 @@ def stuck(sql: Sql, topic: bytes, group: bytes, key: str | None, limit: int) -> 
         return []
     group_id, topic_id, done = found
     rows = sql(
-        f"""SELECT position, (SELECT key {_MESSAGE}), :now - (SELECT published_at {_MESSAGE}),
-                not_before - :now, attempt, hopeless, error,
+        f"""SELECT position, (SELECT key {_MESSAGE}), (SELECT metadata {_MESSAGE}),
+                :now - (SELECT published_at {_MESSAGE}), not_before - :now,
+                attempt, hopeless, error,
                 (SELECT count(*) FROM (
                     SELECT 1 FROM {{pending}} p WHERE p.lane = s.lane AND p.position > s.position
                     ORDER BY p.position LIMIT {_MOST_COUNTED}
@@ -31,20 +32,20 @@ def stuck(sql: Sql, topic: bytes, group: bytes, key: str | None, limit: int) -> 
         group=group_id,
         topic=topic_id,
         done=done,
-        lane=key and lane_of(group_id, raw(key)),
+        lane=key and lane_of(group_id, key),
         limit=limit,
     )
     return [
         StuckKey(
-            key=text_of(stored_key) if stored_key else None,
+            key=texts_of(b"", *texts)[1],
             position=str(position),
             age=max(age, 0.0),
             due_in=max(due_in, 0.0),
             attempts=attempt - 1,
-            error=None if hopeless is None else text_of(error),
+            error=None if hopeless is None else decode_text(error),
             behind=behind,
         )
-        for position, stored_key, age, due_in, attempt, hopeless, error, behind in sorted(rows)
+        for position, *texts, age, due_in, attempt, hopeless, error, behind in sorted(rows)
     ]
 
 

@@ -6,10 +6,13 @@ it ends as a migrated one does. A file with a vendor in its name is for that ven
 
 import re
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 
 from headrace import BrokerError
+from headrace.backend import encode_text
+from headrace.pubsub.sql import _released
 from headrace.pubsub.sql._driver import Row, Vendor
 
 VERSION = 2
@@ -35,6 +38,11 @@ _WORDS: dict[Vendor, dict[str, str]] = {
 }
 
 
+def live_members(vendor: Vendor, prefix: str) -> str:
+    """A query, for tables of any version, that has a row if a member's lease is running."""
+    return f"SELECT 1 FROM {prefix}members WHERE expires > {NOW[vendor]}"
+
+
 def definitions(vendor: Vendor, prefix: str, since: int = 0) -> list[str]:
     """The statements that lead from the version `since` to this one. Version 0 has no tables."""
     index_prefix = prefix if vendor == "sqlite" else ""  # Postgres puts an index beside its table.
@@ -48,8 +56,16 @@ async def upgrade(
     run: Callable[..., Awaitable[list[Row]]], vendor: Vendor, prefix: str, since: int
 ) -> None:
     """Make or migrate the tables, in a transaction that keeps others from doing so too."""
-    for statement in definitions(vendor, prefix, since):
-        await run(statement)
+    if since < VERSION:
+        for statement in definitions(vendor, prefix, since):
+            await run(statement)
+    if since == 1:  # A name that is not UTF-8 is now stored as all other text is.
+        for table, column in (("topics", "name"), ("groups", "name"), ("outbox", "topic")):
+            for (old,) in await run(f"SELECT DISTINCT {column} FROM {prefix}{table}"):
+                with suppress(UnicodeError):
+                    if (new := encode_text(_released.text_of(old))) != old:
+                        rename = f"UPDATE {prefix}{table} SET {column} = ? WHERE {column} = ?"
+                        await run(rename, new, old)
 
 
 @cache
@@ -77,9 +93,15 @@ def version_of(rows: Iterable[Row], database: str) -> int:
     return versions[0]
 
 
-def missing(database: str) -> BrokerError:
-    """The error for a database that headrace has never used."""
-    return BrokerError(f"{database} has no tables of headrace: check the URL")
+def check_inspectable(version: int, is_in_use: bool, database: str) -> None:
+    """Refuse a tool that only looks, if it would make the tables or stop a running service."""
+    if not version:
+        raise BrokerError(f"{database} has no tables of headrace: check the URL")
+    if version < VERSION and is_in_use:
+        raise BrokerError(
+            f"{database} is in use by an earlier release of headrace, which a migration of its "
+            "tables would stop: upgrade that service first, or look with its release"
+        )
 
 
 def not_ours(database: str) -> BrokerError:

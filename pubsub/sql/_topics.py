@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import TypeVar
 
 import anyio
 import anyio.lowlevel
 
 from headrace import BrokerError, Message, PublishError
-from headrace.backend import Merger, check_outgoing
+from headrace.backend import Merger, check_outgoing, encode_text
 from headrace.pubsub._connections import PerLoop
 from headrace.pubsub._splitting import split_to_fit
-from headrace.pubsub.sql import _delayed, _log, _spool
-from headrace.pubsub.sql._database import Database, running_loop
+from headrace.pubsub.sql import _delayed, _inventory, _log, _retention, _spool
+from headrace.pubsub.sql._database import Database, Step, running_loop
 from headrace.pubsub.sql._driver import Row, Sql
-from headrace.pubsub.sql._rows import raw, rows_of, stored_name
+from headrace.pubsub.sql._rows import rows_of, stored_name
 from headrace.pubsub.sql._sweeper import Sweeper
 from headrace.pubsub.sql._watcher import Watch, Watcher
+
+T = TypeVar("T")
 
 
 class Topics:
@@ -46,7 +49,7 @@ class Topics:
     async def publish_next(self, topic: bytes, number: int, message: Message) -> None:
         """Store the message, unless one of this number or a higher has been."""
         rows = rows_of([message])
-        await self.database.write(partial(_log.append_next, name=topic, number=number, rows=rows))
+        await self.database.write(partial(_spool.append_next, name=topic, number=number, rows=rows))
         self.published(topic)
 
     async def publish_once(
@@ -58,15 +61,21 @@ class Topics:
         await self.database.write(lambda sql: _spool.append_once(sql, topic, rows, remember))
         self.published(topic)
 
-    async def cancel_delayed(self, topic: bytes, uuid: bytes) -> bool:
+    async def cancel_delayed(self, topic: bytes, uuid: str | None, timer: str | None) -> bool:
         """Drop a message that is still delayed."""
         await self.catch_up(topic, create=False)
 
         def cancel(sql: Sql) -> bool:
             is_known = _log.find(sql, topic) is not None
-            return is_known and _delayed.cancel(sql, _log.lock_topic(sql, topic)[0], uuid)
+            return is_known and _delayed.cancel(sql, _log.lock_topic(sql, topic)[0], uuid, timer)
 
         return await self.database.write(cancel)
+
+    async def read_delayed(self, topic: bytes, step: Step[T]) -> T:
+        """The result of a read, once all the topic's delayed messages are in their table."""
+        if await self.database.read(partial(_inventory.has_delays_in_outbox, topic=topic)):
+            await self.catch_up(topic)
+        return await self.database.read(step)
 
     def published(self, topic: bytes) -> None:
         """Act on a commit that has given the topic something to fetch."""
@@ -107,14 +116,16 @@ class Topics:
             await self._watchers.aclose()
 
     async def _append(self, topic: str, parts: list[list[Row]]) -> list[None]:
-        name, rows = raw(topic), [row for part in parts for row in part]
+        name, rows = encode_text(topic), [row for part in parts for row in part]
         await self.database.write(partial(_log.append, name=name, rows=rows))
         self.published(name)
         return [None] * len(parts)
 
     def _trim(self, topic: bytes) -> None:
         if self._sweeper is not None and self._retention is not None:
-            self._sweeper.sweep(topic, partial(_log.trim, name=topic, retention=self._retention))
+            self._sweeper.sweep(
+                topic, partial(_retention.trim, name=topic, retention=self._retention)
+            )
 
 
 def _exists(sql: Sql, topic: bytes) -> bool:

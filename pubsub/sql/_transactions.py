@@ -20,12 +20,33 @@ T = TypeVar("T")
 _Rows = Sequence[Sequence[Any]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Transaction:
-    """An open transaction. Its statements have `?` for each value, and end in RETURNING."""
+    """An open transaction. Its statements have `?` for each value.
+
+    Attributes:
+        native: The driver's own connection.
+        url: That of SQLAlchemy's engine, if there is one.
+        blocks: Whether the caller has no event loop.
+    """
 
     vendor: str
     execute: Callable[[str, Sequence[object]], _Rows | Awaitable[_Rows]]
+    native: Any
+    url: Any = None
+    blocks: bool = False
+
+    def address(self) -> tuple[str, str, str] | None:
+        """The host, port and database that a connection to Postgres was made to, if it tells."""
+        if info := getattr(self.native, "info", None):
+            return info.host, str(info.port), info.dbname
+        return self.url and (self.url.host, str(self.url.port or 5432), self.url.database)
+
+    def process(self) -> int | None:
+        """The process id that it was given at login, which from a pooler is not the server's."""
+        if info := getattr(self.native, "info", None):
+            return int(info.backend_pid)
+        return self.native.get_server_pid() if _is(self.native, "asyncpg", "Connection") else None
 
     async def run(self, statement: str, *values: object) -> list[Row]:
         """The statement's rows. On a plain connection this never yields to the event loop."""
@@ -54,32 +75,36 @@ def is_async(given: object) -> bool:
     )
 
 
-async def transaction_of(given: Any) -> Transaction:
-    """The transaction that a session or a connection is in. Raises if it is in none."""
+async def transaction_of(given: Any, *, flush: bool = False) -> Transaction:
+    """The transaction that a session or a connection is in. Raises if it is in none.
+
+    With `flush`, a session first writes its changes, so that it holds the locks on their rows.
+    """
     if _is(given, "sqlalchemy.orm", "scoped_session") or _is(
         given, "sqlalchemy.ext.asyncio", "async_scoped_session"
     ):
         given = given()
     if _is_async_alchemy(given):
         _require(given.in_transaction(), "async with session.begin()")
-        vendor = (await given.run_sync(_of_alchemy)).vendor
-        return Transaction(vendor, partial(given.run_sync, _run_alchemy))
+        transaction: Transaction = await given.run_sync(_of_alchemy, flush)
+        transaction.execute = partial(given.run_sync, _run_alchemy)
+        return transaction
     if _is(given, "sqlalchemy.orm", "Session") or _is(given, "sqlalchemy", "Connection"):
-        return _of_alchemy(given)
+        return _of_alchemy(given, flush)
     if _is(given, "psycopg", "Connection") or _is(given, "psycopg", "AsyncConnection"):
         _require(given.info.transaction_status.name != "IDLE", "connection.transaction()")
         run = _run_async_psycopg if is_async(given) else _run_psycopg
-        return Transaction("postgresql", partial(run, given))
+        return Transaction("postgresql", partial(run, given), given)
     if _is(given, "asyncpg", "Connection"):
         _require(given.is_in_transaction(), "async with connection.transaction()")
-        return Transaction("postgresql", lambda sql, row: given.fetch(_numbered(sql, "$"), *row))
+        return Transaction("postgresql", partial(_run_asyncpg, given), given)
     if isinstance(given, sqlite3.Connection) or _is(given, "aiosqlite", "Connection"):
         _require(given.in_transaction, 'execute("BEGIN IMMEDIATE")')
         run_sqlite = _run_aiosqlite if is_async(given) else _run_sqlite
-        return Transaction("sqlite", partial(run_sqlite, given))
+        return Transaction("sqlite", partial(run_sqlite, given), given)
     if "django.db" in sys.modules and hasattr(given, "in_atomic_block"):
         _require(given.in_atomic_block, "with transaction.atomic()")
-        return Transaction(given.vendor, partial(_run_django, given))
+        return Transaction(given.vendor, partial(_run_django, given), given.connection)
     kind = type(given)
     raise ArgumentTypeError(
         "transaction must be a SQLAlchemy session or connection, or a connection of psycopg 3, "
@@ -110,31 +135,72 @@ def _percent_style(statement: str, values: Sequence[object]) -> tuple[str, Seque
     return (statement.replace("?", "%s"), values) if values else (statement, None)
 
 
-def _of_alchemy(given: Any) -> Transaction:
+def _of_alchemy(given: Any, flush: bool) -> Transaction:
     _require(given.in_transaction(), "session.begin()")
     connection = _connection_of(given)
-    # With isolation_level="AUTOCOMMIT", SQLAlchemy only pretends to be in a transaction.
-    adapted, native = (
-        connection.connection.dbapi_connection,
-        connection.connection.driver_connection,
-    )
-    if connection.dialect.name == "sqlite":
+    vendor, pooled = connection.dialect.name, connection.connection
+    # In a mode that commits each statement, SQLAlchemy only pretends to be in a transaction.
+    adapted, native = pooled.dbapi_connection, pooled.driver_connection
+    if vendor == "sqlite":
+        # aiosqlite does not pass this setting on from the connection that it wraps.
+        setting = getattr(getattr(native, "_conn", native), "autocommit", None)
+        _require(setting is not True, "a connection that does not have autocommit=True")
         commits_each = adapted.isolation_level is None and not native.in_transaction
+        if connection.in_nested_transaction() and adapted.isolation_level is not None:
+            _keep_savepoints(connection)
     else:
         commits_each = getattr(adapted, "autocommit", False)
     _require(not commits_each, "an isolation_level other than AUTOCOMMIT")
-    return Transaction(connection.dialect.name, partial(_run_alchemy, given))
+    if flush and given is not connection:
+        _flush(given)
+    return Transaction(vendor, partial(_run_alchemy, given), native, connection.engine.url)
 
 
 def _connection_of(given: Any) -> Any:
-    return given if _is(given, "sqlalchemy", "Connection") else given.connection()
+    try:
+        return given if _is(given, "sqlalchemy", "Connection") else given.connection()
+    except sys.modules["sqlalchemy.exc"].UnboundExecutionError:
+        raise ArgumentError(
+            "this session has no single engine, so pass a connection: "
+            'session.connection(bind_arguments={"mapper": YourModel}), after session.flush()'
+        ) from None
+
+
+def _flush(session: Any) -> None:
+    try:
+        session.flush()
+    except sys.modules["sqlalchemy.exc"].InvalidRequestError as error:
+        if "already flushing" not in str(error):  # as in a listener for a flush's events
+            raise
+
+
+def _keep_savepoints(connection: Any) -> None:
+    """Leave the connection's savepoints to end with their transaction.
+
+    sqlite3 puts off its BEGIN until the first write. A savepoint that comes before that stands in
+    for the transaction, and releasing it would commit, whatever the user does afterwards.
+    """
+    event = sys.modules["sqlalchemy.event"]
+    if not event.contains(connection, "before_cursor_execute", _without_release):
+        event.listen(connection, "before_cursor_execute", _without_release, retval=True)
+
+
+def _without_release(_connection: Any, _cursor: Any, statement: str, values: Any, *_: Any) -> Row:
+    return "" if statement.startswith("RELEASE SAVEPOINT") else statement, values
 
 
 def _run_alchemy(given: Any, statement: str, values: Sequence[object]) -> Any:
-    clause = sys.modules["sqlalchemy"].text(_numbered(statement, ":v"))
-    named = {f"v{number}": value for number, value in enumerate(values, 1)}
-    result = _connection_of(given).execute(clause, named)
+    connection = _connection_of(given)
+    if values:
+        clause = sys.modules["sqlalchemy"].text(_numbered(statement, ":v"))
+        result = connection.execute(clause, {f"v{n}": value for n, value in enumerate(values, 1)})
+    else:
+        result = connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
     return result.fetchall() if result.returns_rows else []
+
+
+def _run_asyncpg(connection: Any, statement: str, values: Sequence[object]) -> Any:
+    return connection.fetch(_numbered(statement, "$") if values else statement, *values)
 
 
 def _psycopg_cursor(kind: str, connection: Any) -> Any:

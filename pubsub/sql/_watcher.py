@@ -11,31 +11,64 @@ from contextlib import contextmanager
 from contextvars import Context
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
 from headrace import BrokerError
 from headrace.backend import retry
 from headrace.lowlevel import Log
 from headrace.pubsub.sql._database import Database
 from headrace.pubsub.sql._driver import Sql
-from headrace.pubsub.sql._group import NEXT_EXPIRY, NEXT_TURN
-from headrace.pubsub.sql._log import FIRST_TO_MOVE, find
+from headrace.pubsub.sql._group import ANY_EXPIRED, CLOCK_WENT_BACK, NEXT_TURN
+from headrace.pubsub.sql._log import FIRST_TO_MOVE
 
 # So that an idle process takes under 1% of a core.
 _QUIET_AFTER, _QUIET_SLOWDOWN = 5.0, 5
+
+
+class MemberState(NamedTuple):
+    """A member, with the stamp that its last step left in its row."""
+
+    group: int
+    member: int
+    stamp: int
+
+
+class Place(NamedTuple):
+    """A position in a topic, with what tells its message from another. That may be gone."""
+
+    topic: int
+    name: bytes
+    position: int
+    published_at: float | None
+    uuid: bytes | None
+
+
+def places_query(position: str, condition: str) -> str:
+    """A query for a `Place` in each topic `t` that meets the condition."""
+    message = f"FROM {{messages}} WHERE topic = t.id AND position = {position}"
+    return f"""SELECT t.id, t.name, {position}, (SELECT published_at {message}),
+                   (SELECT uuid {message}) FROM {{topics}} t WHERE {condition}"""
+
+
+_ENDS = places_query("t.written", f"t.id = ANY(:topics) AND {FIRST_TO_MOVE} IS NULL")
+_IDLE = f"""
+    SELECT g.id, m.id, m.stamp FROM {{groups}} g JOIN {{members}} m ON m.group_id = g.id
+    WHERE g.id = ANY(:groups)
+    AND seen = (SELECT written FROM {{topics}} t WHERE id = g.topic AND {FIRST_TO_MOVE} IS NULL)
+    AND coalesce({NEXT_TURN} > :now, true) AND NOT {ANY_EXPIRED} AND NOT {CLOCK_WENT_BACK}
+"""
 
 
 class Watch:
     """Whether one subscription should look at the database.
 
     Attributes:
-        group: The id of its group, if it has one.
-        seen: Otherwise, the last position that it has read.
+        state: What it last saw there, as a member or as a private reader.
     """
 
     def __init__(self, topic: bytes) -> None:
         self.topic = topic
-        self.group: int | None = None
-        self.seen = 0
+        self.state: MemberState | Place | None = None
         self.ready = asyncio.Event()
         self.wake()
 
@@ -117,21 +150,18 @@ class Watcher:
 
 
 def _due(sql: Sql, watches: list[Watch]) -> list[Watch]:
-    """Those that have something to fetch. A group that is gone is among them."""
-    quiet = sql(
-        f"""SELECT id FROM {{groups}} g WHERE id = ANY(:groups)
-            AND seen = (
-                SELECT written FROM {{topics}} t WHERE id = g.topic AND {FIRST_TO_MOVE} IS NULL
-            )
-            AND coalesce({NEXT_TURN} > :now, true) AND {NEXT_EXPIRY} > :now""",
-        groups=[watch.group for watch in watches if watch.group is not None],
-    )
-    groups = {group for (group,) in quiet}
-    ends = {topic: find(sql, topic) for topic in {w.topic for w in watches if w.group is None}}
+    """Those that have something to fetch, or whose state is no longer the database's."""
+    states = {watch: watch.state for watch in watches}
+    stamps: dict[tuple[int, int], int] = {}
+    ends: dict[bytes, Place] = {}
+    if groups := [each.group for each in states.values() if isinstance(each, MemberState)]:
+        stamps = {(group, member): stamp for group, member, stamp in sql(_IDLE, groups=groups)}
+    if topics := [each.topic for each in states.values() if isinstance(each, Place)]:
+        ends = {row[1]: Place(*row) for row in sql(_ENDS, topics=list({*topics}))}
 
-    def is_quiet(watch: Watch) -> bool:
-        if watch.group is not None:
-            return watch.group in groups
-        return (end := ends[watch.topic]) is not None and end[2:] == (watch.seen, None)
+    def is_quiet(state: MemberState | Place | None) -> bool:
+        if isinstance(state, MemberState):
+            return stamps.get(state[:2], -1) >= state.stamp
+        return state is not None and ends.get(state.name) == state
 
-    return [watch for watch in watches if not is_quiet(watch)]
+    return [watch for watch, state in states.items() if not is_quiet(state)]

@@ -10,9 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from tests.support.databases import connect
 from tests.support.ports import free_port
 from tests.support.programs import provide
 from tests.support.server import Server
+from tests.support.waiting import wait_until
 
 # Neither program runs as root.
 _AS_NOBODY = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
@@ -56,6 +58,18 @@ class PostgresServer(Server):
             self._process.wait()
         super().kill()
 
+    def make_read_only(self) -> None:
+        """Stay up and refuse writes, as the old primary does in a planned switchover."""
+        self.run("ALTER SYSTEM SET default_transaction_read_only = on")
+        self.run("SELECT pg_reload_conf()")
+        wait_until(lambda: self.run("SHOW transaction_read_only") == [("on",)])
+
+    def run(self, statement: str) -> list[tuple]:
+        """A statement's rows, from a connection of its own."""
+        with connect(self.url) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+
     def _signal(self, number: signal.Signals) -> None:
         super()._signal(number)
         if self._process and number in (signal.SIGSTOP, signal.SIGCONT):
@@ -73,9 +87,44 @@ class PostgresServer(Server):
             subprocess.run(initdb, check=True, capture_output=True, cwd=self.directory)
             (data / "pg_hba.conf").write_text(
                 "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+                "host replication postgres 127.0.0.1/32 trust\n"
             )
         settings = [f"--{name}={value}" for name, value in self._settings.items()]
         return [*_UNPRIVILEGED, program("postgres"), "-D", str(data), *settings]
+
+
+class PostgresStandby(PostgresServer):
+    """A copy of `primary`, made at its first start, which follows it until it is promoted."""
+
+    ready_line = "ready to accept read-only"
+
+    def __init__(self, primary: PostgresServer, **settings: object) -> None:
+        super().__init__(**settings)
+        self._primary = primary
+
+    def catch_up(self) -> None:
+        """Wait until it has all that the primary has committed."""
+        [(end,)] = self._primary.run("SELECT pg_current_wal_flush_lsn()::text")
+        wait_until(lambda: self.run(f"SELECT pg_last_wal_replay_lsn() >= '{end}'")[0][0])
+
+    def fall_behind(self) -> None:
+        """Receive nothing more, so that a promotion loses what the primary commits from now on."""
+        self.run("ALTER SYSTEM SET primary_conninfo = ''")
+        self.run("SELECT pg_reload_conf()")
+        wait_until(lambda: not self.run("SELECT FROM pg_stat_wal_receiver"))
+
+    def promote(self) -> None:
+        """Become a primary, which may have a standby of its own."""
+        self.run("SELECT pg_promote()")
+        self.ready_line = PostgresServer.ready_line
+
+    def _prepare(self) -> list[str]:
+        if not (data := self.directory / "data").exists():
+            _hand_over(self.directory)
+            options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest"]
+            backup = [program("pg_basebackup"), "-d", self._primary.url, "-D", data, *options]
+            subprocess.run([*_UNPRIVILEGED, *backup], check=True, cwd=self.directory)
+        return super()._prepare()
 
 
 class PgBouncer(Server):

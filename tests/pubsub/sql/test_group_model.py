@@ -65,7 +65,10 @@ async def test_keys_stay_in_order_and_nothing_is_left_behind(bus, seed):
             unacked[message.key].remove(int(message.payload))
         elif action == "hand back" and player.held:
             message = dice.choice(player.held)
-            await player.member.hand_back([HandBack(message, message.key, 0.0, 1, None)])
+            later = player.held[player.held.index(message) + 1 :]
+            behind = [each for each in later if each.key and each.key == message.key]
+            leaving = HandBack(message, message.key, 0.0, 1, None, lambda: behind)
+            await player.member.hand_back([leaving])
         elif action == "rejoin":
             await player.leave()
             await tasks.start(player.serve)

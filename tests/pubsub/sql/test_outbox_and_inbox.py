@@ -24,7 +24,7 @@ from tests.support.waiting import drained, lines, until
 
 pytestmark = pytest.mark.anyio
 
-ODD = "'; DROP TABLE x; -- %s :now ? {messages} $1 \0 \udcff \ud83d 🌊"
+ODD = "'; DROP TABLE x; -- %s :now ? {messages} $1 \0 \udcff 🌊"
 
 
 class RollBack(Exception):

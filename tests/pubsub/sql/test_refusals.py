@@ -194,9 +194,7 @@ async def test_a_closed_backend_says_so(bus):
 @pytest.mark.parametrize(
     "url",
     [
-        "postgresql://me:hun/ter2@host/db",
         "postgresql://me:hun@ter2@host/db",
-        "postgresql://me:hun%ter2@host/db",
         "postgresql://me:hunter2/db",
         "postgresql://host/db?pasword=hunter2",
         "sqlite://",

@@ -1,8 +1,11 @@
+from contextlib import asynccontextmanager
+
 import pytest
 
 from headrace.pubsub import from_url
 from headrace.pubsub.conformance import PubSubConformance
 from tests.support.availability import or_skip
+from tests.support.databases import backed_up
 from tests.support.postgres_server import PgBouncer
 
 
@@ -11,6 +14,19 @@ class SqlConformance(PubSubConformance):
     async def pubsub(self, url):
         async with from_url(url) as bus:
             yield bus
+
+    @pytest.fixture
+    def rewind(self, url):
+        @asynccontextmanager
+        async def rewind(_topic):
+            restore = backed_up(url)
+
+            async def go_back():
+                restore()
+
+            yield go_back
+
+        return rewind
 
 
 class TestSqlite(SqlConformance):
