@@ -29,6 +29,7 @@ from tests.chaos.record import (
 )
 
 _NEVER = math.inf
+_GRACEFUL = {"SIGTERM", "failing keys"}
 _ROUNDING = 0.002  # Brokers keep times in whole milliseconds.
 
 
@@ -77,11 +78,17 @@ class Verdict:
     mishaps: list[str]
 
     @property
+    def is_graceful(self) -> bool:
+        """Whether there were restarts, all in good order, and no other fault. No call may repeat."""
+        kinds = {recovery.fault.kind for recovery in self.recoveries}
+        return bool(kinds) and kinds <= _GRACEFUL
+
+    @property
     def passed(self) -> bool:
         complete = self.sent == self.setup.messages
-        return complete and not (
-            self.lost or self.early or self.applied_twice or self.out_of_order or self.mishaps
-        )
+        breaches = self.lost or self.early or self.applied_twice or self.out_of_order
+        repeats = self.is_graceful and any(self.repeated.values())
+        return complete and not (breaches or repeats or self.mishaps)
 
 
 def check(events: Iterable[Event]) -> Verdict:
@@ -110,7 +117,10 @@ def check(events: Iterable[Event]) -> Verdict:
     effects = Counter(effect.number for effect in kinds[Applied])
     lost = first.missing(sent).union(*(stage.lost() for stage in stages.values()))
     if setup.has_inbox:
-        lost.update(n for n in sent if has_effect(n, setup.messages) and n not in effects)
+        # An effect shares its transaction with the last output, so a failover drops both or none.
+        dropped = set().union(*(topic.dropped for topic in topics.values()))
+        expected = (n for n in sent if n not in dropped or last.stored_at[n] != _NEVER)
+        lost.update(n for n in expected if has_effect(n, setup.messages) and n not in effects)
     timed = (n for n in sent if has_healthy_key(n) and n not in delayed)
     return Verdict(
         setup=setup,

@@ -3,14 +3,15 @@
 import itertools
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
-from tests.chaos.record import Journal, Mishap
-from tests.chaos.worker import Orders
+from tests.chaos.orders import Orders
+from tests.chaos.record import Journal, Killed, Mishap
 from tests.support.server import Server
 
 _ROOT = Path(__file__).parents[2]
@@ -26,7 +27,7 @@ class Worker(Server):
         self.name, self.stage = orders.name, orders.stage
         self.log = Path(orders.directory, f"{self.name}.log")
         self._journal = Path(orders.directory, f"{self.name}.jsonl")
-        self._orders = orders
+        self.orders = orders
 
     @property
     def progress(self) -> int:
@@ -48,7 +49,7 @@ class Worker(Server):
     def _prepare(self) -> list[str]:
         # Without cached bytecode, most of a run would go on compiling each new worker's imports.
         environment = ["env", f"PYTHONPATH={_ROOT}", "PYTHONDONTWRITEBYTECODE="]
-        orders = msgspec.json.encode(self._orders).decode()
+        orders = msgspec.json.encode(self.orders).decode()
         return [*environment, sys.executable, "-u", "-m", "tests.chaos.worker", orders]
 
 
@@ -81,6 +82,7 @@ class Crew:
         if (status := worker.exit_status) is not None:
             self._journal.write(Mishap(f"{worker.name} ended by itself, with status {status}"))
         self._remove(worker)
+        self._journal.write(Killed(time.time(), worker.name))
 
     def terminate(self, worker: Worker) -> None:
         if worker.exit_status is not None:

@@ -1,6 +1,7 @@
 """The faults. Each one returns when its cause is gone, and leaves the recovery to headrace."""
 
 import random
+import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from tests.chaos.target import Faults, Scene
 from tests.support import Proxy
 from tests.support.server import Server
 
+_MANY_KEYS = 100
 _RESTARTS = ("broker crash", "broker restart")
 
 
@@ -37,6 +39,23 @@ def freeze(scene: Scene) -> None:
     scene.crew.terminate(stand_in)
 
 
+def fail_many_keys(scene: Scene) -> None:
+    """More than 100 keys of a stage fail, and meanwhile each of its workers is replaced."""
+    (outage := scene.victim.orders.outage).mkdir()
+    try:
+        give_up_at = time.monotonic() + 30
+        while (failing := len(list(outage.iterdir()))) <= _MANY_KEYS:
+            if time.monotonic() > give_up_at:
+                raise TimeoutError(f"only {failing} keys failed: the run needs more messages")
+            time.sleep(0.05)
+        time.sleep(LEASE)  # in which the keys are handed back
+        for worker in scene.crew.of(scene.victim.stage):
+            scene.crew.terminate(worker)
+            scene.crew.start(worker.stage)
+    finally:
+        shutil.rmtree(outage.rename(outage.with_suffix(".over")), ignore_errors=True)
+
+
 OF_A_WORKER = {"kill -9": kill, "SIGTERM": terminate, "SIGSTOP": freeze}
 
 
@@ -52,13 +71,14 @@ def of_a_server(server: Server) -> Faults:
     return dict(zip(_RESTARTS, (crash, restart), strict=True))
 
 
+def cut(proxy: Proxy, scene: Scene) -> None:
+    for _ in range(3):
+        proxy.cut()
+        time.sleep(scene.chance.uniform(0.02, 0.1))
+
+
 def of_a_network(proxy: Proxy, requests: Mapping[str, bytes]) -> Faults:
     """`requests` has, by name, the bytes that mark each request whose reply is to be lost."""
-
-    def cut(scene: Scene) -> None:
-        for _ in range(3):
-            proxy.cut()
-            time.sleep(scene.chance.uniform(0.02, 0.1))
 
     def stall(least: float, most: float, scene: Scene) -> None:
         proxy.stall()
@@ -73,7 +93,7 @@ def of_a_network(proxy: Proxy, requests: Mapping[str, bytes]) -> Faults:
         drop_reply(payload(scene.chance.choice(STAGES[scene.victim.stage]), ""), scene)
 
     return {
-        "cut": cut,
+        "cut": partial(cut, proxy),
         "short stall": partial(stall, 0.1, 0.25),
         "long stall": partial(stall, 1.1, 1.5),
         **{f"lost {name} reply": partial(drop_reply, mark) for name, mark in requests.items()},

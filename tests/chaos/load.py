@@ -24,6 +24,11 @@ def has_healthy_key(number: int) -> bool:
     return number % _ROUND < _HEALTHY
 
 
+def fails_in_an_outage(key: str) -> bool:
+    """Two keys in three do."""
+    return int(key.removeprefix("key-")) % 3 != 0
+
+
 def trouble_with(number: int, stage: str) -> str | None:
     """One message in 400 fails in each stage, and one is slow in the last. Keys take turns."""
     turn, place = divmod(number, _ROUND)

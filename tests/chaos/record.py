@@ -13,6 +13,8 @@ import msgspec
 TOPICS = ("orders", "invoices", "receipts")
 STAGES = {"invoice": TOPICS[:2], "receipt": TOPICS[1:]}
 """For each stage, the topic that it reads and the one that it writes."""
+JOBS = "jobs"
+"""The queue, and the only stage, of a run of jobs."""
 COPIER = "copy"
 """The group that copies delayed messages to a backend that cannot delay."""
 
@@ -28,6 +30,7 @@ class Setup(Event):
     seed: int
     messages: int
     has_inbox: bool = False
+    handler: str = "async"
 
 
 class Sent(Event):
@@ -88,6 +91,26 @@ class Applied(Event):
     number: int
 
 
+class Finished(Event):
+    """A job that is done: when, by the server's clock, and whose call gave the stored result."""
+
+    at: float
+    process: str
+    number: int
+
+
+class Announced(Event):
+    """An ending of a job, as published. A repeat of the same ending has the same text."""
+
+    number: int
+    ending: str
+
+
+class Killed(Event):
+    at: float
+    process: str
+
+
 class Fault(Event):
     """`stage` is the victim's, or None if the fault struck the broker or the network."""
 
@@ -104,7 +127,8 @@ class Mishap(Event):
 
 
 _decoder = msgspec.json.Decoder(
-    Setup | Sent | Delayed | Began | Ended | Stored | Dropped | Applied | Fault | Mishap
+    (Setup | Sent | Delayed | Began | Ended | Stored | Dropped | Applied | Fault | Mishap)
+    | (Finished | Announced | Killed)
 )
 _encoder = msgspec.json.Encoder()
 
@@ -136,6 +160,10 @@ def read(directory: Path) -> Iterator[Event]:
             while block := file.read(2**20) + file.readline():
                 whole_lines, _, _cut_short_by_a_kill = block.rpartition(b"\n")
                 yield from _decoder.decode_lines(whole_lines)
+
+
+def setup_of(directory: Path) -> Setup:
+    return next(read(directory))
 
 
 def payload(topic: str, number: int | str) -> bytes:

@@ -14,10 +14,11 @@ from anyio.from_thread import start_blocking_portal
 from tests.chaos.crew import Crew
 from tests.chaos.faults import OF_A_WORKER, deal
 from tests.chaos.feeder import Feeder
-from tests.chaos.record import STAGES, TOPICS, Fault, Journal, Mishap, Setup
+from tests.chaos.jobs import Submitter
+from tests.chaos.orders import Orders
+from tests.chaos.record import JOBS, TOPICS, Fault, Journal, Mishap, Setup
 from tests.chaos.target import Scene, Target
 from tests.chaos.targets import TARGETS
-from tests.chaos.worker import Orders
 
 _HASTE = 0.25  # the share of faults that do not wait for the recovery from the one before
 _LONGEST_WAIT_FOR_FEEDER = 3.0
@@ -30,6 +31,7 @@ class Plan:
     """The seed fixes the faults, their order, their victims and their lengths."""
 
     backend: str
+    handler: str = "async"
     seed: int = 1
     messages: int = 100_000
     faults: int = 55
@@ -47,22 +49,29 @@ def run(plan: Plan, directory: Path, on_fault: Callable[[Fault], None] = lambda 
     """Carry the plan out, and leave its record and the workers' logs in an empty `directory`."""
 
     def orders(name: str, stage: str) -> Orders:
-        buses = target.url, target.options, target.delay_url
+        buses = (
+            target.url_for(name) if target.url_for else target.url,
+            target.options,
+            target.delay_url,
+        )
         place = str(directory.absolute())
-        return Orders(name, stage, *buses, place, plan.messages, plan.seed, plan.ack_early)
+        load = plan.messages, plan.seed, plan.ack_early, plan.handler
+        return Orders(name, stage, *buses, place, *load)
 
     with closing(Journal(directory, "run")) as journal, TARGETS[plan.backend]() as target:
         if unknown := set(plan.kinds) - set(target.faults):
             raise SystemExit(
                 f"{plan.backend} has no fault {min(unknown)!r}: try {[*target.faults]}"
             )
-        journal.write(Setup(plan.backend, plan.seed, plan.messages, bool(target.effects)))
+        has_jobs = JOBS in target.stages
+        handler = JOBS if has_jobs else plan.handler
+        journal.write(Setup(plan.backend, plan.seed, plan.messages, bool(target.effects), handler))
         with ExitStack() as stack:
             crew = stack.enter_context(Crew(orders, journal))
             portal = stack.enter_context(start_blocking_portal())
             # Ten batches to a wave, so that a fault always finds publishes still to come.
             batch = math.ceil(plan.messages / plan.faults / 10)
-            feeder = Feeder(target, journal, plan.messages, batch)
+            feeder = (Submitter if has_jobs else Feeder)(target, journal, plan.messages, batch)
             stack.callback(portal.start_task_soon(feeder.run).cancel)
             storm = Storm(plan, target, crew, feeder, partial(portal.call, feeder.all_through))
             try:
@@ -73,10 +82,13 @@ def run(plan: Plan, directory: Path, on_fault: Callable[[Fault], None] = lambda 
                 for index, kind in enumerate(kinds):
                     journal.write(fault := storm.strike(index, kind, journal))
                     on_fault(fault)
+                if has_jobs:
+                    storm.wait_for_calm(but_waiting=False)
+                    portal.call(feeder.record_ends)
                 storm.wind_down()
             except TimeoutError as error:
                 journal.write(Mishap(str(error)))
-        for topic in TOPICS:
+        for topic in TOPICS if target.read else ():
             journal.write_all(target.read(topic))
         if target.effects:
             journal.write_all(target.effects())
@@ -90,7 +102,7 @@ class Storm:
         plan: Plan,
         target: Target,
         crew: Crew,
-        feeder: Feeder,
+        feeder: Feeder | Submitter,
         is_calm: Callable[[bool], bool],
     ) -> None:
         self.chance = random.Random(plan.seed)
@@ -102,14 +114,14 @@ class Storm:
         self._deadline = time.monotonic() + plan.seconds_allowed
 
     def start_workers(self) -> None:
-        for stage in [*STAGES] * self._target.replicas:
+        for stage in [*self._target.stages] * self._target.replicas:
             self._crew.start(stage)
 
     def strike(self, index: int, kind: str, journal: Journal) -> Fault:
         plan, chance = self._plan, self.chance
         if chance.random() >= _HASTE:
-            self._wait_for_calm(but_waiting=True)  # so that faults also meet keys that wait
-        victim = chance.choice(self._crew.of(chance.choice([*STAGES])))
+            self.wait_for_calm(but_waiting=True)  # so that faults also meet keys that wait
+        victim = chance.choice(self._crew.of(chance.choice(self._target.stages)))
         feeder, before = self._feeder, self._feeder.allowed
         feeder.allowed = half = plan.messages * (2 * index + 1) // (2 * plan.faults)
         self._wait(lambda: feeder.sent > before, _LONGEST_WAIT_FOR_FEEDER)
@@ -126,12 +138,13 @@ class Storm:
 
     def wind_down(self) -> None:
         self._feeder.allowed = self._plan.messages
-        for stage in STAGES:
-            self._wait_for_calm(but_waiting=False)
+        for stage in self._target.stages:
+            self.wait_for_calm(but_waiting=False)
+            self._target.settle(stage)
             for worker in self._crew.of(stage):
                 self._crew.terminate(worker)
 
-    def _wait_for_calm(self, *, but_waiting: bool) -> None:
+    def wait_for_calm(self, *, but_waiting: bool) -> None:
         if not self._wait(partial(self._is_calm, but_waiting), _LONGEST_RECOVERY, 0.25):
             raise TimeoutError(f"work was still left after a wait of {_LONGEST_RECOVERY:g} s")
 

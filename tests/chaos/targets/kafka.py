@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from sys import intern
 
 import anyio
@@ -13,7 +14,6 @@ from tests.chaos.target import Target
 from tests.support import KafkaBroker, RedisServer
 from tests.support.kafka_clients import OtherClients
 
-_PARTITIONS = 6
 _REQUESTS = {
     "fetch": b"headrace" + b"\xff" * 4,  # the client's id, then a replica id of -1
     "commit": b"\xff" * 8 + b"\0\0\0\1\0",  # a retention time of -1, then one topic
@@ -21,11 +21,11 @@ _REQUESTS = {
 
 
 @contextmanager
-def kafka() -> Iterator[Target]:
+def kafka(partitions: int = 6) -> Iterator[Target]:
     async def create_topics() -> None:
         async with OtherClients(server.url) as clients:
             for topic in TOPICS:
-                await clients.create(topic, _PARTITIONS)
+                await clients.create(topic, partitions)
 
     with KafkaBroker.behind_proxy() as server, RedisServer() as delayer:
         anyio.run(create_topics)
@@ -41,6 +41,14 @@ def kafka() -> Iterator[Target]:
             read=lambda topic: anyio.run(read, server.url, topic),
             delay_url=delayer.url,
         )
+
+
+@contextmanager
+def kafka_failing_keys() -> Iterator[Target]:
+    """One partition, so that all the keys that fail are in it. Every restart is in good order."""
+    with kafka(partitions=1) as target:
+        kinds = {"failing keys": faults.fail_many_keys, "SIGTERM": faults.terminate}
+        yield replace(target, faults=kinds)
 
 
 async def read(url: str, topic: str) -> list[Stored]:

@@ -1,6 +1,7 @@
 """One Redis behind a proxy, and a Redis Cluster whose primaries have replicas."""
 
 import hashlib
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,11 @@ from functools import partial
 from headrace.pubsub.redis import _group_scripts as scripts
 from tests.chaos import faults
 from tests.chaos.load import LEASE
-from tests.chaos.record import STAGES, TOPICS, Dropped, Stored, number_in
+from tests.chaos.record import STAGES, TOPICS, Dropped, Stored, number_in, payload
 from tests.chaos.target import Scene, Target
 from tests.support import Proxy, RedisServer
 from tests.support.redis_cluster import client_of, fail_over, pause, redis_cluster, shard_of
+from tests.support.redis_sentinel import replicated, wait_for_replicas
 
 _OPTIONS = {"lease": LEASE, "timeout": LEASE}
 _REPLICAS = 3
@@ -61,6 +63,48 @@ def cluster() -> Iterator[Target]:
             "lossy failover": partial(_fail_over_with_loss, nodes),
         }
         yield Target(nodes[0].url, _OPTIONS, _REPLICAS, kinds, read)
+
+
+@contextmanager
+def failover() -> Iterator[Target]:
+    """A primary and its replica behind one address, as a hosted Redis has."""
+
+    def promote(scene: Scene, *, lagging: bool) -> None:
+        old, new = nodes
+        if lagging:
+            client_of(new).replicaof("NO", "ONE")
+            time.sleep(scene.chance.uniform(0.1, 0.4))
+        pause(old, until_copied_to=None if lagging else new)
+        held = {entry for topic in TOPICS for entry in _read(old, topic)}
+        waiting = _delayed(old) - _delayed(new)
+        old.kill()
+        client_of(new).replicaof("NO", "ONE")
+        kept = {entry for topic in TOPICS for entry in _read(new, topic)}
+        scene.journal.write(*(Dropped(e.at, e.topic, e.number) for e in held - kept))
+        stored = {entry.number for entry in kept if entry.topic == TOPICS[0]}
+        scene.journal.write(*(Dropped(0, TOPICS[0], number) for number in waiting - stored))
+        proxy.lead_to(new.port)
+        nodes.reverse()
+        old.start()
+        client_of(old).replicaof("127.0.0.1", new.port)
+        wait_for_replicas(new)
+
+    with replicated() as nodes, Proxy(nodes[0].port) as proxy:
+        kinds = {
+            **faults.OF_A_WORKER,
+            "failover": partial(promote, lagging=False),
+            "lossy failover": partial(promote, lagging=True),
+        }
+        url = f"redis://127.0.0.1:{proxy.port}"
+        yield Target(url, _OPTIONS, _REPLICAS, kinds, lambda topic: _read(nodes[0], topic))
+
+
+def _delayed(server: RedisServer) -> set[int]:
+    """The messages that wait for their time, found by their payloads in any hash."""
+    with client_of(server) as client:
+        values = [v for key in client.scan_iter(_type="hash") for v in client.hvals(key)]
+    mark = re.escape(payload(TOPICS[0], "")) + rb"(\d+)"
+    return {int(number) for value in values for number in re.findall(mark, value)}
 
 
 def _fail_over(nodes: list[RedisServer], scene: Scene) -> None:

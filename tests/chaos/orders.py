@@ -1,0 +1,28 @@
+"""What a worker is told, as JSON in its only argument."""
+
+from pathlib import Path
+
+import msgspec
+
+
+class Orders(msgspec.Struct):
+    name: str
+    stage: str
+    url: str
+    options: dict[str, float]
+    delay_url: str | None
+    directory: str
+    messages: int
+    seed: int
+    ack_early: bool
+    handler: str
+
+    @property
+    def outage(self) -> Path:
+        """While this folder exists, most of the stage's keys fail, and each leaves a file there."""
+        return Path(self.directory, f"{self.stage}.outage")
+
+    @property
+    def hold(self) -> Path:
+        """While this folder exists, the worker's jobs go on running, and each leaves a file there."""
+        return Path(self.directory, f"{self.name}.hold")
