@@ -79,7 +79,7 @@ class Verdict:
 
     @property
     def is_graceful(self) -> bool:
-        """Whether there were restarts, all in good order, and no other fault. No call may repeat."""
+        """Whether every fault was a restart in good order. Then no call may repeat."""
         kinds = {recovery.fault.kind for recovery in self.recoveries}
         return bool(kinds) and kinds <= _GRACEFUL
 

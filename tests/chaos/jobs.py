@@ -1,4 +1,4 @@
-"""A run of jobs: the worker's function, and the program that submits them and asks for their ends."""
+"""A run of jobs: the worker's function, and the program that submits and watches them."""
 
 import random
 import time

@@ -24,5 +24,5 @@ class Orders(msgspec.Struct):
 
     @property
     def hold(self) -> Path:
-        """While this folder exists, the worker's jobs go on running, and each leaves a file there."""
+        """While this folder exists, the worker's jobs run on, and each leaves a file there."""
         return Path(self.directory, f"{self.name}.hold")

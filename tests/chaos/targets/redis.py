@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from headrace.pubsub.redis import _group_scripts as scripts
+from headrace.pubsub.redis._scripts import lua
 from tests.chaos import faults
 from tests.chaos.load import LEASE
 from tests.chaos.record import STAGES, TOPICS, Dropped, Stored, number_in, payload
@@ -23,19 +23,19 @@ _REPLICAS = 3
 @contextmanager
 def single() -> Iterator[Target]:
     def drop_release_reply(scene: Scene) -> None:
-        with faults.dropping_reply(proxy, _sha_of(scripts.RELEASE)):
+        with faults.dropping_reply(proxy, _sha_of("release")):
             faults.terminate(scene)
 
     requests = {
         "fetch": b"$10\r\nXREADGROUP\r\n",
-        "claim": _sha_of(scripts.FETCH),
-        "commit": _sha_of(scripts.ACK),
-        "hand-back": _sha_of(scripts.HAND_BACK),
-        "renewal": _sha_of(scripts.RENEW),
+        "claim": _sha_of("fetch"),
+        "commit": _sha_of("ack"),
+        "hand-back": _sha_of("hand_back"),
+        "renewal": _sha_of("renew"),
     }
     late = [
         *requests.values(),
-        _sha_of(scripts.RELEASE),
+        _sha_of("release"),
         *[requests["fetch"], requests["claim"]] * 3,
     ]
     durable = ("--appendonly", "yes", "--appendfsync", "always")
@@ -145,4 +145,4 @@ def _read(server: RedisServer, topic: str, since: int = 0) -> Iterator[Stored]:
 
 
 def _sha_of(script: str) -> bytes:
-    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest().encode()
+    return hashlib.sha1(lua(script).encode(), usedforsecurity=False).hexdigest().encode()
