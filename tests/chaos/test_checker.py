@@ -188,3 +188,19 @@ def test_a_line_that_a_kill_cut_short_is_left_out(tmp_path):
 def test_the_checker_imports_nothing_from_headrace():
     program = "import sys; sys.modules['headrace'] = None; import tests.chaos.report"
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "passed"),
+    [(["SIGTERM"], False), (["SIGTERM", "failing keys"], False), (["SIGTERM", "kill -9"], True)],
+)
+def test_no_call_may_repeat_when_every_restart_is_graceful(kinds, passed):
+    faults = [Fault(kind, "invoice", 11.0, 12.0) for kind in kinds]
+    assert check([*history(), *faults]).passed
+    assert check([*history(calls=[0, 1, 1, 2], invoices=[0, 1, 2]), *faults]).passed == passed
+
+
+@pytest.mark.parametrize(("invoices", "lost"), [([0, 2], []), ([0, 2, 1], [1])])
+def test_an_effect_may_be_missing_only_if_its_message_never_got_through(invoices, lost):
+    events = [*history(invoices=invoices, has_inbox=True), Dropped(12.0, "invoices", 1)]
+    assert check([*events, Applied(0), Applied(2)]).lost == lost

@@ -29,7 +29,7 @@ def single() -> Iterator[Target]:
     requests = {
         "fetch": b"$10\r\nXREADGROUP\r\n",
         "claim": _sha_of("fetch"),
-        "commit": _sha_of("ack"),
+        "commit": _sha_of("ack_lanes"),
         "hand-back": _sha_of("hand_back"),
         "renewal": _sha_of("renew"),
     }
