@@ -209,13 +209,13 @@ class Dbos:
 
     async def submit_many(self, numbers: Sequence[int]) -> list:
         options = {"workflow_name": QUEUE, "queue_name": QUEUE, "app_version": "1"}
-        return [self._client.enqueue(options, number).workflow_id for number in numbers]
+        return [(await self._client.enqueue_async(options, n)).workflow_id for n in numbers]
 
     async def work(self) -> None:
         await asyncio.Event().wait()
 
     async def result(self, job_id: str) -> int | None:
-        [status] = self._client.list_workflows(workflow_ids=[job_id])
+        [status] = await self._client.list_workflows_async(workflow_ids=[job_id])
         return status.output
 
 

@@ -18,7 +18,7 @@ _ON_REDIS = {
 }
 _ON_POSTGRES = {
     "headrace": Entrant(queues.Headrace, 1_500),
-    "procrastinate": Entrant(queues.Procrastinate, 1_500),
+    "procrastinate": Entrant(queues.Procrastinate, 1_000),
     "pgqueuer": Entrant(queues.Pgqueuer, 1_500),
 }
 

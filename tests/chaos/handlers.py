@@ -100,7 +100,8 @@ class Relay:
     def _maybe_fail(self, message: Message) -> None:
         if self._orders.ack_early:
             return  # so that whatever is lost is lost to a fault
-        if fails_in_an_outage(message.key) and self._orders.outage.exists():
+        number = number_in(message.payload)
+        if fails_in_an_outage(number, self._orders.messages) and self._orders.outage.exists():
             (self._orders.outage / message.key).touch()
             raise RuntimeError("failed in an outage")
         is_troubled = self._trouble_with(message) == "fails" and message.attempt <= FAILING_ATTEMPTS

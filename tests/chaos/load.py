@@ -24,9 +24,10 @@ def has_healthy_key(number: int) -> bool:
     return number % _ROUND < _HEALTHY
 
 
-def fails_in_an_outage(key: str) -> bool:
-    """Two keys in three do."""
-    return int(key.removeprefix("key-")) % 3 != 0
+def fails_in_an_outage(number: int, messages: int) -> bool:
+    """Up to 150 keys do, each between healthy ones, so that what is finished has many gaps."""
+    place, turn = divmod(_key_number(number, messages), _keys_a_place(messages))
+    return place % 2 == 1 and turn < 3
 
 
 def trouble_with(number: int, stage: str) -> str | None:
@@ -49,11 +50,15 @@ def has_effect(number: int, messages: int) -> bool:
     return (_key_number(number, messages) + 1) % math.ceil(messages / _MOST_EFFECTS) == 0
 
 
+def _keys_a_place(messages: int) -> int:
+    return min(math.ceil(messages / 10_000), _MOST_KEYS_A_PLACE)
+
+
 def _key_number(number: int, messages: int) -> int:
     """A key's messages go one publish at a time, so a long run needs more keys.
 
     A key keeps its place for two rounds, so that its messages still come close behind one another.
     """
     turn, place = divmod(number, _ROUND)
-    keys = min(math.ceil(messages / 10_000), _MOST_KEYS_A_PLACE)
+    keys = _keys_a_place(messages)
     return place * keys + (turn // 2 + turn // 20) % keys  # out of step with the trouble

@@ -19,7 +19,7 @@ class Orders(msgspec.Struct):
 
     @property
     def outage(self) -> Path:
-        """While this folder exists, most of the stage's keys fail, and each leaves a file there."""
+        """While this folder exists, many of the stage's keys fail, and each leaves a file there."""
         return Path(self.directory, f"{self.stage}.outage")
 
     @property
