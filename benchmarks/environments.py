@@ -79,7 +79,7 @@ PEERS = {
     "arq": _peer("arq"),
     "chasquimq": _peer("chasquimq==1.3.0"),
     "dbos": _peer("dbos==3.9.0"),
-    "repid": _peer("repid[redis]==2.1.4", "hiredis"),
+    "repid": _peer("repid[redis,nats,amqp]==2.1.4", "hiredis"),
 }
 
 
