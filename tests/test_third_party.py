@@ -3,14 +3,19 @@
 import shutil
 import subprocess
 import sys
+from datetime import datetime, timedelta
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from headrace import ArgumentError, Message
+from headrace import ArgumentError, Limited, Message, Router
+from headrace.middlewares import Deduplicate, Throttle
 from headrace.pubsub import from_url
 from headrace.pubsub.conformance import PubSubConformance
+from headrace.pubsub.cron import Cron
 from tests.cli.command import HEADRACE, Command
+from tests.support.waiting import drained, until
 
 pytestmark = pytest.mark.anyio
 
@@ -86,3 +91,43 @@ async def test_stats_shows_what_each_group_has_left(headrace, pubsub, url):
         ("orders", "billing", 7, 2),
         ("unread", None, None, None),
     ]
+
+
+async def test_it_keeps_a_schedule_for_two_replicas(pubsub, url, logs):
+    ticks = []
+
+    async def note(tick: datetime):
+        ticks.append(tick)
+
+    def replica():
+        router = Router("app", Cron(from_url(url), missed="all"))
+        router.add_handler("h", note, topic="* * * * * *")
+        return router
+
+    async with replica(), replica():
+        await until(lambda: len(ticks) >= 3)
+    assert {later - earlier for earlier, later in pairwise(ticks)} == {timedelta(seconds=1)}
+
+
+async def test_two_throttles_share_a_limit_in_it(pubsub, url):
+    one, other = (Throttle(10, 3600, burst=10, store=store) for store in (pubsub, url))
+    grant = await one.acquire(8)
+    with pytest.raises(Limited):
+        await other.acquire(3, max_wait=0)
+    await grant.settle(7)
+    await other.acquire(3, max_wait=0)
+
+
+async def test_deduplicate_remembers_in_it_across_a_restart(pubsub, url, logs):
+    handled = []
+
+    async def note(text: str):
+        handled.append(text)
+
+    for texts in ("ab", "abc"):
+        router = Router("app", from_url(url))
+        router.add_handler("h", note, topic="t", middlewares=[Deduplicate(store=url)])
+        await pubsub.publish("t", *(Message(text, uuid=text) for text in texts))
+        async with router:
+            await drained(pubsub, "t", "app.h")
+    assert sorted(handled) == list("abc")

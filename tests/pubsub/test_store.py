@@ -7,13 +7,16 @@ from contextlib import AsyncExitStack, closing
 import anyio
 import pytest
 
-from headrace import ArgumentError
+from headrace import ArgumentError, Message, Router
 from headrace.backend import Change, link_store
+from headrace.middlewares import Deduplicate, Throttle
 from headrace.pubsub import from_url
+from headrace.pubsub.cron import Cron
 from headrace.pubsub.sql import _store
+from tests.support.availability import or_skip
 from tests.support.databases import connect
-from tests.support.redis_cluster import client_of
-from tests.support.waiting import until
+from tests.support.redis_cluster import client_of, redis_cluster
+from tests.support.waiting import drained, until
 
 pytestmark = pytest.mark.anyio
 
@@ -89,3 +92,23 @@ def test_what_has_no_store_is_told_to_pass_one():
     assert not link
     with pytest.raises(ArgumentError, match=r"step\(\) needs a store.* give Router store="):
         link.get("step()")
+
+
+@pytest.mark.broker
+async def test_middlewares_and_schedules_work_on_a_redis_cluster(logs):
+    calls = []
+
+    async def note(message):
+        calls.append(message.uuid)
+
+    with or_skip(), redis_cluster() as nodes:
+        router = Router("app", bus := from_url(nodes[0].url))
+        limits = [Throttle(1000, store=bus), Throttle(5, key=lambda m: m.uuid, store=bus)]
+        router.add_middleware(Deduplicate(store=bus), *limits)
+        router.add_handler("h", note, topic="t", concurrency=20)
+        router.add_handler("tick", note, topic="* * * * * *", subscriber=Cron(bus))
+        await bus.publish("t", *(Message(uuid=str(n % 20)) for n in range(60)))
+        async with router:
+            await drained(bus, "t", "app.h")
+            await until(lambda: len(calls) > 20)
+    assert sorted(map(int, filter(str.isdigit, calls))) == list(range(20))
