@@ -27,6 +27,10 @@ func open(address string) backend {
 		return openRedis(address)
 	case "kafka":
 		return openKafka([]string{parsed.Host})
+	case "amqp":
+		return openAmqp(address)
+	case "nats":
+		return openNats(address)
 	case "postgresql":
 		return openPostgres(address)
 	default:
