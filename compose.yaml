@@ -2,6 +2,8 @@
 #
 #   export HEADRACE_REDIS_URL=redis://127.0.0.1:6379
 #   export HEADRACE_POSTGRES_URL=postgresql://postgres:postgres@127.0.0.1:5432/postgres
+#   export HEADRACE_NATS_URL=nats://127.0.0.1:4222
+#   export HEADRACE_AMQP_URL=amqp://guest:guest@127.0.0.1:5672
 #   export HEADRACE_KAFKA_URL='kafka://127.0.0.1:9092?create_topics=true'
 #
 # None has a secret password, so all are published on loopback only.
@@ -22,6 +24,22 @@ services:
     healthcheck:
       test: ["CMD", "pg_isready", "--host", "127.0.0.1"]
       interval: 2s
+
+  nats:
+    image: nats:2-alpine
+    command: ["--jetstream", "--http_port", "8222"]
+    ports: ["127.0.0.1:4222:4222"]
+    healthcheck:
+      test: ["CMD", "wget", "--quiet", "--spider", "http://127.0.0.1:8222/healthz"]
+      interval: 2s
+
+  rabbitmq:
+    image: rabbitmq:4.2
+    ports: ["127.0.0.1:5672:5672"]
+    healthcheck:
+      test: ["CMD", "bash", "-c", "</dev/tcp/127.0.0.1/5672"]
+      interval: 2s
+      retries: 30
 
   kafka:
     image: apache/kafka:4.1.0

@@ -8,6 +8,7 @@ import pytest
 from headrace import ArgumentError, backend
 from headrace.jobs import JobQueue
 from headrace.pubsub import from_url
+from tests.support.broker_fixtures import amqp_server, amqp_url, nats_server, nats_url  # noqa: F401
 
 PAGE = (Path(__file__).parents[1] / "docs/choosing.md").read_text()
 
@@ -18,7 +19,7 @@ def column(name):
     head, _, *rows = (
         [cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"\|.*", table)
     )
-    index = [cell.lower() for cell in head].index(name)
+    index = [cell.lower() for cell in head].index({"amqp": "rabbitmq"}.get(name, name))
     return {row[0]: not row[index].startswith(("No", "With")) for row in rows}
 
 
@@ -31,22 +32,22 @@ def keeps_jobs(bus):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("name", ["memory", "sqlite", "postgres", "redis", "kafka"])
+@pytest.mark.parametrize("name", ["memory", "sqlite", "postgres", "redis", "kafka", "amqp", "nats"])
 async def test_each_cell_that_is_an_ability_is_true(name, request, topic):
     url = "memory://" if name == "memory" else request.getfixturevalue(f"{name}_url")
     bus = from_url(url, create_topics=True) if name == "kafka" else from_url(url)
     async with bus, bus.subscribe(topic, group="table", start=None) as member:
         found = {
-            "A failing key waits": isinstance(member, backend.SharesKeys),
+            "Failing keys wait": isinstance(bus, backend.ListsStuckKeys),
             "Delayed messages": isinstance(bus, backend.DelaysMessages),
-            "Stores schedules": isinstance(bus, backend.KeepsSchedules),
+            "shared limits": isinstance(bus, backend.Store),
             "atomic=True": isinstance(member, backend.CommitsAtomically),
             "Outbox and inbox": hasattr(bus, "publish_in") and hasattr(bus, "mark_handled"),
             "Job queues": keeps_jobs(bus),
             "max_deliveries": isinstance(member, backend.AttributesCrashes),
             "Backlog": isinstance(bus, backend.ReportsBacklog),
+            "History": isinstance(bus, backend.ReadsHistory),
             "Moving a group": isinstance(bus, backend.SeeksGroups),
-            "Listing stuck keys": isinstance(bus, backend.ListsStuckKeys),
         }
     said = {part: can for part in found for row, can in column(name).items() if part in row}
     assert said == found

@@ -7,6 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.broker_fixtures import amqp_server, amqp_url, nats_server, nats_url  # noqa: F401
 from tests.support.databases import connect
 from tests.support.ports import free_port
 from tests.support.waiting import wait_until
@@ -48,7 +49,7 @@ def place(client, order_id, count):
     return client.post("/orders", json=order).status_code
 
 
-@pytest.mark.parametrize("backend", ["sqlite", "postgres", "redis"])
+@pytest.mark.parametrize("backend", ["sqlite", "postgres", "redis", "amqp", "nats"])
 def test_one_order_is_paid_and_another_is_cancelled(backend, request, tmp_path):
     url, settings = f"sqlite:///{tmp_path}/shop.db", {}
     if backend == "postgres":
@@ -56,6 +57,8 @@ def test_one_order_is_paid_and_another_is_cancelled(backend, request, tmp_path):
         settings["SHOP_DATABASE"] = url.replace("postgresql:", "postgresql+asyncpg:")
     elif backend == "redis":
         settings["HEADRACE_URL"] = request.getfixturevalue("own_redis").url
+    elif backend != "sqlite":
+        settings["HEADRACE_URL"] = request.getfixturevalue(f"{backend}_url")
 
     def log():
         return (tmp_path / "log").read_text()

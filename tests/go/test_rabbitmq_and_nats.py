@@ -31,7 +31,9 @@ async def started(url, topic, service):
     async def is_consuming():
         async with await aio_pika.connect(url) as connection:
             with suppress(aio_pika.exceptions.ChannelNotFoundEntity):
-                queue = await (await connection.channel()).declare_queue(f"{topic}_go", passive=True)
+                queue = await (await connection.channel()).declare_queue(
+                    f"{topic}_go", passive=True
+                )
                 return queue.declaration_result.consumer_count
 
     if url.startswith("amqp"):

@@ -1,22 +1,32 @@
-"""`make brokers`: Redis, Postgres and Kafka to try the examples on, until Ctrl-C."""
+"""`make brokers`: every broker to try the examples on, until Ctrl-C."""
 
+import shlex
 import signal
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from tests.support import BrokerUnavailable, KafkaBroker, PostgresServer, RedisServer
+from tests.support.nats_server import NatsServer
+from tests.support.rabbitmq_server import RabbitServer
+
+_BROKERS = {
+    "REDIS": (RedisServer, ""),
+    "POSTGRES": (PostgresServer, ""),
+    "NATS": (NatsServer, ""),
+    "AMQP": (RabbitServer, ""),
+    "KAFKA": (KafkaBroker, "?create_topics=true"),
+}
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), RedisServer() as redis, PostgresServer() as postgres:
-        print(f"export HEADRACE_REDIS_URL={redis.url}", flush=True)
-        print(f"export HEADRACE_POSTGRES_URL={postgres.url}")
-        print("# Starting Kafka. The first time, this downloads it.", flush=True)
-        with KafkaBroker() as kafka:
-            print(f"export HEADRACE_KAFKA_URL='{kafka.url}?create_topics=true'")
-            print("# Ctrl-C stops them and deletes their data.", flush=True)
-            signal.pause()
+    with suppress(KeyboardInterrupt), ExitStack() as running:
+        print("# The first start of each downloads it.", flush=True)
+        for name, (server, query) in _BROKERS.items():
+            url = running.enter_context(server()).url
+            print(f"export HEADRACE_{name}_URL={shlex.quote(url + query)}", flush=True)
+        print("# Ctrl-C stops them and deletes their data.", flush=True)
+        signal.pause()
 
 
 if __name__ == "__main__":
