@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 import click
+import msgspec
 from rich.table import Column
 
 from headrace.cli._broker import connected
@@ -32,19 +33,17 @@ def jobs() -> None:
 def _on_a_queue(action: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     """Give a command URL and QUEUE, and call it with that queue open."""
 
-    async def opened(url: str, queue: str, redis: str | None, options: dict[str, Any]) -> None:
-        async with connected(url) as bus, JobQueue(queue, bus, redis=redis) as job_queue:
+    async def opened(url: str, queue: str, store: str | None, options: dict[str, Any]) -> None:
+        async with connected(url) as bus, JobQueue(queue, bus, store) as job_queue:
             await action(job_queue, **options)
 
     @click.argument("url")
     @click.argument("queue")
-    @click.option("--redis", metavar="URL", help="As the queue's redis=. Kafka needs it.")
+    @click.option("--store", "--redis", metavar="URL", help="As the queue's store=, if it has one.")
     @click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
     @wraps(action)
-    def command(url: str, queue: str, redis: str | None, **options: Any) -> None:
-        if redis is None and url.startswith("kafka://"):
-            raise click.UsageError("Kafka cannot keep the state of jobs: give --redis")
-        anyio.run(opened, url, queue, redis, options)
+    def command(url: str, queue: str, store: str | None, **options: Any) -> None:
+        anyio.run(opened, url, queue, store, options)
 
     return command
 
@@ -66,7 +65,7 @@ async def list_jobs(queue: JobQueue, as_json: bool, **wanted: Any) -> None:
     found = await queue.list(**wanted)
     if as_json:
         for status in found:
-            print_json(asdict(status))
+            print_json(_fields_of(status))
         return
     if found:
         columns = [Column(name.title(), no_wrap=name == "id", overflow="fold") for name in _COLUMNS]
@@ -86,9 +85,9 @@ async def show(queue: JobQueue, ids: tuple[str, ...], as_json: bool) -> None:
     for job_id in ids:
         status = await queue.status(job_id)
         if as_json:
-            print_json(asdict(status))
+            print_json(_fields_of(status))
         else:
-            lines = [f"{name + ':':10}{_cell(status, name)}" for name in asdict(status)]
+            lines = [f"{name + ':':14}{_cell(status, name)}" for name in asdict(status)]
             print("\n".join(map(printable, lines)), end="\n\n")
 
 
@@ -130,6 +129,11 @@ async def resume(queue: JobQueue, as_json: bool) -> None:
     """Accept new jobs again."""
     await queue.resume_intake()
     report("Intake is open.", as_json, paused=None)
+
+
+def _fields_of(status: JobStatus) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(status)
+    return fields
 
 
 def _cell(status: JobStatus, name: str) -> str:

@@ -122,6 +122,42 @@ CREATE TABLE headrace_job_events (
 
 -- From version 1 to version 2.
 
+CREATE TABLE headrace_job_inbox (
+    seq integer PRIMARY KEY,
+    queue blob NOT NULL,
+    id blob NOT NULL,
+    submitted_at double precision NOT NULL DEFAULT ((julianday('now') - 2440587.5) * 86400),
+    size bigint NOT NULL,
+    summary blob NOT NULL,
+    submission blob NOT NULL
+);
+
+CREATE INDEX headrace_job_inbox_order ON headrace_job_inbox (queue, seq);
+
+CREATE VIEW headrace_job_status AS
+SELECT
+    CAST(queue AS text) AS queue,
+    json_extract(entry, '$[0]') AS id,
+    json_extract(entry, '$[3]') AS state,
+    nullif(json_extract(entry, '$[6]'), '') AS owner,
+    nullif(json_extract(entry, '$[7]'), '') AS key,
+    json_extract(entry, '$[5]') AS priority,
+    json_extract(entry, '$[20]') AS attempts,
+    nullif(json_extract(entry, '$[23]'), '') AS stage,
+    nullif(json_extract(entry, '$[24]'), '') AS error,
+    nullif(json_extract(entry, '$[32]'), '') AS worker,
+    datetime(coalesce(
+        at, coalesce(nullif(json_extract(entry, '$[30]'), 0), json_extract(entry, '$[2]')) / 1000
+    ), 'unixepoch') AS submitted_at,
+    datetime(nullif(json_extract(entry, '$[13]'), 0) / 1000, 'unixepoch') AS due_at,
+    datetime(nullif(json_extract(entry, '$[19]'), 0) / 1000, 'unixepoch') AS started_at,
+    datetime(nullif(json_extract(entry, '$[31]'), 0) / 1000, 'unixepoch') AS ended_at
+FROM (
+    SELECT queue, CAST(value AS text) AS entry, NULL AS at FROM headrace_jobs
+    WHERE substr(value, 1, 1) = CAST('[' AS blob)
+    UNION ALL SELECT queue, CAST(summary AS text), submitted_at FROM headrace_job_inbox
+);
+
 ALTER TABLE headrace_outbox ADD COLUMN timer blob;
 
 ALTER TABLE headrace_delayed ADD COLUMN timer blob;

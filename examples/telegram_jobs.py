@@ -18,7 +18,7 @@ from datetime import datetime, timedelta
 import anyio
 
 from headrace import Backoff, Message, Router
-from headrace.jobs import Job, JobQueue, JobStatus
+from headrace.jobs import IntakePaused, Job, JobQueue, JobStatus
 from headrace.middlewares import PoisonQueue
 from headrace.plugins import SignalsHandler
 from headrace.pubsub import PubSub, from_url
@@ -73,7 +73,7 @@ def summariser(
 ) -> Router:
     updates = TelegramSubscriber(token, spool=bus, api_url=api_url)
     api = TelegramPublisher(token, api_url=api_url, **limits)
-    jobs = JobQueue("summaries", bus, keep_for=DAY.total_seconds())
+    jobs = JobQueue("summaries", bus, keep_for=DAY)
     router = Router("summariser", bus)
     router.add_plugin(SignalsHandler())
     poison = [PoisonQueue("summariser.poison", max_attempts=20, publisher=bus)]
@@ -89,7 +89,8 @@ def summariser(
     async def take(update: dict, message: Message) -> list[Message]:
         chat, text = update["message"]["chat"]["id"], update["message"].get("text", "")
         if text == "/cancel":
-            return [] if await cancel(chat) else reply(message, "There is nothing to cancel.")
+            cancelled = await jobs.cancel_all(owner=chat)
+            return [] if cancelled else reply(message, "There is nothing to cancel.")
         # Under the update's own id, an update that is handled twice makes one reminder or job.
         if asked := re.fullmatch(r"/remind (\d{1,6}) (.+)", text, re.DOTALL):
             wait, note = timedelta(minutes=int(asked[1])), f"Reminder: {asked[2]}"
@@ -99,12 +100,13 @@ def summariser(
             return reply(message, HELP)
         sent = await api.call("sendMessage", chat_id=chat, text="Queued")
         request, priority = Request(text, chat, sent["message_id"]), 1 if chat in paying else 0
-        await jobs.submit(request, job_id=message.uuid, owner=chat, priority=priority)
+        try:
+            await jobs.submit(request, job_id=message.uuid, owner=chat, priority=priority)
+        except IntakePaused as paused:
+            refusal = f"I take no new texts for now: {paused.reason}"
+            edit = {"chat_id": chat, "message_id": request.message_id, "text": refusal}
+            return [Message.of(edit, to="editMessageText")]
         return []
-
-    async def cancel(chat: int) -> bool:
-        unfinished = await jobs.list(chat, "queued", limit=1000) + await jobs.list(chat, "running")
-        return any([await jobs.cancel(job.id) for job in unfinished])
 
     @jobs.worker(router, concurrency=2, backoff=Backoff(5, 60))
     async def summarise(request: Request, job: Job) -> str:

@@ -3,7 +3,7 @@
 A job's `state` is what users see. Its `pool` says what the queue will do with it next.
 
 Times are epoch milliseconds, and 0 or "" stands for none. The fields, their order and the sets'
-names are a stored format: see docs/jobs.md.
+names are a stored format, and docs/jobs.md explains each. New fields go last.
 """
 
 from typing import Literal
@@ -13,40 +13,30 @@ import msgspec
 from headrace.jobs._status import State
 
 Pool = Literal[
-    "",  # Its message is not known to be sent.
-    "delayed",  # until `due`, when it joins the line
+    "",  # It is being made.
+    "dependent",  # on the jobs of its `after`
+    "delayed",  # until `due`, when it joins the queue
     "behind",  # an earlier job of its key
     "ready",  # for the next worker with room
     "parked",  # until its owner has fewer jobs with workers
     "held",  # by a worker
     "waiting",  # until `due`, for its next attempt
+    "postponed",  # until `due`, by `RetryLater`
     "ended",  # and nobody has published that yet
     "announcing",  # A worker is publishing its end.
     "done",
 ]
 
+VERSION = 3
 TOP_PRIORITY = 1_000_000
-HOLDS_KEY = frozenset({"behind", "ready", "parked", "held", "waiting"})
+PAGE = 100  # ids in each stored page of a job's `after`
+HOLDS_KEY = frozenset({"behind", "ready", "parked", "held", "waiting", "postponed"})
+NOT_DUE = frozenset({"dependent", "delayed", "postponed"})
 COUNTED_SETS = ("ready", "blocked", "state:queued", "state:running", "state:delayed")
 
 
 class JobEntry(msgspec.Struct, array_like=True):
-    """A job, without its request and result.
-
-    Attributes:
-        since: When it was submitted, or its delay ends.
-        stored: Whether its request is.
-        place: Sorts the jobs in the order in which they start.
-        round: Its owner's turn, until it is first taken.
-        late: Whether that round had begun when it joined.
-        entered: Sorts the jobs of a key.
-        ticket: Names the step in which `holder` took it, so that an earlier holder is ignored.
-        run: Names its latest attempt, so that a repeated step counts once.
-        handed_back: What the router knew of its message then. The store does not read it.
-        news_at: When `on_change` is next to look at it, or the lease of `teller` ends.
-        teller: The ticket under which it is being shown. It is `stale` if it has changed since.
-        shown: What `on_change` noted. It sees no more before `quiet_until`, but for the end.
-    """
+    """A job, without its parts: the request, the result and other long text."""
 
     id: str
     number: int
@@ -73,27 +63,44 @@ class JobEntry(msgspec.Struct, array_like=True):
     handed_back: str = ""
     stage: str = ""
     error: str = ""
-    news_at: int = 0
-    teller: str = ""
+    notify_at: int = 0
+    notifier_lease: str = ""
     stale: bool = False
-    shown: str = ""
+    notified: str = ""
     quiet_until: int = 0
+    submitted: int = 0
+    ended: int = 0
+    worker: str = ""
+    size: int = 0
+    superseded: bool = False
+    inputs: int = 0
+    cursor: int = 0
+    awaits: str = ""
+    pins: int = 0
+    follow_up: bool = False
 
     @property
-    def place_in_line(self) -> str:
+    def place_in_queue(self) -> str:
         """As `place`, but nothing overtakes a job that a worker holds."""
         return "0" + self.place[1:] if self.pool == "held" else self.place
 
     @property
     def check_at(self) -> int:
-        """When it is next to be woken, expired or forgotten."""
-        return min(filter(None, (self.due, self.deadline, self.forget_at)), default=0)
+        """When it is next to be followed up, woken, expired or forgotten."""
+        times = int(self.follow_up), self.due, self.deadline, self.forget_at
+        return min(filter(None, times), default=0)
+
+    def parts(self) -> list[str]:
+        """The names of the parts that it may have."""
+        has = {"result": self.state == "done", "traceback": self.error, "request": True}
+        names = [name for name in has if has[name]] + ["superseded"] * self.superseded
+        return names + [f"after{page}" for page in range(-(-self.inputs // PAGE))]
 
     def listings(self) -> dict[str, str]:
         """The sets that it belongs in, each with the text that it is sorted by there."""
         pool, number, sets = self.pool, f"{self.number:012}", {}
         if pool:
-            state = "delayed" if pool == "delayed" else self.state
+            state = "delayed" if pool in NOT_DUE else self.state
             sets[f"state:{state}"] = age = f"{self.since:013}{number}"
             if self.owner:
                 sets[f"owner:{state}:{self.owner}"] = age
@@ -102,31 +109,29 @@ class JobEntry(msgspec.Struct, array_like=True):
                 sets[f"key:{self.key}"] = f"{self.entered:012}"
             if pool == "ready":
                 sets["ready"] = self.place
-            elif pool != "waiting" and self.state == "queued":
-                sets["blocked"] = self.place_in_line
+            elif pool not in ("waiting", "postponed") and self.state == "queued":
+                sets["blocked"] = self.place_in_queue
             if self.owner and pool in ("parked", "held"):
                 sets[f"{pool}:{self.owner}"] = self.place
         elif pool == "ended":
             sets["ended"] = number
+        elif pool in NOT_DUE and self.key:
+            sets[f"later:{self.key}"] = number
+        if self.awaits:
+            sets[f"after:{self.awaits}"] = number
         if self.holder:
             sets[f"member:{self.holder}"] = number
         if check_at := self.check_at:
             sets["checks"] = f"{check_at:014}{number}"
-        if self.news_at:
-            sets["news"] = f"{self.news_at:014}{number}"
+        if self.notify_at:
+            sets["news"] = f"{self.notify_at:014}{number}"
         return sets
 
 
 class QueueEntry(msgspec.Struct):
-    """A queue as a whole.
+    """A queue as a whole."""
 
-    Attributes:
-        number: The last that was given out to put jobs in order.
-        next_check: No job's `check_at` is earlier.
-        members: When each worker's lease ends.
-        tallies: The sums of `Ledger.tally`, for each five minutes.
-    """
-
+    version: int = VERSION
     number: int = 0
     next_check: int = 0
     last_end: int = 0

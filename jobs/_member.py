@@ -5,8 +5,9 @@ kept waiting, and holds it under a lease until its end has been published. Each 
 the store thinks that it holds. That one comparison finds cancels, a lost lease and lost replies.
 """
 
-import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import os
+import socket
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,26 +15,31 @@ from time import monotonic
 from typing import Any
 
 import anyio
+import msgspec
 
-from headrace import BrokerError, EarlierError, Message, PublishError
-from headrace.backend import HandBack, derived_uuid, release
-from headrace.jobs._intake import Intake
-from headrace.jobs._source import Taker
-from headrace.jobs._store import JOB_ID, Step, Store, milliseconds, stored_message
-from headrace.lowlevel import HandlerContext, Notifier, background
+from headrace import BrokerError, EarlierError, Message
+from headrace.backend import HandBack, Lease, release
+from headrace.jobs._announcer import Announcer, Holding
+from headrace.jobs._job import Job
+from headrace.jobs._requests import JOB_ID, stored_message, stored_request, valid_text
+from headrace.jobs._source import Poller
+from headrace.jobs._status import FINAL_STATES
+from headrace.jobs._store import Command, JobStore, milliseconds
+from headrace.lowlevel import REQUEUED_FOR, HandlerContext, Notifier, background
 
 _RENEWAL_INTERVAL = 1.0
 _SHORTEST_INTERVAL = 0.02
 _RECONNECTING = 3.0  # After an outage, the others get this long to renew their leases.
+_MOST_UNANNOUNCED = 2000
+_SMALL_BATCH = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     """A queue, and how its worker is to run."""
 
-    queue: str
     bus: Any
-    store: Store
+    store: JobStore
     lease: float
     concurrency: int
     max_attempts: int
@@ -45,22 +51,26 @@ class Taken:
     """A job that this member holds. It is the `receipt` of its message.
 
     Attributes:
+        is_exclusive: Whether a key or its owner's limit forbids it to run on without the lease.
+        inputs: How many jobs it was to run after.
+        superseded: Whether it has taken over other jobs' requests.
         started: The attempt that taking it began, and the job's wait, until a call makes it.
-        scope: Interrupts the function, while a call is in the worker.
+        call: What the function is given, while a call is in the worker.
         result: What is to be stored with the ack.
-        ending: The final state, attempts and error, once the store has given them.
-        announced: Whether a call has returned the messages that say so.
+        is_recording: Whether its call waits for the store, whose reply will say if it has ended.
         acked: Whether its message has been committed.
     """
 
     id: str
     ticket: str
     message: Message
-    started: tuple[int, Any] | None = None
-    scope: anyio.CancelScope | None = None
+    is_exclusive: bool
+    inputs: int
+    superseded: bool
+    started: tuple[int, Any] | None
+    call: Job | None = None
     result: str | None = None
-    ending: list[Any] | None = None
-    announced: bool = False
+    is_recording: bool = False
     acked: bool = False
 
 
@@ -74,258 +84,256 @@ class Member:
 
     def __init__(self, settings: Settings, context: HandlerContext) -> None:
         self.is_plain = not context.middlewares
-        self.jobs: dict[str, Taken] = {}
+        self.lease = Lease[Taken](
+            settings.lease, self._gave_up, lambda job: job.is_exclusive and job.result is None
+        )
+        self.withdraw_expired = self.lease.withdraw_expired
         self._settings, self._context, self._store = settings, context, settings.store
-        self._lease = milliseconds(settings.lease)
-        self._taker = Taker()
+        self._poller = Poller(context.log)
+        self._name = valid_text(f"{socket.gethostname()}:{os.getpid()}/{self._poller.name}")
+        self._identity = self._name, milliseconds(settings.lease)
+        self._announcer = Announcer(
+            settings.bus, self._store.queue, context, self._announced, self._disown
+        )
+        self._owned: set[Holding] = set()  # A renewal gives back any other that the store lists.
         self._taking: set[str] = set()
         self._active: set[Taken] = set()
-        self._paused = self._awaited = self._renew_now = self._unannounced = False
-        self._in_backlog = False
-        self._failure: Exception | None = None
+        self._releases: list[Command] = []  # They go with the next request.
+        self._paused = self._renew_now = self._unannounced = False
+        self._in_touch_since = monotonic()
         self._changed = Notifier()
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator["Member"]:
-        await self._store.take(("overview",))  # So that a store out of reach fails the start.
-        queue, log = self._settings.queue, self._context.log
+        queue, poller = self._store.queue, self._poller
         async with self._settings.bus.subscribe(queue, group=f"{queue}.workers") as subscription:
-            self._intake = intake = Intake(subscription, self._store, log, self._is_in_hurry)
-            loops = intake.keep_reading, intake.keep_acking, self._keep_lease, self._keep_announcing
+            await self._renew()  # So that a store out of reach fails the start.
+            loops = [partial(poller.keep_running, f) for f in (self._check, self._announce)]
+            read = partial(poller.read_topic, subscription, self._receive)
             try:
                 async with (
                     self._store.listening("work", self._on_event),
-                    background(*(partial(self._until_failure, loop) for loop in loops)) as tasks,
+                    self.lease.kept(self._renew),
+                    background(read, *loops) as self._tasks,
                 ):
-                    self._tasks = tasks
                     yield self
             finally:
                 await release(self._leave)
 
     async def fetch(self, limit: int) -> list[Message]:
-        def room() -> int:
-            if self._failure is not None:
-                raise self._failure
-            free = 0 if self._paused else self._settings.concurrency - len(self._active)
-            return min(free, limit)
+        # With many slots, half of them work while the store fills the other half.
+        limit = min(limit, max(-(-self._settings.concurrency // 2), _SMALL_BATCH))
 
-        taken: list[Taken] = await self._taker.next_batch(room, self._take)
-        self._active.update(taken)
-        return [job.message for job in taken]
+        def room() -> int:
+            is_held_up = self._paused or len(self._announcer.waiting) > _MOST_UNANNOUNCED
+            return 0 if is_held_up else min(self._settings.concurrency - len(self._active), limit)
+
+        return await self._poller.next_batch(room, self._take)
 
     async def commit(self, messages: Sequence[Message]) -> None:
-        jobs: list[Taken] = [message.receipt for message in messages]
+        jobs: list[Taken] = [m.receipt for m in messages if m.receipt in self.lease.held]
         for job in jobs:
             job.acked = True
-        await self._conclude([job for job in jobs if job.scope is None])
+        await self._conclude([job for job in jobs if job.call is None])
 
     def order_by(self, key_of: object, share: object) -> None:
         """The store keeps keys in order in any case."""
 
     async def hand_back(self, keys: Sequence[HandBack]) -> None:
-        steps = []
+        commands = []
         for each in keys:
             job, error = each.message.receipt, each.last_error
-            note = json.dumps([each.attempt, error and str(error), error and error.hopeless])
+            note = msgspec.json.encode(
+                [each.attempt, error and str(error), error and error.hopeless]
+            )
             wait = milliseconds(max(each.due - monotonic(), 0))
-            steps.append(("hand_back", job.id, job.ticket, wait, note))
-        await self._store.take(*steps)
+            commands.append(("hand_back", job.id, job.ticket, wait, note.decode()))
+        await self._store.run(*commands)
         for each in keys:
             self.drop(each.message.receipt)
 
     def pause(self, paused: bool) -> None:
         self._paused = paused
-        self._taker.changed.notify()
+        self._poller.changed.notify()
 
-    def begin_call(self, job: Taken) -> anyio.CancelScope:
-        """Returns the scope that is cancelled if the job ends meanwhile."""
+    def begin_call(self, job: Taken, call: Job) -> None:
+        job.call, job.result = call, None
         self._active.add(job)
-        job.scope = anyio.CancelScope()
-        return job.scope
 
     def end_call(self, job: Taken) -> None:
-        job.scope = None
+        job.call = None
         self.free_slot(job)
-        if job.acked:  # by middleware, ahead of the call's end
-            self._tasks.start_soon(self._conclude_or_drop, [job])
+        if job.message.withdrawn and job.message.receipt:
+            self._disown((job.id, job.ticket))
+            self._on_event("ended")
+        elif job.acked and job in self.lease.held:  # by middleware, ahead of the call's end
+            self._tasks.start_soon(self._conclude_or_drop, job)
 
     def free_slot(self, job: Taken) -> None:
         self._active.discard(job)
-        self._taker.changed.notify()
+        self._poller.changed.notify()
 
-    def drop(self, job: Taken) -> None:
-        """Stop working on a job. If the store still has it as ours, a renewal gives it back."""
-        if self.jobs.get(job.id) is job:
-            del self.jobs[job.id]
-        job.message.withdraw(cancel=True)
-        self.free_slot(job)
+    def drop(self, job: Taken, *, cancel: bool = False) -> None:
+        """Stop working on a job. Once its call has ended, a renewal gives it back."""
+        self._gave_up(self.lease.withdraw([job], cancel=cancel))
 
-    def endings(self, job: Taken) -> list[Message]:
-        """The messages that tell of a job's end."""
-        assert job.ending is not None
-        (state, attempts, error, _), queue, source = job.ending, self._settings.queue, job.message
-        ending = {JOB_ID: job.id, "state": state, "attempts": attempts, "error": error or None}
-        outputs = [Message.of(ending, to=f"{queue}.finished")]
-        if state == "failed":
-            details = {JOB_ID: job.id, "attempts": str(attempts), "error": error}
-            outputs.append(Message(source.payload, metadata=details, to=f"{queue}.failed"))
-        for output in outputs:
-            output.uuid, output.key = derived_uuid(f"{output.to}\0{source.uuid}"), source.key
-        return outputs
+    def ended(self, job: Taken, ending: list[Any]) -> None:
+        """Have a job's end published, as the store has given it."""
+        if self.lease.held.pop(job, None) is not None:
+            job.message.receipt = None  # Breaks the cycle.
+            self._announcer.add((job.id, job.ticket), job.message, ending)
+            self._changed.notify()
 
-    def tell(self, event: str, *details: object) -> None:
-        """Call a method of each observer."""
+    def measured(self, name: str, value: float = 1) -> None:
         for observer in self._context.observers:
             try:
-                getattr(observer, event)(self._context.info, *details)
+                observer.measured(self._context.info, name, value)
             except Exception as error:
                 self._context.log.error("an observer failed", error)
 
-    async def _take(self, limit: int) -> tuple[list[Taken], int]:
-        attempts = self._settings.max_attempts if self.is_plain and self._in_backlog else 0
-        self._taking.add(ticket := self._taker.ticket())
+    async def _take(self, limit: int) -> tuple[list[Message], int]:
+        settings, asked_at = self._settings, monotonic()
+        attempts = settings.max_attempts if self.is_plain and not self._poller.is_idle else 0
+        self._taking.add(ticket := self._poller.ticket())
+        command = "take", *self._identity, ticket, limit, settings.max_per_owner, attempts
         try:
-            step = "take", self._taker.name, self._lease, ticket, limit
-            [(rows, wait)] = await self._store.take((*step, self._settings.max_per_owner, attempts))
+            rows, wait = (await self._store.ask(*self._due_releases(), command))[-1]
         finally:
             self._taking.remove(ticket)
-        self._in_backlog = len(rows) == limit
-        if not self._in_backlog:
-            self._intake.check(())
+        if not self.lease.held:  # Any that were held may have been lost before this request.
+            self.lease.renewed(asked_at)
         return [self._hold(ticket, *row) for row in rows], wait
 
-    def _hold(self, ticket: str, job_id: str, request: str, *details: Any) -> Taken:
-        since, attempts, crashes, handed_back, started, waited = details
-        if earlier := self.jobs.get(job_id):
-            self.drop(earlier)
-        message = stored_message(request)
-        message.receipt = self.jobs[job_id] = job = Taken(job_id, ticket, message)
-        message.published_at, message.deliveries = since / 1000, crashes + 1
-        job.started = (attempts, waited) if started else None
+    def _hold(self, ticket: str, job_id: str, request: str, *details: Any) -> Message:
+        since, attempts, crashes, handed_back, has_owner, inputs, superseded, start = details
+        message = stored_message(request, job_id)
+        is_exclusive = bool(message.key or (has_owner and self._settings.max_per_owner))
+        started = (attempts, start[0]) if start else None
+        job = Taken(job_id, ticket, message, is_exclusive, inputs, superseded, started)
+        message.receipt, message.published_at, message.deliveries = job, since / 1000, crashes + 1
         if handed_back:
-            message.attempt, error, hopeless = json.loads(handed_back)
+            message.attempt, error, hopeless = msgspec.json.decode(handed_back)
             message.last_error = None if error is None else EarlierError(error, hopeless=hopeless)
-        return job
+        self.lease.held[job] = message
+        self._owned.add((job_id, ticket))
+        self._active.add(job)
+        return message
+
+    async def _receive(self, messages: list[Message]) -> None:
+        group, calls = self._context.info.group, []
+        for message in messages:
+            if message.metadata.get(REQUEUED_FOR, group) == group:
+                job_id = valid_text(message.metadata.get(JOB_ID) or message.uuid)
+                calls.append(
+                    ("receive", job_id, stored_request(message), valid_text(message.key or ""))
+                )
+        await self._store.ask(*calls)
 
     async def _conclude(self, jobs: list[Taken]) -> None:
-        """End the jobs that no call has ended, publish what none has, and let go of them."""
-        if unrecorded := [job for job in jobs if job.ending is None]:
-            endings = await self._store.take(*map(_last_step, unrecorded))
-            for job, ending in zip(unrecorded, endings, strict=True):
-                job.ending = ending or None
-        await self._announce([job for job in jobs if job.ending and not job.announced])
-        if done := [job for job in jobs if job.announced]:
-            await self._store.take(*[("release", job.id, job.ticket) for job in done])
-            self._intake.check([job.id for job in done])
-        for job in jobs:
-            job.message.receipt = None  # Breaks the cycle.
-            if self.jobs.get(job.id) is job:
-                del self.jobs[job.id]
+        """Store the results. A job that was acked with none is allowed no attempt, and so fails."""
+        commands = [
+            ("claim", job.id, job.ticket, "none", 0)
+            if job.result is None
+            else ("finish", job.id, job.result, job.ticket)
+            for job in jobs
+        ]
+        for job, ending in zip(jobs, await self._store.run(*commands) if jobs else (), strict=True):
+            if ending:
+                self.ended(job, ending)
+            else:
+                self.drop(job)
 
-    async def _conclude_or_drop(self, jobs: list[Taken]) -> None:
+    async def _conclude_or_drop(self, job: Taken) -> None:
         try:
-            await self._conclude(jobs)
+            await self._conclude([job])
         except BrokerError:
-            for job in jobs:
-                self.drop(job)
+            self.drop(job)
 
-    async def _announce(self, jobs: list[Taken]) -> None:
-        """Those that cannot be published now are left to `_keep_announcing`."""
-        endings, unsent = [self.endings(job) for job in jobs], set[Message]()
-        for index in (0, 1):
-            if outputs := [each[index] for each in endings if len(each) > index]:
-                try:
-                    await self._settings.bus.publish(outputs[0].to, *outputs)
-                except Exception as error:
-                    unsent.update((isinstance(error, PublishError) and error.unsent) or outputs)
-                    self._context.log.warning("cannot announce a job's end yet", error=str(error))
-        for job, outputs in zip(jobs, endings, strict=True):
-            if job.ending and unsent.isdisjoint(outputs):
-                job.announced = True
-                self.tell("job_ended", job.ending[0], None)
-
-    async def _keep_announcing(self) -> None:
-        while True:
-            await self._changed.until(lambda: self._unannounced)
-            self._unannounced, jobs = False, []
-            self._taking.add(ticket := self._taker.ticket())
+    async def _announce(self) -> None:
+        await self._changed.until(lambda: self._announcer.waiting or self._unannounced)
+        if self._unannounced:
+            self._unannounced = False
+            self._taking.add(ticket := self._poller.ticket())
             with suppress(BrokerError):
-                [rows] = await self._store.take(
-                    ("take_ended", self._taker.name, self._lease, ticket)
-                )
-                jobs = [self._hold(ticket, *row) for row in rows]
+                [rows] = await self._store.run(("take_ended", *self._identity, ticket))
+                for job_id, request, ending in rows:
+                    self._owned.add((job_id, ticket))
+                    self._announcer.add((job_id, ticket), stored_message(request, job_id), ending)
             self._taking.remove(ticket)
-            for job in jobs:
-                job.acked = True
-            await self._conclude_or_drop(jobs)
-            self._unannounced |= any(job.announced for job in jobs)
-            await anyio.lowlevel.checkpoint()
+        await self._announcer.publish()
+        self._poller.changed.notify()
+        if self._poller.is_idle or self._paused:
+            self._on_event("ended")
+        await anyio.sleep(_SHORTEST_INTERVAL)
 
-    async def _keep_lease(self) -> None:
-        lease, in_touch_since = self._settings.lease, monotonic()
-        while True:
-            self._renew_now = False
-            try:
-                await self._renew(evict=monotonic() - in_touch_since > min(lease, _RECONNECTING))
-            except BrokerError as error:
-                if error.permanent:
-                    raise
-                in_touch_since = monotonic()
-            await anyio.sleep(_SHORTEST_INTERVAL)
-            with anyio.move_on_after(min(lease / 3, _RENEWAL_INTERVAL)):
-                await self._changed.until(lambda: self._renew_now)
+    def _announced(self, holding: Holding, state: str) -> None:
+        self._releases.append(("release", *holding))
+        self.measured(f"jobs_{state}")
 
-    async def _renew(self, *, evict: bool) -> None:
-        before, renewal = list(self.jobs.values()), ("renew", self._taker.name, self._lease, evict)
-        held, overview = await self._store.take(renewal, ("overview",))
-        has_ended = {(job_id, ticket): ended for job_id, ticket, ended in held}
+    def _due_releases(self) -> list[Command]:
+        """If they get lost, a renewal gives the jobs back, and their ends are published again."""
+        releases, self._releases = self._releases, []
+        self._owned.difference_update([command[1:] for command in releases])
+        return releases
+
+    async def _check(self) -> None:
+        """Renew at each event and each second, which is more often than the lease needs."""
+        with anyio.move_on_after(_RENEWAL_INTERVAL):
+            await self._changed.until(lambda: self._renew_now)
+        self._renew_now = False
+        try:
+            await self._renew()
+        except BrokerError as error:
+            if error.permanent:
+                raise
+        await anyio.sleep(_SHORTEST_INTERVAL)
+
+    async def _renew(self) -> None:
+        before, asked_at = list(self.lease.held), monotonic()
+        evict = asked_at - self._in_touch_since > min(self._settings.lease, _RECONNECTING)
+        commands = *self._due_releases(), ("renew", *self._identity, evict), ("overview",)
+        try:
+            *_, held, overview = await self._store.run(*commands)
+        except BrokerError:
+            self._in_touch_since = monotonic()
+            raise
+        states = {(job_id, ticket): state for job_id, ticket, state in held}
         for job in before:
-            if (job.acked and job.scope is None) or job.ending or job.result is not None:
-                continue
-            if (ended := has_ended.get((job.id, job.ticket))) and job.scope is not None:
-                job.scope.cancel()
-            elif ended is not False:
-                self.drop(job)
-        ours = {(job.id, job.ticket) for job in self.jobs.values()}
-        if strays := [each for each in has_ended.keys() - ours if each[1] not in self._taking]:
-            await self._store.take(*[("hand_back", *each, 0, "") for each in strays])
-        self._awaited = overview["awaited"]
+            state = states.get((job.id, job.ticket))
+            is_reporting = job.is_recording or job.result is not None
+            if (state is None or state in FINAL_STATES) and not is_reporting:
+                if job.call is not None:
+                    job.call.cancelled = state == "cancelled"
+                self.drop(job, cancel=True)
+        self.lease.renewed(asked_at)
+        if strays := [each for each in states.keys() - self._owned if each[1] not in self._taking]:
+            await self._store.run(*[("hand_back", *each, 0, "") for each in strays])
         self._unannounced |= overview["unannounced"] or bool(strays)
         self._changed.notify()
-        self._intake.check()
-        counts = {name: overview[name] for name in ("queued", "running", "delayed")}
-        counts |= {"oldest": overview["oldest"] / 1000, "paused": int(bool(overview["paused"]))}
-        self.tell("jobs_counted", counts)
+        overview |= {"oldest": overview["oldest"] / 1000, "paused": bool(overview["paused"])}
+        for name in ("queued", "running", "delayed", "oldest", "paused"):
+            self.measured(f"jobs_{name}", overview[name])
 
     async def _leave(self) -> None:
-        await self._store.take(("leave", self._taker.name, False))
-        with suppress(anyio.EndOfStream):
-            await self._intake.ack_ended()
+        # Unfinished jobs first, in case the bus is down and uses up the time.
+        unfinished = [("hand_back", job.id, job.ticket, 0, "") for job in self.lease.held]
+        if unfinished and self._announcer.waiting:
+            await self._store.run(*unfinished)
+        await self._announcer.publish()
+        await self._store.run(*self._due_releases(), ("leave", self._name, False))
 
-    async def _until_failure(self, loop: Callable[[], Awaitable[None]]) -> None:
-        """The next fetch raises what ends a loop. After an error that may pass, it goes on."""
-        while self._failure is None:
-            try:
-                await loop()
-            except (BrokerError, anyio.EndOfStream) as error:
-                self._failure = error
-                self._taker.changed.notify()
-            except Exception as error:
-                self._context.log.error("reading the queue failed; trying again", error)
-                await anyio.sleep(_RENEWAL_INTERVAL)
+    def _gave_up(self, jobs: dict[Taken, Message]) -> None:
+        for job in jobs:
+            if job.call is None:  # Otherwise its key must stay ours until the call has ended.
+                self._disown((job.id, job.ticket))
+                self.free_slot(job)
 
-    def _is_in_hurry(self) -> bool:
-        return self._awaited or (self._taker.found_none and not self._paused)
+    def _disown(self, holding: Holding) -> None:
+        self._owned.discard(holding)
 
     def _on_event(self, event: str | None) -> None:
         if event != "ended":
-            self._taker.look_now()
+            self._poller.look_now()
         if event != "ready":
             self._renew_now = True
             self._changed.notify()
-
-
-def _last_step(job: Taken) -> Step:
-    if job.result is not None:
-        return "finish", job.id, job.result, "done", job.ticket, job.ticket
-    return "claim", job.id, job.ticket, "none", 0  # With no attempt allowed, it ends.

@@ -6,107 +6,101 @@ migrated, both nodes answer TRYAGAIN to a command of several keys that lacks one
 never sees half a queue.
 """
 
-import asyncio
-import json
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
-from contextvars import Context
+import re
+from collections.abc import Awaitable
+from contextlib import suppress
+from functools import cache
 from importlib.resources import files
-from itertools import chain, islice
 from typing import Any
 
 import anyio
 import msgspec
 
 from headrace import BrokerError
-from headrace.backend import Merger, retry
-from headrace.jobs import _ledger
-from headrace.jobs._entries import TOP_PRIORITY, JobEntry
-from headrace.jobs._store import ACK, ADMIT, HOLD, Step, share_of
-from headrace.pubsub.redis import RedisPubSub
+from headrace.backend import decode_text, encode_text, retry
+from headrace.jobs import _commands, _entries, _life, _store
+from headrace.jobs._entries import JobEntry
+from headrace.jobs._store import Call, Channel, JobStore, Listener
 
 EVENTS_KEPT = 1000
 
-_FORMAT_VERSION = 2
+_QUEUES = "headrace:jobs:queues"
+_ADD_QUEUE = "#!lua flags=allow-oom\nreturn redis.call('SADD', KEYS[1], ARGV[1])"
+_LIST_QUEUES = "return redis.call('SMEMBERS', KEYS[1])"
 
 
-def _script() -> str:
-    shared = ("BUCKET", "BUCKETS", "MOST_AT_ONCE", "EVERY", "LONGEST_UNREAD")
-    constants = {name: getattr(_ledger, name) for name in (*shared, "WORKER_DIED", "NEVER_RAN")}
-    constants |= {"ADMIT": ADMIT, "HOLD": HOLD, "ACK": ACK}
-    constants |= {"TOP_PRIORITY": TOP_PRIORITY, "EVENTS_KEPT": EVENTS_KEPT}
-    names = JobEntry.__struct_fields__
-    defaults = ", ".join(map(json.dumps, JobEntry.__struct_defaults__))
+@cache
+def script(*, submits: bool) -> str:
+    """The commands' Lua. A full Redis refuses the form that `submits`, and runs the other."""
+    body = "\n".join(
+        files("headrace.jobs").joinpath(f"{name}.lua").read_text("utf-8")
+        for name in ("_order", "_format_1", "_life", "_commands")
+    )
+    defaults = ["", 0, 0, *JobEntry.__struct_defaults__]
+    known = vars(_entries) | vars(_life) | vars(_commands) | vars(_store) | globals()
+    known |= {"DEFAULTS": defaults, "ADMITS": not submits}
     lines = [
-        *(f"local {name} = {json.dumps(value)}" for name, value in constants.items()),
-        f"local function entry({', '.join(names)})",
-        f"  return {{{', '.join(f'{name} = {name}' for name in names)}}} end",
-        f"local function with_defaults(id, n, since) return entry(id, n, since, {defaults}) end",
-        "local function decoded(text) return entry(unpack((cmsgpack.unpack(text)))) end",
-        f"local function encoded(j) return cmsgpack.pack({{j.{', j.'.join(names)}}}) end",
+        "#!lua" if submits else "#!lua flags=allow-oom",
+        *(
+            f"local {name} = {_literal(known[name])}"
+            for name in sorted(known.keys() & set(re.findall(r"\b[A-Z_]{4,}\b", body)))
+        ),
+        "local function shown_of(job) return {"
+        + ", ".join(f"{name} = job.{name}" for name in _commands.SHOWN)
+        + "} end",
     ]
-    for name in ("_line", "_format_1", "_ledger"):
-        lines.append(files("headrace.jobs").joinpath(f"{name}.lua").read_text("utf-8"))
-    return "\n".join(lines)
+    index = {name: number for number, name in enumerate(JobEntry.__struct_fields__, 1)}
+    text = "\n".join([*lines, body])
+    return re.sub(r"\b(job|other)\.(\w+)", lambda field: f"{field[1]}[{index[field[2]]}]", text)
 
 
-_SCRIPT = _script()
+def _literal(value: object) -> str:
+    if isinstance(value, frozenset):
+        return "{" + ", ".join(f"{name} = true" for name in sorted(value)) + "}"
+    if isinstance(value, list):
+        return "{" + ", ".join(map(_literal, value)) + "}"
+    return msgspec.json.encode(value).decode()
 
 
-class RedisStore:
-    """A `Store` whose concurrent steps share one script call."""
+class RedisStore(JobStore):
+    """Concurrent calls share one script call."""
 
-    def __init__(self, redis: RedisPubSub, queue: str, keep_for: int, *, owned: bool) -> None:
-        self._redis = redis
-        self._owned = owned
-        self._prefix = f"headrace:jobs:v{_FORMAT_VERSION}:{{{queue}}}:"
-        self._keep_for = keep_for
-        self._merger: Merger[tuple[Step, ...], list[Any]] = Merger(self._send, share_of)
+    _is_listed = False
 
-    def take(self, *steps: Step) -> Awaitable[list[Any]]:
-        return self._merger.call(self._prefix, steps)
+    @property
+    def _prefix(self) -> str:
+        return f"headrace:jobs:v2:{{{self.queue}}}:"
 
-    @asynccontextmanager
-    async def listening(
-        self, channel: str, callback: Callable[[str | None], None]
-    ) -> AsyncIterator[None]:
-        # No task group, since the block may end in another task than it began in.
-        task = asyncio.create_task(
-            self._listen(self._prefix + channel, callback), context=Context()
-        )
-        try:
-            yield
-        finally:
-            task.cancel()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([task])
+    async def queues(self) -> list[str]:
+        return sorted(map(decode_text, await self.backend.run_script(_LIST_QUEUES, [_QUEUES])))
 
-    async def aclose(self) -> None:
-        await self._merger.wait_idle()
-        if self._owned:
-            await self._redis.aclose()
+    def _call(self, call: Call) -> Awaitable[Any]:
+        return self._merger.call("submit" if call[1] and call[1][0][0] == "submit" else "", call)
 
-    async def _send(self, prefix: str, calls: list[tuple[Step, ...]]) -> list[list[Any]]:
-        keys, steps = [prefix, prefix + "queue"], msgspec.msgpack.encode(list(chain(*calls)))
-        while not (packed := await self._redis.run_script(_SCRIPT, keys, self._keep_for, steps)):
+    async def _send(self, kind: str, calls: list[Call]) -> list[Any]:
+        if not self._is_listed and any(s[0] in ("submit", "renew") for _, c in calls for s in c):
+            await self.backend.run_script(_ADD_QUEUE, [_QUEUES], encode_text(self.queue))
+            self._is_listed = True
+        keys, packed = [self._prefix, self._prefix + "queue"], msgspec.msgpack.encode(calls)
+        lua = script(submits=bool(kind))
+        while not (replies := await self.backend.run_script(lua, keys, self.keep_for, packed)):
             pass  # It has moved some jobs from format 1, and has more to move.
-        replies = iter(msgspec.msgpack.decode(packed))
-        return [list(islice(replies, len(steps))) for steps in calls]
+        return msgspec.msgpack.decode(replies, type=list)
 
-    async def _listen(self, stream: str, callback: Callable[[str | None], None]) -> None:
+    async def _listen(self, channel: Channel, listener: Listener) -> None:
         """Follow a stream of job ids. Redis's pub/sub would drop those sent during a reconnect."""
 
         async def follow() -> None:
-            async with self._redis.subscribe(stream) as subscription:
-                callback(None)
+            async with self.backend.subscribe(self._prefix + channel) as subscription:
+                listener(None)
                 while True:
                     events = await subscription.fetch(EVENTS_KEPT)
                     if len(events) >= EVENTS_KEPT // 2:  # The stream may have been trimmed.
-                        callback(None)
+                        listener(None)
                     for event in events:
-                        for job_id in dict.fromkeys(json.loads(event.json()["ids"])):
-                            callback(job_id)
+                        for job_id in msgspec.json.decode(event.json()["ids"]):
+                            listener(job_id)
 
         with suppress(BrokerError, anyio.EndOfStream):
             await retry(follow, lambda *_: None)
-        callback(None)  # It is closed, and each listener must meet that error for itself.
+        listener(None)  # It is closed, and each listener must meet that error for itself.

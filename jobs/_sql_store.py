@@ -1,108 +1,151 @@
 """Job state in SQLite or Postgres, shared by every process.
 
-Concurrent steps share a transaction, under the queue's lock. One that has events stores them under
-the next number, and listeners poll for the numbers that they lack.
+Concurrent calls share a transaction, under the queue's lock. One that has events stores them under
+the next number, and listeners poll for the numbers that they lack. A user's transaction writes only
+to the inbox, and so never holds that lock.
 """
 
-import asyncio
-import json
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from contextvars import Context
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import anyio
+import msgspec
 
 from headrace import BrokerError
-from headrace.backend import Merger
-from headrace.jobs._ledger import Ledger
-from headrace.jobs._sql_shelf import Sql, SqlShelf, raw
-from headrace.jobs._store import Channel, Step, share_of
+from headrace.backend import decode_text, encode_text
+from headrace.jobs._commands import Commands
+from headrace.jobs._entries import JobEntry, QueueEntry
+from headrace.jobs._life import MOST_AT_ONCE
+from headrace.jobs._sql_rows import SqlRows, digest_of
+from headrace.jobs._store import TEXT_PER_CALL, Call, Channel, JobStore, Listener
 from headrace.lowlevel import Notifier
-from headrace.pubsub.sql import PostgresPubSub, SqlitePubSub
+
+Run = Callable[..., Awaitable[list[tuple[Any, ...]]]]
+"""Runs a statement in the user's transaction."""
 
 _POLL_INTERVAL = 0.1
 _EVENTS_KEPT = 1000
+_IDS_AT_ONCE = 400
 
 
-class SqlStore:
-    """A `Store` in the bus's own database."""
+class SqlStore(JobStore):
+    """Keeps the jobs in the backend's own database."""
 
-    def __init__(self, bus: SqlitePubSub | PostgresPubSub, queue: str, keep_for: int) -> None:
-        self._bus = bus
-        self._queue = queue
-        self._keep_for = keep_for
-        self._merger: Merger[tuple[Step, ...], list[Any]] = Merger(self._send, share_of)
-        self._changed_here = {"changes": Notifier(), "work": Notifier()}
+    async def queues(self) -> list[str]:
+        query = "SELECT name FROM {job_queues} UNION SELECT queue FROM {job_inbox}"
+        rows = await self.backend.run_transaction(lambda sql: sql(query))
+        return sorted(decode_text(name) for (name,) in rows)
 
-    def take(self, *steps: Step) -> Awaitable[list[Any]]:
-        return self._merger.call(self._queue, steps)
+    async def submit_in(
+        self, run: Run, submission: str, summary: JobEntry, after: Sequence[str]
+    ) -> tuple[str, str | None]:
+        """Add to the inbox, unless the intake is paused or a job of `after` is unknown.
 
-    @asynccontextmanager
-    async def listening(
-        self, channel: Channel, callback: Callable[[str | None], None]
-    ) -> AsyncIterator[None]:
-        # No task group, since the block may end in another task than it began in.
-        task = asyncio.create_task(self._listen(channel, callback), context=Context())
-        try:
-            yield
-        finally:
-            task.cancel()
+        Returns the reason for that pause, and that job's id.
+        """
+        queue, text = encode_text(self.queue), submission.encode()
+        # The write comes first, since SQLite may refuse one to a transaction that has only read.
+        [(seq, state)] = await run(
+            """INSERT INTO {job_inbox} (queue, id, size, summary, submission) VALUES (?, ?, ?, ?, ?)
+               RETURNING seq, (SELECT state FROM {job_queues} WHERE name = ?)""",
+            *(queue, summary.id.encode(), len(text), msgspec.json.encode(summary), text, queue),
+        )
+        paused = msgspec.json.decode(state or b"{}", type=QueueEntry).paused
+        if paused and not await self._unknown(run, [summary.id], seq):
+            paused = ""
+        if (unknown := await self._unknown(run, after, seq)) or paused:
+            await run("DELETE FROM {job_inbox} WHERE seq = ? RETURNING seq", seq)
+        return paused, unknown
 
-    async def aclose(self) -> None:
-        await self._merger.wait_idle()
+    async def _unknown(self, run: Run, job_ids: Sequence[str], seq: int) -> str | None:
+        queue = encode_text(self.queue)
+        for start in range(0, len(job_ids), _IDS_AT_ONCE):
+            ids = job_ids[start : start + _IDS_AT_ONCE]
+            digests, marks = (
+                [digest_of(queue, "job", each) for each in ids],
+                ", ".join("?" * len(ids)),
+            )
+            rows = await run(
+                f"""SELECT digest FROM {{jobs}} WHERE digest IN ({marks}) UNION ALL
+                    SELECT id FROM {{job_inbox}}
+                    WHERE queue = ? AND seq <> ? AND id IN ({marks})""",
+                *(*digests, queue, seq, *map(encode_text, ids)),
+            )
+            found = {bytes(name) for (name,) in rows}
+            for job_id, digest in zip(ids, digests, strict=True):
+                if found.isdisjoint((digest, encode_text(job_id))):
+                    return job_id
+        return None
 
-    async def _send(self, queue: str, calls: list[tuple[Step, ...]]) -> list[list[Any]]:
-        def take_all(sql: Sql) -> tuple[list[list[Any]], list[Channel]]:
-            shelf = SqlShelf(sql, queue)
-            shelf.read_ahead([step for steps in calls for step in steps])
-            ledger = Ledger(shelf, shelf.now, self._keep_for)
-            replies = [ledger.run(steps) for steps in calls]
-            if events := {channel: list(each) for channel, each in ledger.events.items() if each}:
-                shelf.changes += 1
-                self._record(partial(sql, queue=raw(queue), change=shelf.changes), events)
-            shelf.save()
-            return replies, list(events)
+    @cached_property
+    def _changed_here(self) -> dict[Channel, Notifier]:
+        return {"changes": Notifier(), "work": Notifier()}
 
-        replies, channels = await self._bus.run_transaction(take_all, lock=f"jobs {queue}")
+    async def _send(self, kind: str, calls: list[Call]) -> list[Any]:
+        command, lock = partial(self._take_commands, calls=calls), f"jobs {self.queue}"
+        replies, channels = await self.backend.run_transaction(command, lock=lock)
         for channel in channels:
             self._changed_here[channel].notify()
-        return replies
+        return replies  # type: ignore[no-any-return]
 
-    def _record(self, sql: Sql, events: dict[Channel, list[str]]) -> None:
-        sql(
-            "INSERT INTO {job_events} (queue, change, events) VALUES (:queue, :change, :events)",
-            events=json.dumps(events).encode(),
-        )
-        sql(
-            "DELETE FROM {job_events} WHERE queue = :queue AND change = :change - :kept",
-            kept=_EVENTS_KEPT,
-        )
+    def _take_commands(self, sql: Any, calls: list[Call]) -> tuple[list[Any], list[Channel]]:
+        rows = SqlRows(sql, self.queue, [command for _, commands in calls for command in commands])
+        commands, queue = Commands(rows, rows.now, self.keep_for), encode_text(self.queue)
+        left = _admit(sql, queue, commands) if rows.has_inbox else 0
+        replies = [left if needs_all and left else commands.run(each) for needs_all, each in calls]
+        if events := {channel: list(each) for channel, each in commands.events.items() if each}:
+            rows.changes += 1
+            write = partial(sql.defer, queue=queue, change=rows.changes)
+            write(
+                "INSERT INTO {job_events} VALUES (:queue, :change, :events)",
+                events=msgspec.json.encode(events),
+            )
+            if rows.changes % (_EVENTS_KEPT // 10) == 0:
+                deletion = "DELETE FROM {job_events} WHERE queue = :queue AND change <= :change"
+                write(deletion, change=rows.changes - _EVENTS_KEPT)
+        rows.save()
+        return replies, list(events)
 
-    async def _listen(self, channel: Channel, callback: Callable[[str | None], None]) -> None:
+    async def _listen(self, channel: Channel, listener: Listener) -> None:
         seen = None
         while True:
             try:
                 look = partial(self._events, channel=channel, seen=seen)
-                seen, events = await self._bus.run_transaction(look)
+                seen, events = await self.backend.run_transaction(look)
             except BrokerError as error:
                 if error.permanent:
-                    return callback(None)  # Each listener must meet that error for itself.
+                    return listener(None)  # Each listener must meet that error for itself.
             else:
                 for event in events:
-                    callback(event)
+                    listener(event)
             with anyio.move_on_after(_POLL_INTERVAL):
                 await self._changed_here[channel].wait()
 
-    def _events(self, sql: Sql, channel: Channel, seen: int | None) -> tuple[int, set[str | None]]:
+    def _events(self, sql: Any, channel: Channel, seen: int | None) -> tuple[int, set[str | None]]:
         """The number of the last change, and the events after `seen`."""
-        sql = partial(sql, queue=raw(self._queue))
-        found = sql("SELECT changes FROM {job_queues} WHERE name = :queue")
-        if (last := found[0][0] if found else 0) == seen:
-            return last, set()
-        if seen is None or not seen < last < seen + _EVENTS_KEPT // 2:
+        sql = partial(sql, queue=encode_text(self.queue))
+        [(last, first_in_inbox)] = sql(
+            """SELECT coalesce((SELECT changes FROM {job_queues} WHERE name = :queue), 0),
+               (SELECT seq FROM {job_inbox} WHERE queue = :queue ORDER BY seq LIMIT 1)"""
+        )
+        if first_in_inbox or seen is None or not seen <= last < seen + _EVENTS_KEPT // 2:
             return last, {None}
         query = "SELECT events FROM {job_events} WHERE queue = :queue AND change > :seen"
-        rows = sql(query, seen=seen)
-        return last, {event for (row,) in rows for event in json.loads(row).get(channel, ())}
+        rows = sql(query, seen=seen) if last > seen else []
+        return last, {each for (row,) in rows for each in msgspec.json.decode(row).get(channel, ())}
+
+
+def _admit(sql: Any, queue: bytes, commands: Commands) -> int:
+    """Admit the inbox's first submissions, and return how many are left."""
+    query = "SELECT seq, size FROM {job_inbox} WHERE queue = :queue ORDER BY seq LIMIT :most"
+    found = sql(query, queue=queue, most=MOST_AT_ONCE)
+    before = accumulate((size for _, size in found), initial=0)
+    seqs = [seq for (seq, _), size in zip(found, before, strict=False) if size < TEXT_PER_CALL]
+    query = "DELETE FROM {job_inbox} WHERE seq = ANY(:seqs) RETURNING seq, submitted_at, submission"
+    for _, submitted_at, submission in sorted(sql(query, seqs=seqs)):
+        commands.run([("admit", submission.decode(), round(submitted_at * 1000))])
+    if len(seqs) == len(found) < MOST_AT_ONCE:
+        return 0
+    return int(sql("SELECT count(*) FROM {job_inbox} WHERE queue = :queue", queue=queue)[0][0])

@@ -1,6 +1,7 @@
 """What the person who waits, and the person who operates, get to know."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal
 
 State = Literal["queued", "running", "done", "failed", "cancelled", "expired"]
@@ -16,12 +17,20 @@ class JobStatus:
         state: One of queued and running, or the final done, failed, cancelled and expired.
         stage: What this attempt last gave to `Job.progress`.
         attempts: How many have begun. One that a shutdown cut short is not counted.
-        position: How many queued jobs are ahead; None unless it is queued and its delay is over.
+        position: How many queued jobs are ahead; None unless it is queued and due.
         eta: Seconds until it is done, at the last hour's rate of work; None if that is unknown.
         result: What the worker returned, once it is done.
         error: Why its last attempt failed.
         owner: As it was submitted, as text.
         priority: As it was submitted.
+        request: As it was submitted. In a list of jobs, one of over 64 KiB is None.
+        key: As it was submitted.
+        submitted_at: By the store's clock, in UTC, as the other times are.
+        started_at: When its latest attempt began.
+        ended_at: When it reached its final state.
+        due_at: When its delay ends, or its next attempt is due.
+        worker: The host and the process of its latest attempt.
+        traceback: That of `error`, without local variables, and cut to about 8,000 characters.
     """
 
     id: str
@@ -34,6 +43,14 @@ class JobStatus:
     error: str | None
     owner: str | None = None
     priority: int = 0
+    request: Any = None
+    key: str | None = None
+    submitted_at: datetime | None = None
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    due_at: datetime | None = None
+    worker: str | None = None
+    traceback: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +58,7 @@ class JobStats:
     """A queue at one moment. The means cover the last hour, and are None if it had no jobs.
 
     Attributes:
-        queued: Jobs waiting for a worker. Those whose delay is not over are left out.
+        queued: Jobs waiting for a worker. Those that are not due yet are left out.
         running: Jobs that a worker has taken.
         waiting_time: The mean seconds from submit to first start.
         failed_share: Of the jobs that ran to an end, the share that failed.

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import anyio
 import anyio.lowlevel
 
-from headrace.jobs._store import Store
+from headrace.jobs._store import JobStore
 from headrace.lowlevel import Notifier
 
 _POSITION_REFRESH = 1.0
@@ -54,7 +54,7 @@ class _Listener:
 class Watchers:
     """Shares one listener among all the watches on a queue that an event loop has."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: JobStore) -> None:
         self._store = store
         self._listeners: dict[object, _Listener] = {}
 

@@ -1,8 +1,8 @@
 """The handler function that turns a message into one attempt at a job."""
 
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -19,34 +19,17 @@ from headrace import (
     RetryLater,
 )
 from headrace.backend import release, retry
+from headrace.jobs._job import Job
 from headrace.jobs._member import Member, Settings, Taken
+from headrace.jobs._reading import Reader
+from headrace.jobs._requests import JOB_ID, stored_message, valid_text
 from headrace.jobs._status import FINAL_STATES
-from headrace.jobs._store import Step, job_id_of, valid_text
-from headrace.lowlevel import Function, HandlerContext, Log, check_name, describe
+from headrace.jobs._store import LARGEST_REQUEST, Command, milliseconds
+from headrace.lowlevel import Function, HandlerContext, delivery_of, describe, traceback_of
 
-_LONGEST_ERROR = 2000
-
-
-class Job:
-    """What a worker function knows of its job. The queue makes it.
-
-    Attributes:
-        id: What `submit` returned.
-        attempt: 1 for the first, crashes included.
-    """
-
-    __slots__ = ("id", "attempt", "_report")
-
-    def __init__(self, job_id: str, report: Callable[[str], Awaitable[None]]) -> None:
-        self.id = job_id
-        self.attempt = 0
-        self._report = report
-
-    async def progress(self, stage: str) -> None:
-        """Tell those who wait what is being done now. In an outage, the job just goes on."""
-        check_name("stage", stage)
-        with suppress(BrokerError):
-            await self._report(stage)
+_LONGEST_TEXT = 2000  # characters of an error or a stage
+_LONGEST_TRACEBACK = 8000
+_INTERRUPTED = "it timed out, or was interrupted"
 
 
 class Worker(Observer):
@@ -57,16 +40,11 @@ class Worker(Observer):
 
     context: HandlerContext
 
-    def __init__(self, func: Callable[..., Any], settings: Settings) -> None:
-        if hasattr(func, "handler_defaults"):
-            raise ArgumentTypeError(
-                "a job's function cannot be wrapped: add worker processes instead"
-            )
+    def __init__(self, func: Callable[..., Any], settings: Settings, reader: Reader) -> None:
         self.function = Function(func, reads="json", second=Job)
         self.handler_functions = [self.function]
-        self._settings = settings
+        self._settings, self._reader = settings, reader
         self._member: Member
-        self._log = Log(queue=settings.queue)
 
     async def __aenter__(self) -> None:
         self._call = self.function.caller(threads=self._settings.concurrency)
@@ -81,108 +59,122 @@ class Worker(Observer):
         async with self._member.opened():
             yield self._member
 
-    async def __call__(self, message: Message) -> list[Message]:
+    async def __call__(self, message: Message) -> None:
         member = self._member
-        if (taken := message.receipt or member.jobs.get(job_id_of(message))) is None:
-            raise Reject("middleware gave the worker a message that is not one of its jobs")
-        scope = member.begin_call(taken)
+        if (taken := message.receipt) is None:  # Middleware has made a copy.
+            job_id = message.metadata.get(JOB_ID)
+            taken = next((each for each in member.lease.held if each.id == job_id), None)
+        if taken not in member.lease.held:
+            return
+        started, taken.started = taken.started, None
+        run = taken.ticket if started else secrets.token_hex(8)
+        member.begin_call(taken, job := Job(taken.id, partial(self._progress, taken.id, run)))
         try:
-            await self._attempt(taken, message, scope)
+            if started is None:
+                claim = "claim", taken.id, taken.ticket, run, self._settings.max_attempts
+                if not (reply := await self._record(taken, claim)):
+                    return
+                started = reply[1], reply[3]
+            job.attempt, waited = started
+            if waited is not False:
+                member.measured("job_wait", waited / 1000)
+            if job.attempt > 1:
+                member.measured("job_retries")
+            await self._attempt(taken, job, run, message)
+        except anyio.get_cancelled_exc_class() as error:
+            # A shutdown or a lost lease spends no attempt: the store uncounts it with the lease.
+            if job.attempt and not (self.context.stopping or taken.message.withdrawn):
+                await release(partial(self._fail, taken, job, run, error))
+                if taken not in member.lease.held:
+                    taken.message.withdraw()
+            raise
         finally:
             member.end_call(taken)
-        if taken.ending is None or taken.acked or message.acked:
-            return []
-        if not taken.announced:
-            taken.announced = True
-            member.tell("job_ended", taken.ending[0], message)
-        return member.endings(taken)
 
     def settled(self, handler: HandlerInfo, message: Message, acked: bool) -> None:
-        if (taken := message.receipt) is not None and taken.scope is None:
+        if (taken := message.receipt) is not None and taken.call is None:
             self._member.free_slot(taken)
 
     def state_changed(self, handler: HandlerInfo, state: str) -> None:
         if hasattr(self, "_member"):
             self._member.pause(state == "paused")
 
-    async def _attempt(self, taken: Taken, message: Message, scope: anyio.CancelScope) -> None:
+    async def _attempt(self, taken: Taken, job: Job, run: str, message: Message) -> None:
         """Returns once the job has ended, has a result, or is another's. Raises to be retried."""
-        started, taken.started = taken.started, None
-        run = taken.ticket if started else secrets.token_hex(8)
-        claim = "claim", taken.id, taken.ticket, run, self._settings.max_attempts
-        job = Job(taken.id, partial(self._progress, taken.id, run))
         try:
-            if started is None:
-                if not (reply := await self._record(taken, claim, even_if_stopping=False)):
-                    return
-                started = reply[1], reply[3]
-            job.attempt, waited = started
-            self._member.tell(
-                "job_started", job.attempt, None if waited is False else waited / 1000
-            )
-            result = None
-            try:
-                with scope:
-                    result = await self._result_of(job, message)
-            except RetryLater:
-                if await self._record(taken, _finish(taken, run, "refund", "")):
-                    raise
-            except Exception as error:
-                step = self._failure(taken, run, job, describe(error), isinstance(error, Reject))
-                if await self._record(taken, step):
-                    raise
-                if taken.ending and taken.ending[0] == "failed":
-                    self._log.error("job failed", error, job_id=job.id, attempts=job.attempt)
-            else:
-                if result is None:  # It was interrupted because it has ended; a claim says how.
-                    await self._record(taken, claim)
-                elif self._member.is_plain:
-                    taken.result = result
-                else:
-                    await self._record(taken, _finish(taken, run, "done", result))
-        except anyio.get_cancelled_exc_class():
-            if self.context.stopping or message.withdrawn or not job.attempt:
-                step = _finish(taken, run, "refund", "")
-            else:
-                step = self._failure(taken, run, job, "it timed out, or was interrupted", False)
-            await release(partial(self._take, step))
-            raise
+            if taken.inputs or taken.superseded:
+                await retry(partial(self._read_others, taken, job), self._cannot_reach)
+            taken.result = _stored(await self._call(self.function.decode(message), job, message))
+        except Exception as error:
+            if isinstance(error, RetryLater) and not error.counts:
+                wait = milliseconds(error.seconds)
+                await self._record(taken, ("postpone", taken.id, taken.ticket, wait))
+                raise
+            if await self._fail(taken, job, run, error):
+                raise
+        else:
+            if not self._member.is_plain:
+                await self._record(taken, ("finish", taken.id, taken.result, taken.ticket))
 
-    async def _result_of(self, job: Job, message: Message) -> str:
-        result = await self._call(self.function.decode(message), job, message)
-        try:
-            return Message.of(result).payload.decode()
-        except (ArgumentError, ArgumentTypeError, UnicodeError) as error:
-            raise Reject(f"the job's result cannot be stored: {error}") from None
+    async def _read_others(self, taken: Taken, job: Job) -> None:
+        job.inputs = await self._reader.inputs(taken.id, taken.inputs)
+        if taken.superseded:
+            [lines] = await self._settings.store.run(("part", taken.id, "superseded"))
+            messages = [stored_message(line, taken.id) for line in lines.split("\n") if line]
+            job.superseded = [self.function.decode(message) for message in messages]
 
     async def _progress(self, job_id: str, run: str, stage: str) -> None:
-        await self._settings.store.take(("progress", job_id, run, valid_text(stage)))
+        await self._settings.store.run(("progress", job_id, run, valid_text(stage[:_LONGEST_TEXT])))
 
-    def _failure(self, taken: Taken, run: str, job: Job, reason: str, hopeless: bool) -> Step:
-        is_last = hopeless or job.attempt >= self._settings.max_attempts
-        detail = reason[:_LONGEST_ERROR].encode(errors="replace").decode()
-        return _finish(taken, run, "failed" if is_last else "retry", detail)
+    async def _fail(self, taken: Taken, job: Job, run: str, error: BaseException) -> bool:
+        """Record a failed attempt, and return whether another follows."""
+        left = 0 if isinstance(error, Reject) else self._settings.max_attempts - job.attempt
+        reason = describe(error)[:_LONGEST_TEXT] if isinstance(error, Exception) else _INTERRUPTED
+        if len(trace := traceback_of(error)) > _LONGEST_TRACEBACK:
+            trace = f"{trace[: _LONGEST_TRACEBACK // 2]}\n...\n{trace[-_LONGEST_TRACEBACK // 2 :]}"
+        delivery = delivery_of(taken.message)
+        goes_on = await self._record(
+            taken, ("fail", job.id, trace, taken.ticket, run, reason, left < 1)
+        )
+        if left < 1 and not taken.message.withdrawn:
+            self.context.log.error("job failed", error, job_id=job.id, attempts=job.attempt)
+        if delivery is not None:
+            delivery.failure = "job_failed" if left < 1 else ""
+            delivery.outlook = f"job {job.id} has {left} attempt{'s' * (left != 1)} left"
+        return bool(goes_on)
 
-    async def _record(self, taken: Taken, step: Step, *, even_if_stopping: bool = True) -> Any:
-        """The step's reply if the job goes on here, else None."""
-        if not (reply := await self._take(step, even_if_stopping=even_if_stopping)):
+    async def _record(self, taken: Taken, command: Command) -> Any:
+        """The command's reply if the job goes on here, else None.
+
+        It is repeated through an outage, which so costs neither an attempt nor finished work.
+        """
+        failed = self._cannot_claim if command[0] == "claim" else self._cannot_reach
+        taken.is_recording = True
+        try:
+            [reply] = await retry(partial(self._settings.store.run, command), failed)
+        finally:
+            taken.is_recording = False
+        if not reply:
             self._member.drop(taken)
         elif reply[0] in FINAL_STATES:
-            taken.ending = reply
+            self._member.ended(taken, reply)
         else:
             return reply
         return None
 
-    async def _take(self, step: Step, *, even_if_stopping: bool = True) -> Any:
-        """Repeat a step through an outage, which so costs neither an attempt nor finished work."""
+    def _cannot_claim(self, error: BrokerError, failures: int) -> None:
+        if self.context.stopping:
+            raise RetryLater(0) from None
+        self._cannot_reach(error, failures)
 
-        def failed(error: BrokerError, _failures: int) -> None:
-            if self.context.stopping and not even_if_stopping:
-                raise RetryLater(0) from None
-            self._log.warning("cannot record a job's state; trying again", error=str(error))
-
-        return (await retry(partial(self._settings.store.take, step), failed))[0]
+    def _cannot_reach(self, error: BrokerError, _failures: int) -> None:
+        self.context.log.warning("cannot record a job's state; trying again", error=str(error))
 
 
-def _finish(taken: Taken, run: str, outcome: str, detail: str) -> Step:
-    return "finish", taken.id, detail, outcome, taken.ticket, run
+def _stored(result: object) -> str:
+    try:
+        if len(payload := Message.of(result).payload) > LARGEST_REQUEST:
+            raise ArgumentError(f"it has {len(payload):,} bytes, and may have {LARGEST_REQUEST:,}")
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise Reject(f"the job's result cannot be stored: {error}") from None
+    return payload.decode()

@@ -33,7 +33,6 @@ class OpenTelemetry:
 
     def __call__(self, router: Router) -> None:
         router_context(router).middlewares.insert(0, self._spans.around_calls)
-        router.observe(self._spans)
 
     def traced(self, publisher: P) -> P:
         """`publisher`, with all its abilities, whose messages now join the current trace."""

@@ -3,11 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import anyio
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Gauge, Histogram
 
 from headrace import (
     Handler,
@@ -30,11 +30,7 @@ _FINAL_STATES = ("done", "failed", "cancelled", "expired")
 
 
 class _Series:
-    """One handler's series. They exist from the start, since an alert cannot see a first rise.
-
-    Attributes:
-        failed_jobs: The attempts, still in their calls, whose jobs have failed for good.
-    """
+    """One handler's series. They exist from the start, since an alert cannot see a first rise."""
 
     def __init__(self, metrics: Metrics, handler: Handler) -> None:
         name, subscriber = handler.name, handler_context(handler).info.subscriber_name
@@ -45,7 +41,6 @@ class _Series:
         self.queue_time = metrics.queue_time.labels(name)
         self.retries = metrics.retries.labels(name)
         self.poisoned = metrics.poisoned.labels(name)
-        self.failed_jobs: set[Message] = set()
         self._metrics, self._name = metrics, name
         self._queue_gauges: set[Gauge] = set()
         self._live_gauges: dict[Gauge, Callable[[], float]] = {
@@ -60,18 +55,23 @@ class _Series:
                 series.set_function(read)
 
     @cached_property
-    def jobs(self) -> "_JobSeries":
-        """Made at the first sign that the handler is a job worker."""
-        return _JobSeries(self._metrics, self._name)
+    def job_figures(self) -> dict[str, Callable[[float], object]]:
+        """What records each figure of a job worker. It is made at the first of them."""
+        metrics, name = self._metrics, self._name
+        return {
+            "job_wait": metrics.job_wait.labels(name).observe,
+            "job_retries": metrics.job_retries.labels(name).inc,
+            **{f"jobs_{s}": metrics.jobs_ended.labels(name, s).inc for s in _FINAL_STATES},
+            **{f"jobs_{n}": partial(self._show, gauge) for n, gauge in metrics.job_counts.items()},
+        }
 
     def write_live_gauges(self) -> None:
         for gauge, read in self._live_gauges.items():
             gauge.labels(self._name).set(read())
 
     def show_queue(self, values: Mapping[Gauge, float]) -> None:
-        self._queue_gauges.update(values)
         for gauge, value in values.items():
-            gauge.labels(self._name).set(value)
+            self._show(gauge, value)
 
     def hide_queue(self) -> None:
         """No figure is better than a stale one."""
@@ -83,17 +83,14 @@ class _Series:
         for gauge in self._live_gauges:
             self._remove(gauge, 0.0)
 
+    def _show(self, gauge: Gauge, value: float) -> None:
+        self._queue_gauges.add(gauge)
+        gauge.labels(self._name).set(value)
+
     def _remove(self, gauge: Gauge, stand_in: float) -> None:
         gauge.labels(self._name).set(stand_in)
         if not self._metrics.in_files:
             gauge.remove(self._name)
-
-
-class _JobSeries:
-    def __init__(self, metrics: Metrics, name: str) -> None:
-        self.wait: Histogram = metrics.job_wait.labels(name)
-        self.retries: Counter = metrics.job_retries.labels(name)
-        self.ended = {state: metrics.jobs_ended.labels(name, state) for state in _FINAL_STATES}
 
 
 class Recorder(Observer):
@@ -116,7 +113,7 @@ class Recorder(Observer):
             try:
                 outputs = await handle(message)
                 delivery = delivery_of(message)
-                gave_up = (delivery and delivery.poisoned) or message in series.failed_jobs
+                gave_up = delivery and (delivery.poisoned or delivery.failure)
                 if message.acked is not False and not gave_up:
                     outcome = series.succeeded
                 return outputs
@@ -124,7 +121,6 @@ class Recorder(Observer):
                 outcome = None  # It was put off, not tried: the message is still in the queue.
                 raise
             finally:
-                series.failed_jobs.discard(message)
                 if outcome is not None:
                     outcome.observe(time.perf_counter() - began)
                     if queued is not None and message.attempt == 1:
@@ -154,22 +150,10 @@ class Recorder(Observer):
         labels = handler.name, handler.publisher_name, "true" if error is None else "false"
         self._metrics.publish_time.labels(*labels).observe(seconds)
 
-    def job_started(self, handler: HandlerInfo, attempt: int, waited: float | None) -> None:
-        jobs = self._series[handler.name].jobs
-        if waited is not None:
-            jobs.wait.observe(waited)
-        if attempt > 1:
-            jobs.retries.inc()
-
-    def job_ended(self, handler: HandlerInfo, state: str, message: Message | None) -> None:
-        series = self._series[handler.name]
-        series.jobs.ended[state].inc()
-        if state == "failed" and message is not None:
-            series.failed_jobs.add(message)
-
-    def jobs_counted(self, handler: HandlerInfo, counts: Mapping[str, float]) -> None:
-        if (series := self._series.get(handler.name)) is not None and series.jobs:
-            series.show_queue({gauge: counts[n] for n, gauge in self._metrics.job_counts.items()})
+    def measured(self, handler: HandlerInfo, name: str, value: float) -> None:
+        series = self._series.get(handler.name)
+        if series and name.startswith("job") and (record := series.job_figures.get(name)):
+            record(value)
 
     def state_changed(self, handler: HandlerInfo, state: HandlerState) -> None:
         if state in ("stopped", "failed") and (series := self._series.pop(handler.name, None)):

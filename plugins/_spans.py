@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import cast
 
@@ -13,7 +14,6 @@ from headrace import (
     HandlerFunc,
     HandlerInfo,
     Message,
-    Observer,
     Publisher,
     PublishError,
     RetryLater,
@@ -85,7 +85,7 @@ class _Backend:
         return attributes
 
 
-class Spans(Observer):
+class Spans:
     """Wraps calls and publishes in one tracer's spans."""
 
     def __init__(self, provider: TracerProvider | None) -> None:
@@ -110,10 +110,6 @@ class Spans(Observer):
     def around_publishes(self, publisher: Publisher) -> Publisher:
         """A publisher whose messages carry the current trace."""
         return _TracedPublisher(self, publisher)
-
-    def job_ended(self, handler: HandlerInfo, state: str, message: Message | None) -> None:
-        if state == "failed" and message is not None:  # The call goes on to return as if it worked.
-            _fail(trace.get_current_span(), "job_failed", "the job failed for good")
 
     def begin_send(self, message: Message, topic: str, backend: _Backend) -> Span:
         """Start a span, and write its context into the message's metadata."""
@@ -158,6 +154,8 @@ class Spans(Observer):
                 _fail(span, "nacked", "the message was nacked")
             elif (delivery := delivery_of(message)) is not None and delivery.poisoned:
                 _fail(span, "poisoned", "the message was poisoned")
+            elif delivery is not None and delivery.failure:
+                _fail(span, delivery.failure, "its work failed for good")
             elif outputs and target is not None:
                 outputs = handler_context().fill_in(outputs, message)
                 return [self._traced_output(output, message, handler, target) for output in outputs]
@@ -182,9 +180,15 @@ class _TracedPublisher(PublisherWrapper):
 
     async def publish(self, topic: str, *messages: Message) -> None:
         check_outgoing(messages, can_delay=isinstance(self.__wrapped__, DelaysMessages))
+        with self.sending(topic, messages):
+            await super().publish(topic, *messages)
+
+    @contextmanager
+    def sending(self, topic: str, messages: Sequence[Message]) -> Iterator[None]:
+        """Give each message a span for the block, in which it is stored by whatever means."""
         spans = [self._spans.begin_send(message, topic, self._backend) for message in messages]
         try:
-            await super().publish(topic, *messages)
+            yield
         except Exception as error:
             unsent = set(map(id, error.unsent)) if isinstance(error, PublishError) else None
             for message, span in zip(messages, spans, strict=True):

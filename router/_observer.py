@@ -1,6 +1,6 @@
 """Watching a router from outside the message's path."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -48,19 +48,5 @@ class Observer:
     def state_changed(self, handler: HandlerInfo, state: HandlerState) -> None:
         """The handler's `state` has a new value."""
 
-    def job_started(self, handler: HandlerInfo, attempt: int, waited: float | None) -> None:
-        """A job's worker begins an attempt. Only its first start has the seconds it `waited`."""
-
-    def job_ended(self, handler: HandlerInfo, state: str, message: Message | None) -> None:
-        """A job is done, failed, cancelled or expired.
-
-        If it ended in a call, this comes inside that call, with its `message`. The call then
-        returns normally, even for a job that has failed.
-        """
-
-    def jobs_counted(self, handler: HandlerInfo, counts: Mapping[str, float]) -> None:
-        """About once a second, a worker's whole queue, over all processes.
-
-        `counts` has the jobs `queued`, `running` and `delayed`, the seconds that the `oldest`
-        queued one has waited, and `paused`, which is 1 while the workers are.
-        """
+    def measured(self, handler: HandlerInfo, name: str, value: float) -> None:
+        """A feature that is built on the handler reports a figure, by a name of its own."""

@@ -22,7 +22,7 @@ async def queue(bus, topic, redis):
 
 @pytest.fixture
 def jobs(headrace, url, topic, redis):
-    where = [url, topic, *(["--redis", redis] if redis else [])]
+    where = [url, topic, *(["--store", redis] if redis else [])]
     return lambda action, *more: headrace("jobs", action, *where, *more)
 
 
@@ -56,7 +56,7 @@ async def test_list_and_show_are_safe_on_a_terminal(queue, jobs):
         ["first", "queued", "1", r"\x1b[2J[b]", "0"],
     ]
     assert summary == "2 listed. The queue has 2 queued and 0 running. Intake is paused: repairs"
-    assert r"owner:    \x1b[2J[b]" in (await jobs("show", "first").ended()).out.splitlines()
+    assert r"owner:        \x1b[2J[b]" in (await jobs("show", "first").ended()).out.splitlines()
     [row] = (await jobs("list", "--owner", "7", "--json").ended()).objects
     assert (await jobs("show", "paid", "--json").ended()).objects == [row]
 
@@ -85,5 +85,5 @@ async def test_a_mistake_is_told_in_one_line(queue, jobs):
     assert "only a failed" in await jobs("retry", "a").refused(2)
 
 
-async def test_kafka_needs_the_redis_that_keeps_the_state(headrace, kafka_url):
-    assert "give --redis" in await headrace("jobs", "list", kafka_url, "q").refused(2)
+async def test_kafka_needs_the_store_that_keeps_the_state(headrace, kafka_url):
+    assert "store=" in await headrace("jobs", "list", kafka_url, "q").refused(2)

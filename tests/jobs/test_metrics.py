@@ -21,7 +21,7 @@ FAILED = "headrace_jobs_ended_total", {"state": "failed"}
 def value(jobs, router, topic):
     """Reads a metric of a queue whose jobs divide by their request."""
     router.add_plugin(Prometheus(free_port(), registry := CollectorRegistry()))
-    jobs.worker(router, backoff=Backoff(0.01, 0.01))(lambda number: 1 / number)
+    jobs.worker(router, max_attempts=3, backoff=Backoff(0.01, 0.01))(lambda number: 1 / number)
     return lambda name, labels=None: registry.get_sample_value(
         name, {"handler_name": topic} | (labels or {})
     )

@@ -9,8 +9,8 @@ import pytest
 
 from headrace import HeadraceError
 from headrace.middlewares import Throttle
-from tests.jobs.workers import all_ended, reaches, workers
-from tests.support.waiting import drained, until
+from tests.jobs.workers import all_announced, all_ended, reaches, workers
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -133,7 +133,7 @@ async def test_a_delayed_job_runs_once_when_it_is_due_and_holds_up_nothing(bus, 
         await jobs.result(await jobs.submit("now", key="k"))
         submitted = time.monotonic()
         await jobs.result(await jobs.submit("soon", delay=0.3, key="k"))
-        await drained(bus, topic, f"{topic}.workers")
+        await all_announced(bus, jobs)
     assert [name for name, _ in started] == ["now", "soon"]
     assert started[1][1] - submitted > 0.29
     status = await jobs.status(far)
@@ -169,7 +169,7 @@ async def test_cancelled_and_expired_jobs_cost_no_rate_limit(bus, jobs, topic):
         bus, topic, lambda request: request, concurrency=1, middlewares=[Throttle(1, 3600)]
     ):
         await reaches(jobs, live, "done")
-        await drained(bus, topic, f"{topic}.workers")
+        await all_announced(bus, jobs)
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
@@ -193,7 +193,7 @@ async def test_a_job_that_ends_while_it_waits_in_middleware_frees_its_worker(
             await until(lambda: entered)
             await jobs.cancel(stuck)
         await reaches(jobs, live, "done")
-        await drained(bus, topic, f"{topic}.workers")
+        await all_announced(bus, jobs)
     status = await jobs.status(stuck)
     assert (status.state, status.attempts) == (ending, 0)
 

@@ -9,6 +9,7 @@ from headrace import CloseTimeoutError, HeadraceError, Message, Reject, RetryLat
 from headrace.jobs import IntakePaused, Job, JobError, JobQueue, UnknownJob
 from headrace.middlewares import Filter, PoisonQueue, Timeout
 from headrace.pubsub import from_url
+from tests.jobs.workers import all_announced
 from tests.support.waiting import drained, until
 
 pytestmark = pytest.mark.anyio
@@ -44,7 +45,7 @@ without_kafka = pytest.mark.parametrize(
 
 @pytest.fixture
 async def jobs(bus, topic):
-    async with JobQueue(topic, bus, redis=bus.state_url) as jobs:
+    async with JobQueue(topic, bus, store=bus.state_url) as jobs:
         yield jobs
 
 
@@ -75,7 +76,7 @@ async def test_a_job_runs_and_its_result_is_decoded_and_announced(bus, jobs, rou
         assert await jobs.result(job_id) == Report(600)
         ending = (await first_of(bus, f"{topic}.finished")).json()
     assert ending == {"job_id": job_id, "state": "done", "attempts": 1, "error": None}
-    async with JobQueue(topic, bus, redis=bus.state_url) as elsewhere:
+    async with JobQueue(topic, bus, store=bus.state_url) as elsewhere:
         status = await elsewhere.status(job_id)
     assert (status.result, status.position, status.eta) == ({"words": 600}, None, None)
 
@@ -118,7 +119,7 @@ async def test_submitting_an_id_again_runs_it_once(bus, jobs, router, topic):
     async with router:
         await jobs.result("same")
         assert await jobs.submit("second", job_id="same") == "same"
-        await drained(bus, topic, f"{topic}.workers")
+        await all_announced(bus, jobs)
     assert calls == ["first"]
 
 
@@ -151,7 +152,7 @@ async def test_a_cancel_from_elsewhere_interrupts_a_running_job(bus, jobs, route
         finally:
             interrupted.set()
 
-    async with router, JobQueue(topic, bus, redis=bus.state_url) as elsewhere:
+    async with router, JobQueue(topic, bus, store=bus.state_url) as elsewhere:
         await reaches(jobs, job_id := await jobs.submit(None), "running")
         await anyio.wait_all_tasks_blocked()
         assert (await elsewhere.cancel(job_id), await elsewhere.cancel(job_id)) == (True, False)
@@ -224,7 +225,7 @@ async def test_a_cancelled_or_expired_job_is_never_started(bus, jobs, router, to
     await jobs.cancel(cancelled)
     assert [status.state async for status in jobs.watch(watched)][-1] == "expired"
     async with router:
-        await drained(bus, topic, f"{topic}.workers")
+        await all_announced(bus, jobs)
     states = [(await jobs.status(job_id)).state for job_id in (cancelled, unseen, watched, kept)]
     assert (states, calls) == (["cancelled", "expired", "expired", "done"], [4])
 
@@ -317,7 +318,8 @@ async def test_a_job_is_forgotten_keep_for_after_a_worker_has_seen_its_end(bus, 
     assert ((await jobs.status(done)).position, (await jobs.stats()).queued) == (0, 1)
     jobs.worker(router)(calls.append)
     async with router:
-        await drained(bus, topic, f"{topic}.workers")
+        await until(lambda: calls)
+        await all_announced(bus, jobs)
     assert calls == [3]
     await anyio.sleep(0.4)
     for call, job_id in [(jobs.status, cancelled), (jobs.result, done), (jobs.cancel, done)]:
@@ -331,7 +333,7 @@ async def test_a_message_published_straight_to_the_topic_is_a_job(bus, jobs, rou
     await bus.publish(topic, Message("1", uuid="foreign"))
     async with router:
         await drained(bus, topic, f"{topic}.workers")
-    assert await jobs.result("foreign") == 2
+        assert await jobs.result("foreign") == 2
 
 
 @without_kafka
@@ -351,7 +353,7 @@ async def test_a_cancel_that_races_the_finish_leaves_one_final_state(bus, jobs, 
         async with anyio.create_task_group() as tasks:
             for number in range(200):
                 tasks.start_soon(race, number)
-        await drained(bus, topic, f"{topic}.workers")
+        await all_announced(bus, jobs)
     assert {job_id: (await jobs.status(job_id)).state for job_id in expected} == expected
     async with bus.subscribe(f"{topic}.finished", start="earliest") as subscription:
         endings = [message.json() for message in await subscription.fetch(1000)]
@@ -362,7 +364,7 @@ async def test_a_cancel_that_races_the_finish_leaves_one_final_state(bus, jobs, 
 async def test_wrong_arguments_say_what_to_change(jobs, router):
     async def two(request, job): ...
 
-    with pytest.raises(HeadraceError, match="pass redis="):
+    with pytest.raises(HeadraceError, match="store="):
         JobQueue("q", from_url("kafka://127.0.0.1:9092"))
     with pytest.raises(HeadraceError, match=r"@jobs\.worker\(router\)"):
         jobs.worker(two)

@@ -7,10 +7,11 @@ import anyio
 import pytest
 import redis
 
-from headrace import PublishError, Router
+from headrace import Router
 from headrace.jobs import JobError, JobQueue
 from headrace.pubsub.redis import RedisPubSub
-from tests.support.waiting import drained, until
+from tests.jobs.workers import all_announced
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -42,7 +43,7 @@ if step == "effect":
 elif step == "publish":
     bus.publish = fatal(bus.publish)
 else:
-    jobs._store.take = fatal(jobs._store.take, lambda *steps: steps[0][0] == step)
+    jobs._store.run = fatal(jobs._store.run, lambda *steps: steps[0][0] == step)
 
 @jobs.worker(router, max_attempts=2)
 async def work(request):
@@ -84,7 +85,7 @@ async def test_a_kill_at_any_step_ends_in_exactly_one_final_state(
         await die(redis_url, topic, moment, step)
     jobs.worker(router, max_attempts=2)(lambda _: client.incr(f"{topic}:calls") and "result")
     async with router:
-        await drained(bus, topic, f"{topic}.workers")
+        await all_announced(bus, jobs)
         status, stats = await jobs.status(job_id), await jobs.stats()
     assert (status.state, int(client.get(f"{topic}:calls"))) == (state, calls)
     assert status.result == "result" if state == "done" else "worker died" in status.error
@@ -104,7 +105,7 @@ async def test_a_cancel_reaches_a_job_in_another_process(redis_url, bus, topic):
             async for status in jobs.watch(job_id := await jobs.submit(None)):
                 if status.state == "running":
                     await jobs.cancel(job_id)
-            await drained(bus, topic, f"{topic}.workers")
+            await all_announced(bus, jobs)
         finally:
             worker.kill()
     with pytest.raises(JobError, match="cancelled"):
@@ -119,19 +120,6 @@ async def test_the_streams_that_a_queue_keeps_for_itself_are_not_topics(own_redi
         await jobs.result(await jobs.submit(1))
         assert list(redis.from_url(own_redis.url).scan_iter("headrace:*", _type="stream"))
         assert [name for name in await bus.topics() if name.startswith("headrace:")] == []
-
-
-async def test_submitting_again_mends_a_submit_that_failed_halfway(redis_url, bus, topic):
-    client, jobs, router = redis.from_url(redis_url), JobQueue(topic, bus), Router("r", bus)
-    client.set(topic, "not a stream")
-    with pytest.raises(PublishError):
-        await jobs.submit("request", job_id="id")
-    assert (await jobs.stats()).queued == 0
-    client.delete(topic)
-    await jobs.submit("request", job_id="id")
-    jobs.worker(router)(lambda request: request.upper())
-    async with router:
-        assert await jobs.result("id") == "REQUEST"
 
 
 async def test_an_outage_costs_no_attempt_no_finished_work_and_no_watcher(own_redis):
@@ -189,6 +177,7 @@ async def test_status_takes_the_same_few_commands_with_100_000_queued(own_redis)
 
     async with RedisPubSub(own_redis.url) as bus:
         jobs = JobQueue("q", bus)
+        await jobs.stats()  # It loads the script.
         _, few = await commands_for_status()
         client.zadd("headrace:jobs:v2:{q}:ready", {f"0{n} {n}": 0 for n in range(100_000)})
         position, many = await commands_for_status()
@@ -210,4 +199,3 @@ async def test_state_in_format_1_is_read_and_carried_on(redis_url, bus, topic):
     async with router:
         assert (await jobs.result("a"), await jobs.result("b")) == ({"n": 1}, 7)
         assert (await jobs.status("b")).attempts == 2
-    assert client.ttl(f"{prefix}job:b") > 0

@@ -33,3 +33,15 @@ async def all_ended(jobs):
         return stats.queued + stats.running == 0
 
     await until(none_left, 60)
+
+
+async def all_announced(bus, jobs):
+    """Waits until no job is left to run, and each end has been published."""
+
+    async def announced():
+        counts, stats = await jobs.counts(), await jobs.stats()
+        ended = sum(counts.values()) - counts["queued"] - counts["running"]
+        written = await bus.written(f"{jobs.name}.finished")
+        return stats.queued + stats.running == 0 and written >= ended
+
+    await until(announced, 60)

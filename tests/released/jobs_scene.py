@@ -10,7 +10,7 @@ from headrace import Router
 from headrace.jobs import Job, JobQueue
 from headrace.pubsub.redis import RedisPubSub
 from tests.support import RedisServer
-from tests.support.waiting import drained
+from tests.support.waiting import drained, until
 
 JOBS_DATA = Path(__file__).with_name("jobs.rdb")
 JOBS_OUTCOME = Path(__file__).with_name("jobs.json")
@@ -55,12 +55,22 @@ async def carry_on(url: str) -> dict:
         statuses = {name: [getattr(s, field) for field in fields] for name, s in found.items()}
         return {"stats": [stats.queued, stats.running, stats.paused]} | statuses
 
+    async def is_idle() -> bool:
+        stats = await jobs.stats()
+        return stats.queued + stats.running == 0
+
+    async def emptied() -> None:
+        await drained(bus, QUEUE, f"{QUEUE}.workers", 60)
+        await until(is_idle)
+
     before = await look(JOBS)
     positions = {name: (await jobs.status(name)).position for name in UNFINISHED[:-1]}
     async with router:
-        await drained(bus, QUEUE, f"{QUEUE}.workers", 60)
+        await emptied()
+        await jobs.resume_intake()
         await jobs.submit("unsent", job_id="unsent")
-        await drained(bus, QUEUE, f"{QUEUE}.workers", 60)
+        await jobs.pause_intake("repairs")
+        await emptied()
         after = await look([*JOBS, "foreign"])
     with redis.from_url(url) as client:
         published = {
