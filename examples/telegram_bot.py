@@ -16,7 +16,6 @@ import msgspec
 from headrace import Message, Router
 from headrace.middlewares import PoisonQueue
 from headrace.plugins import SignalsHandler
-from headrace.pubsub import from_url
 from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, reply
 from headrace.pubsub.telegram.testing import FakeTelegram
 
@@ -41,12 +40,12 @@ async def count(update: Update, message: Message) -> list[Message]:
 
 
 def word_counter(token: str, api_url: str, spool_url: str) -> Router:
-    spool = from_url(spool_url)
-    router = Router("word-counter", TelegramSubscriber(token, spool=spool, api_url=api_url))
+    updates = TelegramSubscriber(token, spool=spool_url, api_url=api_url)
+    router, spool = Router("word-counter", updates), updates.store
     router.add_plugin(SignalsHandler())
     # An update that has failed for about five minutes is set aside, and its chat goes on.
     router.add_middleware(PoisonQueue("word-counter.poison", max_attempts=20, publisher=spool))
-    api = TelegramPublisher(token, api_url=api_url)
+    api = TelegramPublisher(token, store=spool, api_url=api_url)
     router.add_handler("count", count, topic="message", publisher=api, concurrency=50)
     return router
 

@@ -5,6 +5,7 @@ from headrace.lowlevel import needs_extra
 with needs_extra("telegram"):
     from headrace.pubsub.telegram._api import TelegramError
     from headrace.pubsub.telegram._handlers import by_kind, chat_and_user, reply
+    from headrace.pubsub.telegram._live import LiveAnswer
     from headrace.pubsub.telegram._params import File
     from headrace.pubsub.telegram._publisher import TelegramPublisher
     from headrace.pubsub.telegram._subscriber import TelegramSubscriber
@@ -12,6 +13,7 @@ with needs_extra("telegram"):
 
 __all__ = [
     "File",
+    "LiveAnswer",
     "TelegramError",
     "TelegramPublisher",
     "TelegramSubscriber",

@@ -5,7 +5,7 @@ import msgspec
 from headrace import Reject
 from headrace.pubsub.telegram._params import Params
 from headrace.pubsub.telegram._splitting import split_message
-from headrace.pubsub.telegram._updates import UNREADABLE, Update, decode_fields, decode_leniently
+from headrace.pubsub.telegram._updates import UNREADABLE, Update, decode_fields
 
 _CONTENT = ("parse_mode", "entities", "link_preview_options")
 
@@ -35,7 +35,7 @@ def address_of(update: Update) -> Params:
     """The parameters that say where an answer goes. Those that do not apply may be None."""
     event = update.event
     try:
-        outer = _decode_place(decode_leniently(decode_fields, update.payload)[update.kind])
+        outer = _decode_place(decode_fields(update.payload)[update.kind])
     except (KeyError, *UNREADABLE):
         # To guess could put a private answer before a whole group.
         return {"chat_id": None}

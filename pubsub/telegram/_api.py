@@ -1,15 +1,17 @@
 """The Bot API over HTTP. The token is part of every URL, and goes no further than this module."""
 
 import re
+from datetime import timedelta
 from http import HTTPStatus
 from importlib.util import find_spec
+from urllib.parse import quote
 
 import anyio
 import httpx
 import msgspec
 
 from headrace import ArgumentError, BrokerError, MissingExtraError, PublishError
-from headrace.lowlevel import check_name, check_seconds, describe
+from headrace.lowlevel import check_duration, check_name, describe
 from headrace.pubsub._connections import splits_login
 from headrace.pubsub.telegram._params import Params, Uploads
 from headrace.pubsub.telegram._updates import UNREADABLE, decode_leniently
@@ -18,7 +20,7 @@ DEFAULT_API_URL = "https://api.telegram.org"
 
 _TOKEN = re.compile(r"([0-9]{1,19}):([A-Za-z0-9_-]+)")
 _HEADERS = {"user-agent": "headrace"}
-_SLOWEST_UPLOAD = 100_000  # bytes a second
+_SLOWEST = 100_000  # bytes a second, for a file
 _CONNECTIONS = httpx.Limits(max_connections=100, max_keepalive_connections=32)
 
 
@@ -74,13 +76,15 @@ class Refusal(TelegramError):
 
 def upload_time(uploads: Uploads) -> float:
     """The seconds that a call is given on top of its timeouts."""
-    return sum(len(data) for _, data in uploads.values()) / _SLOWEST_UPLOAD
+    return sum(len(data) for _, data in uploads.values()) / _SLOWEST
 
 
 class BotApi:
     """One bot's connections. They are made when first needed."""
 
-    def __init__(self, token: str, api_url: str, timeout: float, proxy: str | None) -> None:
+    def __init__(
+        self, token: str, api_url: str, timeout: float | timedelta, proxy: str | None
+    ) -> None:
         if (match := _TOKEN.fullmatch(check_name("token", token))) is None:
             raise ArgumentError(
                 "token must be a bot's token as @BotFather gives it: digits, a colon and letters, "
@@ -94,7 +98,8 @@ class BotApi:
         self.closed = False
         self._secret = match[2]
         self._prefix = f"{api_url.rstrip('/')}/bot{token}/"
-        self._timeout = check_seconds("timeout", timeout)
+        self._file_prefix = f"{api_url.rstrip('/')}/file/bot{token}/"
+        self.timeout = check_duration("timeout", timeout)
         self._proxy = proxy
         self._route = self.address
         if proxy is not None:
@@ -119,23 +124,50 @@ class BotApi:
         request = httpx.Request("POST", url, headers=_HEADERS, data=fields, files=uploads)
         return await self._exchange(method, request, upload_time(uploads))
 
+    async def download(self, path: str, size: int) -> bytes:
+        """The content of the file that `getFile` has described."""
+        if (local := anyio.Path(path)).is_absolute():
+            return await self._read_local(local)
+        request = httpx.Request("GET", self._file_prefix + quote(path), headers=_HEADERS)
+        status, content = await self._post("a download", request, self.timeout + size / _SLOWEST)
+        if status != HTTPStatus.OK:
+            raise self._outage("a download", status, "no file")
+        return content
+
     async def aclose(self) -> None:
         self.closed = True
         transport, self._transport = self._transport, None
         if transport is not None:
             await transport.aclose()
 
+    async def _read_local(self, path: anyio.Path) -> bytes:
+        """A server that runs with `--local` names a file on its disk, in the token's folder."""
+        reason = "it is outside the bot's folder"
+        if ".." not in path.parts and any(part.endswith(self._secret) for part in path.parts):
+            try:
+                return await path.read_bytes()
+            except OSError as error:
+                reason = error.strerror or type(error).__name__  # Its text has the path.
+        raise BrokerError(
+            f"{self.address} keeps the file on its own disk, and it cannot be read ({reason}): "
+            "mount that server's folder here, at the same path"
+        )
+
     async def _exchange(self, method: str, request: httpx.Request, wait: float) -> msgspec.Raw:
-        status, content = await self._post(method, request, self._timeout + wait)
+        status, content = await self._post(method, request, self.timeout + wait)
         answer = _read_answer(content)
         if answer is not None and answer.ok:
             return answer.result
-        code = status if answer is None else answer.error_code or status
-        said = "not from a Bot API server" if answer is None else self._redact(answer.description)
-        if answer is None or code >= 500:
-            reason = f"{self.address} answered {method} with HTTP {status} ({said})"
-            raise TelegramError(reason, code=code, description=said)
+        if answer is None or not answer.error_code:
+            raise self._outage(method, status, "not from a Bot API server")
+        code, said = answer.error_code, self._redact(answer.description)
+        if code >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise self._outage(method, code, said)
         raise Refusal(method, code, said, answer.parameters or _Details())
+
+    def _outage(self, method: str, code: int, said: str) -> TelegramError:
+        reason = f"{self.address} answered {method} with HTTP {code} ({said})"
+        return TelegramError(reason, code=code, description=said)
 
     async def _post(self, method: str, request: httpx.Request, timeout: float) -> tuple[int, bytes]:
         if self.closed:

@@ -28,7 +28,6 @@ _RIVAL_GONE_AFTER = 30.0
 
 class _WebhookInfo(msgspec.Struct):
     url: str | None = None
-    pending_update_count: int = 0
 
 
 _decode_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -66,17 +65,15 @@ class GetUpdates:
     async def check_bot(self) -> None:
         """Raise `BrokerError` unless this bot can be polled."""
         try:
-            webhook = (await self._info()).url
+            webhook = _decode_info(await self.api.call("getWebhookInfo")).url
+        except UNREADABLE:
+            return
         except Refusal as refusal:
             if refusal.retry_after is None:
                 raise
             return  # Telegram is there and knows the token. The first poll will tell the rest.
         if webhook:
             raise BrokerError(_WEBHOOK_IS_SET, permanent=True)
-
-    async def unconfirmed(self) -> int:
-        """How many updates Telegram keeps for the bot."""
-        return (await self._info()).pending_update_count
 
     async def call(self, offset: int, topics: Iterable[str], *, waits: bool) -> list[Update]:
         """Confirm the updates below `offset`, and return the next. `topics` have handlers."""
@@ -97,13 +94,6 @@ class GetUpdates:
         if len(shown) < len(items):
             self._log.error("skipping an update that has no id")
         return shown
-
-    async def _info(self) -> _WebhookInfo:
-        result = await self.api.call("getWebhookInfo")
-        try:
-            return _decode_info(result)
-        except UNREADABLE:
-            return _WebhookInfo()
 
     def _kinds(self, topics: Iterable[str]) -> list[str]:
         """Always sent, since Telegram would otherwise keep whatever an earlier program chose."""

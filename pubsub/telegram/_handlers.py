@@ -39,8 +39,9 @@ def reply(message: Message, text: str, **params: object) -> list[Message]:
 
 def chat_and_user(message: Message) -> tuple[str, ...]:
     """An `order_by` under which neither a chat nor a user has two updates handled at once."""
-    event = _update_in(message).event
-    return tuple(str(party) for party in dict.fromkeys((event.chat_id, event.user_id)) if party)
+    update = _update_in(message)
+    parties = (update.event.chat_id, update.event.user_id) if update.is_ordered else ()
+    return tuple(str(party) for party in dict.fromkeys(parties) if party)
 
 
 def by_kind(prefix: str) -> Callable[[Message], Awaitable[Message]]:
@@ -64,8 +65,6 @@ def _update_in(message: Message) -> Update:
             f"pass the headrace Message that carries the update, not {type(message).__name__}: "
             "a handler gets it through a second parameter annotated Message"
         )
-    if isinstance(message.receipt, Update) and message.receipt.payload is message.payload:
-        return message.receipt
     if (update := read_update(message.payload)) is None:
         raise Reject("the payload is not a Telegram update")
     return update

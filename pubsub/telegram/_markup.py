@@ -61,7 +61,7 @@ def sizes(tokens: list[Token]) -> tuple[list[int], int]:
 
 
 def byte_length(text: str) -> int:
-    return len(text.encode("utf-8", "surrogatepass"))
+    return len(text.encode())
 
 
 def cut(tokens: list[Token], lengths: Iterable[int]) -> Iterator[str]:

@@ -1,24 +1,26 @@
 """Keeping to Telegram's limits, so that a chat that must wait makes no other wait.
 
-A call first waits for the earlier calls to its chat. It then joins one queue, ordered by priority,
-whose first call takes its slots in all the limits at once. If its chat has none free, it steps out
-of the queue until then. So nothing is held while waiting, and a higher priority is always next.
+A call first waits for the earlier calls to its chat, and then for the limiter. It counts toward
+each limit until that limit's seconds after its *end*. That keeps to the limit by the server's
+clock, whatever the network's delays.
 """
 
-import itertools
-import os
-from bisect import insort
 from collections import OrderedDict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
 from time import monotonic
 
 import anyio
 
-from headrace import ArgumentTypeError, PublishError
-from headrace.lowlevel import Notifier, check_count, check_seconds
-from headrace.pubsub.telegram._limits import Limit, SharedSlots, Slots, Ticket
+from headrace import ArgumentTypeError, BrokerError, PublishError
+from headrace.backend import Grant, Limit, Limiter, StoreLink
+from headrace.lowlevel import Log, Notifier, check_count, check_duration
 from headrace.pubsub.telegram._params import Params, chat_of
+
+Rate = tuple[int, float | timedelta]
+"""So many messages in so many seconds."""
 
 _WRITES = ("send", "edit", "copy", "forward")
 _NO_MESSAGE = ("chataction", "draft", "webapp")
@@ -27,57 +29,61 @@ _PARTS_IN = {
     "copymessages": "message_ids",
     "forwardmessages": "message_ids",
 }
+_OVERALL = "all"
+_PAUSE_IN_OUTAGE = 5.0
 
 
 class ChatLimited(PublishError):
     """A call ran out of time while its own chat was at its limit. Other chats may be well."""
 
 
+class Rates:
+    """A bot's three limits."""
+
+    def __init__(self, chat: Rate | None, group: Rate | None, overall: Rate | None) -> None:
+        self._chat = _checked("chat_limit", chat)
+        self._group = _checked("group_limit", group)
+        self._overall = _checked("overall_limit", overall)
+
+    def limits(self, chat: str | None, *, evenly: bool = False) -> list[Limit]:
+        """Those that cover a message to the chat, with the overall one last."""
+        found = []
+        if chat is not None:
+            group = self._group if chat.startswith(("-", "@")) else None
+            for key, rate in ((f"group:{chat}", group), (f"chat:{chat}", self._chat)):
+                if rate is not None:
+                    found.append(Limit(key, *rate, burst=rate[0]))
+        if (rate := self._overall) is not None:
+            found.append(Limit(_OVERALL, *rate, burst=None if evenly else rate[0]))
+        return found
+
+
+@dataclass(slots=True)
 class _Lane:
     """The calls that wait together: those that write to one chat, or else those of one method.
 
     Attributes:
-        slots: Its own limits, by name.
         calls: The priority of each call that is in it.
         turns: A lock for each priority, held over all of a call's tries to keep the chat's order.
         blocked_until: When Telegram's last `retry_after` ends.
         limited: Whether the call whose turn it is waits for this lane's own limits.
     """
 
-    def __init__(self, limits: dict[str, Limit]) -> None:
-        self.slots = {name: Slots(limit) for name, limit in limits.items()}
-        self.calls: list[int] = []
-        self.turns: dict[int, anyio.Lock] = {}
-        self.left = Notifier()
-        self.blocked_until = 0.0
-        self.limited = False
-
-    @property
-    def forgettable(self) -> bool:
-        return not self.calls and not self.wait(0) and all(s.idle for s in self.slots.values())
-
-    def wait(self, cost: int) -> float:
-        waits = (slots.wait(cost) for slots in self.slots.values())
-        return max(0.0, self.blocked_until - monotonic(), *waits)
+    calls: list[int] = field(default_factory=list)
+    turns: dict[int, anyio.Lock] = field(default_factory=dict)
+    left: Notifier = field(default_factory=Notifier)
+    blocked_until: float = 0.0
+    limited: bool = False
 
 
+@dataclass(slots=True)
 class Turn:
-    """One call's place in the limits, over all its tries.
+    """One call's place in the limits, over all its tries. `cost` is the messages that it sends."""
 
-    Attributes:
-        cost: How many messages it sends. 0 if no limit covers it.
-    """
-
-    def __init__(self, lane: _Lane, cost: int, priority: int, arrival: int) -> None:
-        self.lane = lane
-        self.cost = cost
-        self.priority = priority
-        self.arrival = arrival
-
-    @property
-    def limited(self) -> bool:
-        """Whether its chat is what it waits for, and not the overall limit or Telegram."""
-        return self.lane.limited
+    lane: _Lane
+    limits: list[Limit]
+    cost: int
+    priority: int
 
     def put_off(self, seconds: float) -> None:
         """Telegram has asked this call, and so the others of its lane, to wait."""
@@ -85,24 +91,26 @@ class Turn:
 
 
 class Pacer:
-    """One bot's limits, with a lane for each chat that was written to lately. For one loop."""
+    """One bot's limits, on one event loop.
 
-    def __init__(
-        self,
-        chat: Limit | None,
-        group: Limit | None,
-        overall: Limit | None,
-        shared: SharedSlots | None,
-    ) -> None:
-        self.shared = shared
-        self._chat = _checked("chat_limit", chat)
-        self._group = _checked("group_limit", group)
-        self._overall = (
-            None if (limit := _checked("overall_limit", overall)) is None else Slots(limit)
-        )
+    Args:
+        lease: Seconds after which a call counts as ended, in case its process has died.
+    """
+
+    def __init__(self, bot_id: int, rates: Rates, link: StoreLink, lease: float) -> None:
+        self._rates = rates
+        self._link = link
+        self._lease = lease
+        self._space = f"headrace:telegram-limits:v1:{{{bot_id}}}"
+        self._shared, self._local = Limiter(link), Limiter(None)
+        self._ask_store_at = 0.0
         self._lanes: OrderedDict[tuple[str | None, str | None], _Lane] = OrderedDict()
-        self._queue: list[tuple[int, int, Notifier]] = []
-        self._arrivals = itertools.count()
+        self._log = Log(bot=bot_id)
+
+    async def check(self) -> None:
+        """Raise `BrokerError` unless the store, if any, answers for this bot."""
+        if self._link:
+            await self._link.get().read_records(self._space, [_OVERALL])
 
     @asynccontextmanager
     async def turn(self, method: str, params: Params, priority: int) -> AsyncIterator[Turn]:
@@ -110,13 +118,13 @@ class Pacer:
         chat, cost = chat_of(params), _cost_of(method := method.lower(), params)
         key = (None if cost and chat is not None else method, chat)
         self._forget_idle()
-        if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = _Lane(self._limits_of(chat) if cost else {})
+        lane = self._lanes.setdefault(key, _Lane())
         if key[0] is None:
             lane.turns.setdefault(priority, anyio.Lock())
+        limits = self._rates.limits(chat, evenly=priority < 0) if cost else []
         lane.calls.append(priority)
         try:
-            yield Turn(lane, cost, priority, next(self._arrivals))
+            yield Turn(lane, limits, cost, priority)
         finally:
             lane.calls.remove(priority)
             lane.left.notify()
@@ -130,65 +138,47 @@ class Pacer:
     @asynccontextmanager
     async def permit(self, turn: Turn) -> AsyncIterator[None]:
         """Wait until one request may be made."""
-        lane, cost = turn.lane, turn.cost
-        counted = lane.slots | ({"all": self._overall} if cost and self._overall else {})
-        limits = {name: (slots.count, slots.seconds) for name, slots in counted.items()}
-        ticket = Ticket(os.urandom(8).hex(), cost, turn.priority, limits)
-        wait = 0.0
-        while True:
-            if wait := wait or lane.wait(cost):
-                lane.limited = True
-                await anyio.sleep(wait)
-                wait = 0.0
-            elif lane.turns and max(lane.calls) > turn.priority:
-                await lane.left.wait()
-            else:
-                lane.limited = False
-                if not counted or not (wait := await self._queue_for(turn, ticket)):
-                    break
-        for slots in counted.values():
-            slots.take(cost, evenly=turn.priority < 0)
+        lane = turn.lane
+        await lane.left.until(lambda: not lane.turns or max(lane.calls) <= turn.priority)
+        while (wait := lane.blocked_until - monotonic()) > 0:
+            lane.limited = True
+            await anyio.sleep(wait)
+        grant = await self._acquire(turn) if turn.limits else None
+        lane.limited = False
         try:
             yield
         finally:
-            for slots in counted.values():
-                slots.end(cost)
-            if counted and self.shared is not None:
-                with anyio.CancelScope(shield=True):
-                    await self.shared.end(ticket)
+            if grant is not None:
+                with anyio.CancelScope(shield=True), suppress(BrokerError):  # The lease ends it.
+                    await grant.finish()
 
-    async def _queue_for(self, turn: Turn, ticket: Ticket) -> float:
-        """0 once the call may start, or else how long its chat must wait."""
-        queue, is_first = self._queue, Notifier()
-        insort(queue, place := (-turn.priority, turn.arrival, is_first))
-        try:
-            while True:
-                await is_first.until(lambda: queue[0] is place)
-                if own := turn.lane.wait(turn.cost):
-                    return own
-                wait = None if self.shared is None else await self.shared.take(ticket)
-                if wait is None and self._overall is not None:
-                    wait = self._overall.wait(turn.cost, evenly=turn.priority < 0)
-                if wait is None or wait <= 0:
-                    return -(wait or 0.0)
-                await anyio.sleep(wait)
-        finally:
-            queue.remove(place)
-            if queue:
-                queue[0][2].notify()
+    async def _acquire(self, turn: Turn) -> Grant:
+        async def acquire_from(limiter: Limiter) -> Grant:
+            return await limiter.acquire(
+                self._space,
+                turn.limits,
+                turn.cost,
+                priority=turn.priority,
+                lease=self._lease,
+                on_wait=lambda key: setattr(turn.lane, "limited", key != _OVERALL),
+            )
 
-    def _limits_of(self, chat: str | None) -> dict[str, Limit]:
-        if chat is None:
-            return {}
-        group = self._group if chat.startswith(("-", "@")) else None
-        limits = {f"group:{chat}": group, f"chat:{chat}": self._chat}
-        return {name: limit for name, limit in limits.items() if limit is not None}
+        if self._link and monotonic() >= self._ask_store_at:
+            try:
+                return await acquire_from(self._shared)
+            except BrokerError as error:
+                # A bot that cannot speak is worse than one that meets a 429 and waits.
+                self._ask_store_at = monotonic() + _PAUSE_IN_OUTAGE
+                self._log.warning(
+                    "the store is down: send limits count this process only", error=str(error)
+                )
+        return await acquire_from(self._local)
 
     def _forget_idle(self) -> None:
         # Each call looks at two lanes and adds at most one, so idle ones cannot pile up.
         for _ in range(min(2, len(self._lanes))):
             key, lane = self._lanes.popitem(last=False)
-            if not lane.forgettable:
+            if lane.calls or lane.blocked_until > monotonic():
                 self._lanes[key] = lane
 
 
@@ -199,10 +189,10 @@ def _cost_of(method: str, params: Params) -> int:
     return max(len(parts), 1) if isinstance(parts, list | tuple) else 1
 
 
-def _checked(argument: str, limit: Limit | None) -> Limit | None:
-    if limit is None:
+def _checked(argument: str, rate: Rate | None) -> tuple[int, float] | None:
+    if rate is None:
         return None
-    if not isinstance(limit, tuple | list) or len(limit) != 2:
-        raise ArgumentTypeError(f"{argument} must be (calls, seconds) or None, not {limit!r}")
-    calls = check_count(f"{argument}'s calls", limit[0])
-    return calls, check_seconds(f"{argument}'s seconds", limit[1])
+    if not isinstance(rate, tuple | list) or len(rate) != 2:
+        raise ArgumentTypeError(f"{argument} must be (calls, seconds) or None, not {rate!r}")
+    calls = check_count(f"{argument}'s calls", rate[0])
+    return calls, check_duration(f"{argument}'s seconds", rate[1])

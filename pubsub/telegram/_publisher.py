@@ -4,18 +4,20 @@ import copy
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from http import HTTPStatus
+from contextlib import AbstractAsyncContextManager
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
 
 from headrace import ArgumentTypeError, Message, PublishError
-from headrace.backend import check_outgoing, on_shared_loop
-from headrace.lowlevel import Log, check_callable, check_name, check_seconds, task_group
+from headrace.backend import check_outgoing, link_store, on_shared_loop
+from headrace.lowlevel import Log, check_callable, check_duration, check_name, task_group
 from headrace.pubsub._connections import PerLoop
+from headrace.pubsub._schemes import PubSub
 from headrace.pubsub.telegram._api import DEFAULT_API_URL, BotApi, Refusal, TelegramError
-from headrace.pubsub.telegram._limits import Limit, SharedSlots
-from headrace.pubsub.telegram._pacing import ChatLimited, Pacer
+from headrace.pubsub.telegram._live import LiveAnswer, live_answer
+from headrace.pubsub.telegram._pacing import ChatLimited, Pacer, Rate, Rates
 from headrace.pubsub.telegram._params import (
     File,
     Params,
@@ -25,7 +27,7 @@ from headrace.pubsub.telegram._params import (
     read_files,
     without_nulls,
 )
-from headrace.pubsub.telegram._repeats import Repeats
+from headrace.pubsub.telegram._refusals import lost_chat
 from headrace.pubsub.telegram._sender import Pointless, Sender
 from headrace.pubsub.telegram._splitting import split_message
 from headrace.pubsub.telegram._updates import UNREADABLE
@@ -39,6 +41,7 @@ _Calls = list[tuple[Message, Params]]
 
 _METHOD = re.compile(r"[A-Za-z][A-Za-z0-9]*")
 _CHATS_AT_ONCE = 64
+_MOST_HALF_SENT = 1000
 
 _decode_params = msgspec.json.Decoder(Params).decode
 
@@ -52,6 +55,8 @@ class TelegramPublisher:
 
     Args:
         token: The bot's token.
+        store: A backend or its URL, in which the limits are counted over all the bot's processes.
+            Without one, and while it is down, they count this publisher's calls alone.
         api_url: The Bot API server.
         chat_limit: For each chat.
         group_limit: For each group or channel, besides `chat_limit`.
@@ -59,8 +64,7 @@ class TelegramPublisher:
         publish_timeout: Seconds that one call may take, its waits and retries included.
         timeout: Seconds to wait for one answer.
         proxy: The URL of a proxy to connect through.
-        redis: A URL or a client, to count the limits over all the bot's processes. Without it,
-            and while it is down, they count this publisher's calls alone.
+        redis: A Redis URL or client, in place of `store`.
         on_blocked: Called with the chat's id when a user has blocked the bot or is gone, or a
             group has removed it. It may be async, and what it raises is logged.
     """
@@ -70,30 +74,32 @@ class TelegramPublisher:
     def __init__(
         self,
         token: str,
+        store: PubSub | str | None = None,
         *,
         api_url: str = DEFAULT_API_URL,
-        chat_limit: Limit | None = (1, 1.0),
-        group_limit: Limit | None = (20, 60.0),
-        overall_limit: Limit | None = (30, 1.0),
-        publish_timeout: float = 90.0,
-        timeout: float = 10.0,
+        chat_limit: Rate | None = (1, 1.0),
+        group_limit: Rate | None = (20, 60.0),
+        overall_limit: Rate | None = (30, 1.0),
+        publish_timeout: float | timedelta = 90.0,
+        timeout: float | timedelta = 10.0,
         proxy: str | None = None,
         redis: "str | Redis | None" = None,
         on_blocked: Callable[[Any], object] | None = None,
     ) -> None:
         def connect() -> Sender:
             api = BotApi(token, api_url, timeout, proxy)
-            shared = None if redis is None else SharedSlots(redis, api.bot_id, timeout)
-            pacer = Pacer(chat_limit, group_limit, overall_limit, shared)
-            return Sender(api, pacer, check_seconds("publish_timeout", publish_timeout))
+            pacer = Pacer(api.bot_id, self._rates, self._link, lease=api.timeout)
+            return Sender(api, pacer, check_duration("publish_timeout", publish_timeout))
 
+        self._rates = Rates(chat_limit, group_limit, overall_limit)
+        self._link = link_store("TelegramPublisher", store, redis=redis)
         if on_blocked is not None:
             check_callable("on_blocked", on_blocked, "chat_id")
         self._unused = connect()  # It checks the arguments now, and refuses calls after a close.
-        self._senders = PerLoop("TelegramPublisher", connect, Sender.aclose)
+        self._senders = PerLoop("TelegramPublisher", connect, lambda sender: sender.api.aclose())
         self._on_blocked = on_blocked
         self._priority = 0
-        self._repeats = Repeats()
+        self._half_sent: dict[tuple[str, int], int] = {}  # the parts sent of a text that failed
         self._log = Log(bot=self._unused.api.bot_id)
 
     def priority(self, level: int) -> Self:
@@ -119,7 +125,6 @@ class TelegramPublisher:
             _check_method(topic)
             await self._send_all(topic, _by_chat(topic, messages), sent)
         except PublishError as error:
-            self._repeats.note_failure()
             error.unsent = [message for message in messages if id(message) not in sent]
             raise
 
@@ -137,8 +142,53 @@ class TelegramPublisher:
         given = plain(params, files)
         return msgspec.json.decode(await self._send(method, given, await read_files(files)))
 
+    def live(
+        self,
+        chat_id: int | str,
+        parse_mode: str | None = None,
+        *,
+        can_stop: bool = False,
+        **params: object,
+    ) -> AbstractAsyncContextManager[LiveAnswer]:
+        """A block whose answer the chat sees as it is written, and sees "typing" before that.
+
+        The answer keeps within the limits, and goes on in a new message past 4,096 characters.
+        However the block ends, leaving it waits until the last text is sent. Markup that Telegram
+        refuses is sent as plain text.
+
+        In the call for an update, the block is cut short when that update's author sends `/stop`
+        or presses the stop button. The code after it then runs, with `answer.stopped` set.
+
+        Args:
+            chat_id: The chat.
+            parse_mode: The text's markup, if it has any.
+            can_stop: In a private chat, show the unfinished text as a draft with a stop button.
+            params: Further parameters of `sendMessage`, such as `message_thread_id`.
+
+        Raises:
+            PublishError: The last text could not be sent.
+        """
+
+        async def call(method: str, given: Params) -> Any:
+            return msgspec.json.decode(await self._send(method, given, {}))
+
+        if not isinstance(chat_id, int | str):
+            raise ArgumentTypeError(f"chat_id must be a chat's id, not {type(chat_id).__name__}")
+        pause = max((each.per / each.count for each in self._rates.limits(str(chat_id))), default=0)
+        given = plain(params | {"chat_id": chat_id, "parse_mode": parse_mode})
+        return live_answer(call, given, pause=pause, can_stop=can_stop, log=self._log)
+
+    async def download(self, file_id: str) -> bytes:
+        """The content of a file, such as one that a user has sent. Telegram allows 20 MB.
+
+        Raises:
+            PublishError: As for `call`. Its text never has the token.
+        """
+        check_name("file_id", file_id)
+        return await on_shared_loop(lambda: self._sender().download(file_id))
+
     async def check_connection(self) -> None:
-        """Raise `BrokerError` if Telegram or the Redis is out of reach, or refuses the login."""
+        """Raise `BrokerError` if Telegram or the store is out of reach, or refuses the login."""
         try:
             await on_shared_loop(lambda: self._sender().check())
         except Refusal as refusal:
@@ -149,6 +199,7 @@ class TelegramPublisher:
         """Drop every connection."""
         self._unused.api.closed = True
         await on_shared_loop(self._senders.aclose)
+        await on_shared_loop(self._link.aclose)
 
     async def __aenter__(self) -> Self:
         return self
@@ -188,13 +239,20 @@ class TelegramPublisher:
 
     async def _deliver(self, method: str, message: Message, params: Params) -> None:
         parts = split_message(params) if method.lower() == "sendmessage" else [params]
+        key = message.uuid, hash(message.payload)
+        first = sent = self._half_sent.pop(key, 0)
         try:
-            for number, part in enumerate(parts):
-                if not self._repeats.has(method, message, number):
-                    await self._send(method, part, {})
-                self._repeats.note(method, message, number)
+            for part in parts[first:]:
+                await self._send(method, part, {})
+                sent += 1
         except Pointless as error:
             self._log.warning("dropped a call", chat=chat_of(params), reason=str(error))
+        except PublishError:
+            if sent:
+                self._half_sent[key] = sent
+                for oldest in list(self._half_sent)[:-_MOST_HALF_SENT]:
+                    self._half_sent.pop(oldest, None)
+            raise
 
     async def _send(self, method: str, params: Params, uploads: Uploads) -> msgspec.Raw:
         try:
@@ -202,7 +260,7 @@ class TelegramPublisher:
                 lambda: self._sender().send(method, params, uploads, self._priority)
             )
         except TelegramError as error:
-            await report_refusal(self, params, error.code, error.description)
+            await report_refusal(self, params, error.description)
             raise
 
 
@@ -217,18 +275,13 @@ async def within_limits(
     return await on_shared_loop(lambda: sender().pace(method, params, priority, request))
 
 
-async def report_refusal(
-    publisher: TelegramPublisher, params: Params, code: int, description: str
-) -> None:
+async def report_refusal(publisher: TelegramPublisher, params: Params, description: str) -> None:
     """Call the publisher's `on_blocked`, if this refusal means that the chat is lost to the bot."""
     on_blocked, log = publisher._on_blocked, publisher._log  # noqa: SLF001
-    if on_blocked is None or code != HTTPStatus.FORBIDDEN or (chat := chat_of(params)) is None:
+    if on_blocked is None or (chat := lost_chat(params, description)) is None:
         return
-    if "from_chat_id" in params and "user" not in description:
-        return  # It may be the source of the copy that has removed the bot.
     try:
-        result = on_blocked(int(chat) if re.fullmatch("-?[0-9]{1,19}", chat) else chat)
-        if inspect.isawaitable(result):
+        if inspect.isawaitable(result := on_blocked(chat)):
             await result
     except Exception as error:
         log.error("on_blocked failed", error, chat=chat)

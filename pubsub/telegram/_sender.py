@@ -1,7 +1,8 @@
 """Making one call: its turn in the limits, its tries and its deadline."""
 
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
+from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 
 import anyio
@@ -12,13 +13,12 @@ from headrace.lowlevel import Log
 from headrace.pubsub.telegram._api import BotApi, Refusal, TelegramError, upload_time
 from headrace.pubsub.telegram._pacing import ChatLimited, Pacer, Turn
 from headrace.pubsub.telegram._params import Params, Uploads, chat_of, for_supergroup
+from headrace.pubsub.telegram._refusals import verdict_on
 
 T = TypeVar("T")
 
 _TRIES = 3
 _BETWEEN_TRIES = Backoff(initial=0.25)
-# What a call meets when it is repeated after a redelivery, or comes too late to matter.
-_POINTLESS = ("message is not modified", "message to delete not found", "query is too old")
 
 
 class Pointless(TelegramError):
@@ -35,15 +35,10 @@ class Sender:
         self._log = Log(bot=api.bot_id)
 
     async def check(self) -> None:
-        """Raise `BrokerError` unless the Redis, if any, and Telegram both answer."""
-        if self._pacer.shared is not None and not self.api.closed:
-            await self._pacer.shared.check()
+        """Raise `BrokerError` unless the store, if any, and Telegram both answer."""
+        if not self.api.closed:
+            await self._pacer.check()
         await self.api.call("getMe")
-
-    async def aclose(self) -> None:
-        await self.api.aclose()
-        if self._pacer.shared is not None:
-            await self._pacer.shared.redis.aclose()
 
     async def send(
         self, method: str, params: Params, uploads: Uploads, priority: int, *, moved: bool = False
@@ -60,6 +55,13 @@ class Sender:
         self._log.info("a group became a supergroup", chat=chat_of(params), new_chat=new_id)
         return await self.send(method, again, uploads, priority, moved=True)
 
+    async def download(self, file_id: str) -> bytes:
+        """A file's content. Raises `PublishError`."""
+        file = msgspec.json.decode(await self.send("getFile", {"file_id": file_id}, {}, 0))
+        if not isinstance(file, dict) or not isinstance(path := file.get("file_path"), str):
+            raise PublishError("Telegram has the file, but gave no path to download it from")
+        return await self._keep_trying(lambda: self.api.download(path, file.get("file_size") or 0))
+
     async def pace(
         self, method: str, params: Params, priority: int, request: Callable[[], Awaitable[T]]
     ) -> T:
@@ -71,24 +73,23 @@ class Sender:
         self, method: str, params: Params, uploads: Uploads, priority: int
     ) -> msgspec.Raw:
         seconds = self._publish_timeout + upload_time(uploads)
+        request = partial(self.api.send, method, params, uploads)
         async with self._pacer.turn(method, params, priority) as turn:
             with anyio.move_on_after(seconds):
                 async with self._pacer.in_order(turn):
-                    return await self._keep_trying(turn, method, params, uploads)
+                    return await self._keep_trying(
+                        lambda: self._until_not_limited(turn, method, params, request)
+                    )
         late = f"{method} was not made within {seconds:g} s"
-        if turn.limited and (chat := chat_of(params)) is not None:
+        if turn.lane.limited and (chat := chat_of(params)) is not None:
             raise ChatLimited(f"{late}, since chat {chat} is at its limit: send it less")
         raise PublishError(f"{late}: Telegram is slow, or the bot is at its overall limit")
 
-    async def _keep_trying(
-        self, turn: Turn, method: str, params: Params, uploads: Uploads
-    ) -> msgspec.Raw:
+    async def _keep_trying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         failures = 0
         while True:
             try:
-                return await self._until_not_limited(
-                    turn, method, params, lambda: self.api.send(method, params, uploads)
-                )
+                return await attempt()
             except Refusal:
                 raise
             except BrokerError as error:
@@ -109,6 +110,8 @@ class Sender:
             except Exception as error:
                 if (seconds := getattr(error, "retry_after", None)) is None:
                     raise
+                if isinstance(seconds, timedelta):
+                    seconds = seconds.total_seconds()
                 turn.put_off(seconds)
                 chat = chat_of(params)
                 self._log.warning("Telegram asks to wait", method=method, chat=chat, wait=seconds)
@@ -116,8 +119,6 @@ class Sender:
 
 def _for_the_caller(refusal: Refusal, *, too_late: bool) -> TelegramError:
     code, description = refusal.code, refusal.description
-    too_late = too_late or any(text in description for text in _POINTLESS)
-    kind = Pointless if too_late or code == HTTPStatus.FORBIDDEN else TelegramError
-    # A revoked token is no fault of the message's, which must still be there when it is mended.
-    permanent = code != HTTPStatus.UNAUTHORIZED
-    return kind(str(refusal), code=code, description=description, permanent=permanent)
+    verdict = "pointless" if too_late else verdict_on(code, description)
+    kind = Pointless if verdict == "pointless" else TelegramError
+    return kind(str(refusal), code=code, description=description, permanent=verdict != "outage")

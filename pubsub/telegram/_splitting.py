@@ -93,4 +93,4 @@ def _entities_between(entities: list[Any], start: int, end: int) -> Iterator[Any
 
 
 def _units(text: str) -> int:
-    return len(text.encode("utf-16-le", "surrogatepass")) // 2
+    return len(text.encode("utf-16-le")) // 2

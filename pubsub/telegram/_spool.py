@@ -1,4 +1,4 @@
-"""A bot's updates in a bus: storing each once, and the groups that read them.
+"""A bot's updates in a bus: storing each once, reading them by kind, and trimming them.
 
 All kinds share one topic, so that a handler for all of them gets a chat's updates in order. A
 handler for one kind acks the others unseen. Its group is stored under the kind's name too, or two
@@ -11,28 +11,23 @@ from time import monotonic
 
 import anyio
 
-from headrace import ArgumentError, ArgumentTypeError, BrokerError, Message
-from headrace.backend import Backlog, KeepsSpools, Merger, Start, TrimsTopics
+from headrace import ArgumentTypeError, BrokerError, Message
+from headrace.backend import Backlog, Change, ReportsBacklog, Share, Start, Store, TrimsTopics
 from headrace.lowlevel import Log, background, check_backend
-from headrace.pubsub._schemes import PubSub
-from headrace.pubsub.telegram._offset import WINDOW
+from headrace.pubsub._schemes import PubSub, from_url
+from headrace.pubsub.telegram._groups import DAY, Groups
 from headrace.pubsub.telegram._spool_reader import Intake, SpoolReader
-from headrace.pubsub.telegram._updates import EVERY_KIND, Update, check_kind
+from headrace.pubsub.telegram._updates import Update, check_kind
 
-_DAY = 86400.0
-_REMEMBER = _DAY + 3600  # Telegram keeps an update for a day, and reuses ids only after a week.
+_REMEMBER = DAY + 3600  # Telegram keeps an update for a day, and reuses ids only after a week.
 _KEEP_HANDLED = 3600.0
 _TIDY_INTERVAL = 60.0
 _WARNING_INTERVAL = 3600.0
 
 
-def check_no_giving_up(give_up_after: object, on_give_up: object) -> None:
-    """Refuse the options that mean nothing with a spool."""
-    if give_up_after not in (..., None) or on_give_up is not None:
-        raise ArgumentError(
-            "with a spool no update is given up on: drop give_up_after and on_give_up, and add a "
-            "PoisonQueue for the updates that keep failing"
-        )
+def topic_of(bot_id: int | str) -> str:
+    """The topic of a bot's updates, and the space of its records."""
+    return f"headrace.telegram.v1:{bot_id}"
 
 
 class Spool:
@@ -43,45 +38,56 @@ class Spool:
             handlers stop, since Telegram would drop what a last poll no longer asked for.
     """
 
-    def __init__(self, bus: PubSub, bot_id: int) -> None:
-        check_backend("spool", bus, "subscribe")
-        if not isinstance(bus, KeepsSpools):
+    def __init__(self, bus: PubSub | str | None, bot_id: int) -> None:
+        if bus is None:
             raise ArgumentTypeError(
-                f"{type(bus).__name__} cannot be a spool, since it cannot store an update only "
-                "once: use SQLite, Redis or Postgres, and from there copy updates with by_kind"
+                'a bot needs a spool to keep its updates in: add spool="sqlite:///bot.db", or a '
+                'Redis or Postgres URL. With spool="memory://", a restart loses unfinished updates'
             )
-        self.bus: PubSub = bus
-        self.spools: KeepsSpools = bus
-        self.topic = f"headrace.telegram.v1:{bot_id}"
+        self.bus = from_url(bus) if isinstance(bus, str) else bus
+        check_backend("spool", self.bus, "subscribe")
+        if not isinstance(self.bus, Store):
+            raise ArgumentTypeError(
+                f"{type(self.bus).__name__} cannot be a spool, since it has no Store: use SQLite, "
+                "Redis or Postgres, and from there copy updates with by_kind"
+            )
+        self.records: Store = self.bus
+        self.bot_id = bot_id
+        self.topic = topic_of(bot_id)
         self.intake = Intake()
         self.kinds: set[str] = set()
+        self._share = Share(self.bus)
+        self._groups = Groups(self.bus, self.records, self.topic)
+        self.closed = False
         self._readers = 0
-        self._bot_id = bot_id
         self._tidy_at = self._warn_at = 0.0
-        self._merger = Merger(self._store_batch, share=lambda _: 1 / WINDOW)
 
-    async def store(self, updates: Sequence[Update]) -> None:
-        """Add those that have not been stored before, in order."""
-        bot = self._bot_id
-        messages = [Message(u.payload, uuid=f"{bot}:{u.id}", key=u.key) for u in updates]
-        await self.spools.publish_once(self.topic, *messages, remember=_REMEMBER)
+    async def add(self, updates: Sequence[Update]) -> None:
+        """Store those that have not been stored before, in order."""
+        new = {f"{self.bot_id}:{update.id}": update for update in updates}
+        while new and not await self.write(_addition_of(new)):
+            for uuid in (await self.records.read_records(self.topic, list(new))).values:
+                del new[uuid]
 
-    async def store_with_others(self, update: Update) -> None:
-        """As `store`, in a round trip that concurrent calls share."""
-        await self._merger.call(self.topic, update)
+    async def write(self, change: Change) -> bool:
+        """Change the bot's records."""
+        return await self.records.write_records(self.topic, change)
 
     @asynccontextmanager
     async def reading(
         self, kind: str, group: str | None, start: Start | None
     ) -> AsyncIterator[SpoolReader]:
         """A subscription to one kind of update, or to all."""
-        log = Log(bot=self._bot_id)
+        if self.closed:
+            raise BrokerError("this Telegram backend is closed: make a new one", permanent=True)
+        log = Log(bot=self.bot_id)
         check_kind(kind, log)
         stored = None if group is None else f"{kind}:{group}"
-        if stored is not None and start is None:
-            await self._start_with_the_others(kind, stored, log)
-        async with self.bus.subscribe(self.topic, group=stored, start=start) as subscription:
-            reader = SpoolReader(subscription, self.topic, kind, self.intake, log)
+        async with (
+            self._groups.joining(stored, start, self.intake.begun, log),
+            self.bus.subscribe(self.topic, group=stored, start=start) as subscription,
+        ):
+            reader = SpoolReader(subscription, kind, self.intake, log)
             self.kinds.add(kind)
             self._readers += 1
             try:
@@ -94,41 +100,15 @@ class Spool:
 
     async def backlog(self, kind: str, group: str) -> Backlog | None:
         """It includes the updates of other kinds that the group has yet to pass over."""
-        return await self.bus.backlog(self.topic, f"{kind}:{group}")
+        can_tell = isinstance(self.bus, ReportsBacklog)
+        return await self.bus.backlog(self.topic, f"{kind}:{group}") if can_tell else None
 
-    async def _store_batch(self, _topic: str, updates: list[Update]) -> list[None]:
-        await self.store(updates)
-        return [None] * len(updates)
-
-    async def _start_with_the_others(self, kind: str, group: str, log: Log) -> None:
-        """If the group is new, copy the one that it most likely replaces."""
-        if group in await self.spools.groups(self.topic):
-            return
-        backlogs = await self._backlogs()
-        left = {other: each.waiting + each.pending for other, each in backlogs.items()}
-
-        def distance(other: str) -> tuple[bool, bool, bool]:
-            its_kind = other.partition(":")[0]
-            takes_kind = its_kind in (kind, EVERY_KIND)
-            return _is_left_behind(backlogs[other]), not takes_kind, its_kind != kind
-
-        nearest = min(map(distance, backlogs), default=None)
-        if not (likely := [other for other in backlogs if distance(other) == nearest]):
-            return
-        source = min(likely, key=left.__getitem__)
-        await self.spools.copy_group(self.topic, source, group)
-        log.info("a new group starts where another is", group=group, other=source)
-        if behind := [other for other in likely if left[other] > left[source]]:
-            log.warning(
-                "a new group skips updates that other groups have yet to finish",
-                group=group,
-                others=behind,
-                hint="if it replaces one, give its handler group=<the name after the colon>",
-            )
-
-    async def _backlogs(self) -> dict[str, Backlog]:
-        groups = await self.spools.groups(self.topic)
-        return {g: found for g in groups if (found := await self.bus.backlog(self.topic, g))}
+    async def aclose(self) -> None:
+        """End the subscriptions, and close the bus unless others use it."""
+        if not self.closed:
+            self.closed = True
+            self.intake.end()
+            await self._share.aclose()
 
     async def _keep_tidy(self, log: Log) -> None:
         await self.intake.begun.wait()  # Until then, some groups may have yet to be made.
@@ -147,8 +127,8 @@ class Spool:
         if monotonic() < self._warn_at:
             return
         self._warn_at = monotonic() + _WARNING_INTERVAL
-        for group, backlog in (await self._backlogs()).items():
-            if (backlog.oldest_age or 0) > _DAY:
+        for group, backlog in (await self._groups.backlogs()).items():
+            if (backlog.oldest_age or 0) > DAY:
                 log.warning(
                     "the spool cannot be trimmed: a group has left an update for over a day",
                     spool=self.topic,
@@ -157,6 +137,13 @@ class Spool:
                 )
 
 
-def _is_left_behind(backlog: Backlog) -> bool:
-    """Whether nobody reads for the group any more, as far as can be told."""
-    return backlog.waiting > backlog.set_aside and (backlog.oldest_age or 0) > _DAY
+def _addition_of(updates: dict[str, Update]) -> Change:
+    """Publishes the updates unless one of their uuids is remembered, and remembers those."""
+    records = dict.fromkeys(updates, b"")
+    for update in updates.values():
+        if update.album is not None:
+            records[f"album:{update.album}:{update.id}"] = update.payload
+        if update.stops:
+            records[f"stop:{update.speaker}"] = b"%d" % update.id
+    messages = [Message(each.payload, uuid=uuid, key=each.key) for uuid, each in updates.items()]
+    return Change(expect=dict.fromkeys(updates), put=records, ttl=_REMEMBER, publish=messages)

@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 
 from headrace import BrokerError, Message, Subscription
-from headrace.backend import HandBack, SharesKeys, retry
+from headrace.backend import HandBack, SharesKeys, Wrapper, retry
 from headrace.lowlevel import Log, Notifier
 from headrace.pubsub.telegram._updates import EVERY_KIND, read_update
 
@@ -20,23 +20,29 @@ class Intake:
     Attributes:
         begun: Set at the first fetch, which shows that all of a router's handlers have subscribed.
         error: Why updates are not getting into the spool, if they are not.
+        ended: Whether the subscriber has closed.
     """
 
     def __init__(self) -> None:
         self.begun = anyio.Event()
         self.error: BrokerError | None = None
+        self.ended = False
         self._waiting: set[anyio.CancelScope] = set()
 
     def report(self, error: BrokerError | None) -> None:
         """Say how the last try at filling the spool went."""
         if error is not self.error:
             self.error = error
-            for scope in self._waiting:
-                scope.cancel()
+            self._interrupt()
+
+    def end(self) -> None:
+        """End the readers, whose bus may stay open for its other users."""
+        self.ended = True
+        self._interrupt()
 
     @contextmanager
     def until_news(self) -> Iterator[None]:
-        """Leave the block when `error` changes."""
+        """Leave the block when `error` or `ended` changes."""
         with anyio.CancelScope() as scope:
             self._waiting.add(scope)
             try:
@@ -44,15 +50,17 @@ class Intake:
             finally:
                 self._waiting.remove(scope)
 
+    def _interrupt(self) -> None:
+        for scope in self._waiting:
+            scope.cancel()
 
-class SpoolReader:
+
+class SpoolReader(Wrapper):
     """Its `fetch` also raises the intake's errors, so that the handler's state shows them."""
 
-    def __init__(
-        self, inner: Subscription, topic: str, kind: str, intake: Intake, log: Log
-    ) -> None:
+    def __init__(self, inner: Subscription, kind: str, intake: Intake, log: Log) -> None:
+        super().__init__(inner)
         self._inner = inner
-        self._topic = topic
         self._kind = kind
         self._intake = intake
         self._log = log
@@ -60,15 +68,14 @@ class SpoolReader:
         self._changed = Notifier()
         self._committing = anyio.Lock(fast_acquire=True)
         self._has_raised = False
-        for name in dir(inner):
-            if not name.startswith("_") and callable(ability := getattr(inner, name)):
-                vars(self).setdefault(name, getattr(self, name, ability))
         if isinstance(inner, SharesKeys):
             self.hand_back = partial(self._hand_back, inner.hand_back)
 
     async def fetch(self, limit: int) -> Sequence[Message]:
         intake = self._intake
         intake.begun.set()
+        if intake.ended:
+            raise anyio.EndOfStream
         has_raised, self._has_raised = self._has_raised, False
         # Between two errors the spool gets a turn, so that what is stored is handled meanwhile.
         if (intake.error is not None) == has_raised and not getattr(intake.error, "permanent", 0):

@@ -1,12 +1,12 @@
 """Reading an update: its kind, its chat and its user. The rest is left as it came."""
 
-import json
 import re
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
+from headrace.backend import decode_text
 from headrace.lowlevel import Log
 
 T = TypeVar("T")
@@ -44,6 +44,13 @@ DEFAULT_KINDS = frozenset(
         "subscription",
     }
 )
+_STOP_BUTTON = "stopped_message_generation"
+_STOP_COMMAND = re.compile(rb'"\\?/stop(@\w+)?[ "]')  # as JSON, in which Telegram escapes a slash
+_ALBUM_KINDS = ("message", "channel_post", "business_message")
+# Group 1 is a sound escape. The rest is half a surrogate pair, or a byte that is not UTF-8.
+_BROKEN_TEXT = re.compile(
+    r"(?i)(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}|[\udc80-\udcff]"
+)
 
 
 class _Party(msgspec.Struct):
@@ -66,6 +73,8 @@ class Event(msgspec.Struct):
     source: "Event | str | None" = None
     date: int | None = None
     edit_date: int | None = None
+    media_group_id: Any = None
+    text: msgspec.Raw = msgspec.Raw()
 
     @property
     def chat_id(self) -> int | None:
@@ -91,31 +100,42 @@ _decode_id = msgspec.json.Decoder(int).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
-class Update:
-    """One update.
+class Update(msgspec.Struct):
+    """One update."""
 
-    Attributes:
-        key: The chat's id, else the user's.
-        owed: How many subscriptions have yet to finish with it.
-        given_to: Every inbox that it was put in.
-    """
+    id: int
+    kind: str
+    event: Event
+    payload: bytes
 
-    __slots__ = ("id", "kind", "event", "key", "payload", "owed", "given_to")
+    @property
+    def is_ordered(self) -> bool:
+        """The stop button is not, or it would wait behind the call that it is to stop."""
+        return self.kind != _STOP_BUTTON
 
-    def __init__(self, update_id: int, kind: str, event: Event, payload: bytes) -> None:
-        self.id = update_id
-        self.kind = kind
-        self.event = event
-        party = event.chat_id or event.user_id
-        self.key = None if party is None else str(party)
-        self.payload = payload
-        self.owed = 0
-        self.given_to: list[object] = []
+    @property
+    def key(self) -> str | None:
+        """The chat's id, else the user's."""
+        party = self.event.chat_id or self.event.user_id
+        return str(party) if party and self.is_ordered else None
 
-    def owe(self, inbox: object) -> None:
-        """Note that one more inbox has it to finish."""
-        self.given_to.append(inbox)
-        self.owed += 1
+    @property
+    def speaker(self) -> str:
+        """The chat and the user. The stop button names no user, but is only in private chats."""
+        return f"{self.event.chat_id}:{self.event.user_id or self.event.chat_id}"
+
+    @property
+    def stops(self) -> bool:
+        """Whether it asks the bot to stop answering."""
+        is_command = self.kind == "message" and _STOP_COMMAND.match(bytes(self.event.text))
+        return self.kind == _STOP_BUTTON or bool(is_command)
+
+    @property
+    def album(self) -> str | None:
+        """The album that it is a part of."""
+        album = self.event.media_group_id
+        is_part = isinstance(album, str) and self.kind in _ALBUM_KINDS
+        return f"{self.event.chat_id}:{album:.100}" if is_part else None
 
 
 def check_kind(topic: str, log: Log) -> None:
@@ -130,7 +150,7 @@ def read_update(payload: bytes, *, refuse_deep: bool = False) -> Update | None:
     With `refuse_deep`, one that is nested too deeply to find its chat gives None too.
     """
     try:
-        fields = decode_leniently(decode_fields, payload)
+        payload, fields = decode_leniently(lambda data: (data, decode_fields(data)), payload)
         update_id = _decode_id(fields.pop("update_id"))
     except (KeyError, *UNREADABLE):
         return None
@@ -150,5 +170,5 @@ def decode_leniently(decode: Callable[[bytes], T], content: bytes) -> T:
     try:
         return decode(content)
     except UNREADABLE:
-        text = json.dumps(json.loads(content.decode(errors="replace")), ensure_ascii=False)
-        return decode(re.sub("[\ud800-\udfff]", "\ufffd", text).encode())
+        mended = _BROKEN_TEXT.sub(lambda found: found[1] or "\ufffd", decode_text(content))
+        return decode(mended.encode())

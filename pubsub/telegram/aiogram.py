@@ -1,38 +1,36 @@
 """An aiogram dispatcher as a handler. Needs aiogram 3 and the `telegram` extra."""
 
-import asyncio
-import inspect
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
-from http import HTTPStatus
-from traceback import format_exception
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from aiogram import Bot, Dispatcher
+import anyio
+from aiogram import Bot, Dispatcher, exceptions
 from aiogram.client.session.middlewares.base import NextRequestMiddlewareType
-from aiogram.exceptions import (
-    TelegramBadRequest,
-    TelegramEntityTooLarge,
-    TelegramForbiddenError,
-    TelegramMigrateToChat,
-)
 from aiogram.methods import TelegramMethod
 from aiogram.types import Update
 from pydantic import ValidationError
 
-from headrace import ArgumentError, ArgumentTypeError, HeadraceError, Message, Reject
-from headrace.lowlevel import delivery_of, describe, handler_context
-from headrace.pubsub.telegram._albums import rest_of_album
-from headrace.pubsub.telegram._publisher import TelegramPublisher, report_refusal, within_limits
+from headrace import ArgumentError, ArgumentTypeError, Message, Reject
+from headrace.pubsub.telegram._albums import with_album
+from headrace.pubsub.telegram._feeding import (
+    CONCURRENCY,
+    act_on,
+    handlers_publisher,
+    paced,
+    without_token,
+)
+from headrace.pubsub.telegram._publisher import TelegramPublisher, report_refusal
+from headrace.pubsub.telegram._refusals import Verdict, verdict_on
 
 __all__ = ["feed"]
 
-_REFUSED_FOR_GOOD = (
-    TelegramBadRequest,
-    TelegramEntityTooLarge,
-    TelegramForbiddenError,
-    TelegramMigrateToChat,
-)
+_CODES: dict[type, int] = {
+    exceptions.TelegramBadRequest: 400,
+    exceptions.TelegramForbiddenError: 403,
+    exceptions.TelegramEntityTooLarge: 413,
+}
 
 
 def feed(
@@ -41,11 +39,12 @@ def feed(
     """A handler function that gives each update to aiogram, in place of `start_polling`.
 
     The dispatcher's start-up hooks run before the first update, and its shutdown hooks after the
-    last. Meanwhile the bot's calls keep to Telegram's limits and wait out a 429. If the handler's
-    `publisher` is a `TelegramPublisher`, they count toward its limits, and reach its `on_blocked`.
+    last, once for all its bots. Meanwhile the bot's calls keep to Telegram's limits and wait out a
+    429. If the handler's `publisher` is a `TelegramPublisher`, they count toward its limits, and
+    reach its `on_blocked`.
 
     An error that no aiogram error handler takes makes the update come back, unless it is
-    Telegram's 400, 403 or 413, which is only logged.
+    Telegram's word that a call had nobody to reach or nothing to do.
 
     Args:
         dispatcher: The dispatcher, with its routers, middlewares and storage.
@@ -61,48 +60,80 @@ def feed(
     return _Feed(dispatcher, bot, albums)
 
 
+class _Hooks:
+    """A dispatcher's hooks, which run when its first feed starts and when its last one ends.
+
+    Attributes:
+        bots: Those that have a feed which is running, or has yet to start.
+    """
+
+    def __init__(self) -> None:
+        self.bots: dict[Bot, None] = {}
+        self._lock = anyio.Lock()
+        self._running = 0
+
+    @asynccontextmanager
+    async def around(self, dispatcher: Dispatcher, bot: Bot) -> AsyncIterator[None]:
+        def data() -> dict[str, Any]:
+            given = {"dispatcher": dispatcher, "bots": tuple(self.bots)}
+            return given | dispatcher.workflow_data | {"bot": bot}
+
+        self.bots[bot] = None
+        async with self._lock:
+            if not self._running:
+                await dispatcher.emit_startup(**data())
+            self._running += 1
+        try:
+            yield
+        finally:
+            self._running -= 1
+            try:
+                if not self._running:
+                    async with self._lock:
+                        await dispatcher.emit_shutdown(**data())
+            finally:
+                self.bots.pop(bot, None)
+
+
+_hooks: WeakKeyDictionary[Dispatcher, _Hooks] = WeakKeyDictionary()
+
+
 class _Feed:
     """The router keeps it entered while any handler uses it."""
 
     def __init__(self, dispatcher: Dispatcher, bot: Bot, albums: bool) -> None:
-        self.handler_defaults = {"concurrency": 100}
+        self.handler_defaults = {"concurrency": CONCURRENCY}
         self._dispatcher = dispatcher
         self._bot = bot
         self._albums = albums
+        self._hooks = _hooks.setdefault(dispatcher, _Hooks())
+        self._hooks.bots[bot] = None
 
     async def __aenter__(self) -> None:
-        dispatcher, bot, session = self._dispatcher, self._bot, self._bot.session
-        if any(isinstance(each, _Pacing) and each.bot == bot for each in session.middleware):
+        bot, session = self._bot, self._bot.session
+        if bot in self._fed_on_session():
             raise ArgumentError("this Bot is being fed already: give one feed to all its handlers")
-        data = {"dispatcher": dispatcher, "bots": (bot,), **dispatcher.workflow_data, "bot": bot}
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(session.close)
-            given: Any = handler_context().info.publisher
-            if not isinstance(publisher := inspect.unwrap(given), TelegramPublisher):
-                # It only keeps the limits, and never connects.
-                publisher = await stack.enter_async_context(TelegramPublisher(bot.token))
+            stack.enter_context(without_token(bot.token))
+            stack.push_async_callback(self._close_session)
+            publisher = await stack.enter_async_context(handlers_publisher(bot.token))
             session.middleware.register(pacing := _Pacing(bot, publisher))
             stack.callback(session.middleware.unregister, pacing)
-            with _without_token(bot):
-                await dispatcher.emit_startup(**data)
-            stack.push_async_callback(dispatcher.emit_shutdown, **data)
+            await stack.enter_async_context(self._hooks.around(self._dispatcher, bot))
             self._exits = stack.pop_all()
 
     async def __aexit__(self, *exc_info: object) -> None:
-        with _without_token(self._bot):
-            await self._exits.aclose()
+        await self._exits.aclose()
 
     async def __call__(self, message: Message) -> None:
-        delivery = delivery_of(message)
-        if not (self._albums and delivery and (rest := await rest_of_album(delivery))):
-            return await self._handle(message)
-        parts = map(self._handle, [message, *rest])
-        # One part's failure must not cancel the others halfway.
-        for outcome in await asyncio.gather(*parts, return_exceptions=True):
-            if outcome is not None:
-                raise outcome
-        delivery.includes = len(rest)
-        return None
+        await (with_album(message, self._handle) if self._albums else self._handle(message))
+
+    def _fed_on_session(self) -> list[Bot]:
+        return [each.bot for each in self._bot.session.middleware if isinstance(each, _Pacing)]
+
+    async def _close_session(self) -> None:
+        if not self._fed_on_session():
+            await self._bot.session.close()
 
     def _read(self, message: Message) -> Update:
         try:
@@ -114,36 +145,20 @@ class _Feed:
 
     async def _handle(self, message: Message) -> None:
         bot, update = self._bot, self._read(message)
-        try:
-            with _without_token(bot):
-                result = await self._dispatcher.feed_update(bot, update, bots=(bot,))
+        with without_token(bot.token):
+            try:
+                bots = tuple(self._hooks.bots)
+                result = await self._dispatcher.feed_update(bot, update, bots=bots)
                 if isinstance(result, TelegramMethod):
                     await bot(result)
-        except _REFUSED_FOR_GOOD as error:
-            log = handler_context().log
-            write = log.warning if isinstance(error, TelegramForbiddenError) else log.error
-            write(
-                "Telegram refused a call, so the update is not handled further",
-                update_id=update.update_id,
-                method=error.method.__api_method__,
-                error=describe(error),
-            )
+            except exceptions.TelegramAPIError as error:
+                act_on(error, _verdict_on(error))
 
 
-@contextmanager
-def _without_token(bot: Bot) -> Iterator[None]:
-    """aiohttp's errors quote their URL, which would put the token in logs and poison queues."""
-    secret = bot.token.partition(":")[2]
-    try:
-        yield
-    except Exception as error:
-        if secret in "".join(format_exception(error)):
-            error.__cause__ = error.__context__ = None
-        if secret not in "".join(format_exception(error)):
-            raise
-        kind = Reject if isinstance(error, Reject) else HeadraceError
-        stand_in = kind(describe(error).replace(secret, "<token>"))
-        raise stand_in.with_traceback(error.__traceback__) from None
+def _verdict_on(error: exceptions.TelegramAPIError) -> Verdict:
+    if isinstance(error, exceptions.TelegramMigrateToChat):
+        return "pointless"
+    return verdict_on(_CODES.get(type(error), 0), error.message)
 
 
 class _Pacing:
@@ -158,15 +173,9 @@ class _Pacing:
     ) -> Any:
         if bot != self.bot:  # Bots may share a session.
             return await make_request(bot, method)
-        loop, params = asyncio.get_running_loop(), vars(method)
-
-        def request() -> Awaitable[Any]:
-            """The limits are kept on another event loop than the bot's connections."""
-            made = asyncio.run_coroutine_threadsafe(make_request(bot, method), loop)
-            return asyncio.wrap_future(made)
-
+        name, params = method.__api_method__, vars(method)
         try:
-            return await within_limits(self._publisher, method.__api_method__, params, request)
-        except TelegramForbiddenError as error:
-            await report_refusal(self._publisher, params, HTTPStatus.FORBIDDEN, error.message)
+            return await paced(self._publisher, name, params, lambda: make_request(bot, method))
+        except exceptions.TelegramForbiddenError as error:
+            await report_refusal(self._publisher, params, error.message)
             raise

@@ -78,6 +78,8 @@ def doomed() -> Router:
 
 
 def bot() -> Router:
-    updates = TelegramSubscriber(os.environ["TOKEN"], api_url=os.environ["API_URL"])
+    updates = TelegramSubscriber(
+        os.environ["TOKEN"], spool="memory://", api_url=os.environ["API_URL"]
+    )
     router.add_handler("updates", obey, topic="message", subscriber=updates)
     return router

@@ -228,7 +228,7 @@ async def test_an_update_goes_back_only_to_a_spool(headrace, sqlite_url, poison,
 
     with FakeTelegram() as telegram:
         bus = from_url(sqlite_url)
-        spool = bus if has_spool else None
+        spool = bus if has_spool else "memory://"
         updates = TelegramSubscriber(telegram.token, api_url=telegram.url, spool=spool)
         router = Router("bot", bus)
         router.add_middleware(PoisonQueue(poison, max_attempts=1))

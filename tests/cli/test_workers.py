@@ -59,12 +59,12 @@ async def test_a_worker_that_is_killed_while_it_starts_stops_no_other(run):
     await command.ended()
 
 
-async def test_a_second_telegram_poller_is_warned_of(run):
+async def test_workers_that_cannot_share_a_bots_spool_are_warned_of(run):
     with FakeTelegram() as telegram:
         command = run(
             "app:bot", "--workers", 2, env={"TOKEN": telegram.token, "API_URL": telegram.url}
         )
-        await command.said("only one process poll for a bot")
+        await command.said("its own memory backend")
         command.process.terminate()
         await command.ended()
 

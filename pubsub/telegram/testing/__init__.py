@@ -1,7 +1,7 @@
 """A stand-in for Telegram's Bot API server, on loopback, for examples, tests and benchmarks.
 
     with FakeTelegram() as telegram:
-        updates = TelegramSubscriber(telegram.token, api_url=telegram.url)
+        updates = TelegramSubscriber(telegram.token, spool="memory://", api_url=telegram.url)
         ...
         telegram.say(7, "hello")              # user 7 writes to the bot
         print(await telegram.wait_for(7, "hello"))   # the bot's answer, once it has that text

@@ -1,6 +1,6 @@
 """One bot's Telegram, and the controls with which a script plays its users and its bad days."""
 
-import json
+import re
 import threading
 import time
 from collections import defaultdict, deque
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import anyio
+import msgspec
 
 from headrace.pubsub.telegram.testing._chats import (
-    BOT,
     MEDIA,
     Chats,
     describe_chat,
@@ -20,10 +20,15 @@ from headrace.pubsub.telegram.testing._chats import (
 )
 from headrace.pubsub.telegram.testing._flood import FloodControl
 from headrace.pubsub.telegram.testing._http import Json, Refused, Server, Upload, bad_request
+from headrace.pubsub.telegram.testing._payments import Payments
 from headrace.pubsub.telegram.testing._queue import Queue
 from headrace.pubsub.telegram.testing._webhook import Webhook
 
 _Fault = Callable[[], tuple[int, bytes]]
+
+_FIRST_BOT_ID = 4242
+_PATH = re.compile(r"(/file)?/bot(([0-9]*)[^/]*)/(.*)")
+_ALWAYS_TRUE = ("answercallbackquery", "answerinlinequery", "answershippingquery", "setmycommands")
 
 
 @dataclass
@@ -40,7 +45,7 @@ class FakeTelegram:
     """Serves at `url` during a `with` block, from threads of its own.
 
     Attributes:
-        token: The only one that it accepts. Assign another to revoke it.
+        token: The bot's token. Assign another to revoke it.
     """
 
     def __init__(
@@ -50,25 +55,35 @@ class FakeTelegram:
 
         A higher `overall_limit`, in messages and seconds, makes a test of a broadcast shorter.
         """
-        self.token = f"{BOT['id']}:fake-Secret_0123456789abcdefghijklmno"
+        self._me: Json = {"is_bot": True, "first_name": "Fake", "username": "fake_bot"}
+        self._bots: dict[str, FakeTelegram] = {}
+        self._join(self._bots)
+        self._flood_control, self._overall_limit = flood_control, overall_limit
         self._changed = threading.Condition()
         self._queue = Queue(self._changed)
-        self._chats = Chats(FloodControl(overall_limit) if flood_control else None)
+        self._chats = Chats(self._me, FloodControl(overall_limit) if flood_control else None)
+        self._payments = Payments(self._chats, self._tell)
         self._webhook = Webhook(self._queue, self._changed)
         self._calls: list[Call] = []
         self._faults: dict[str, deque[_Fault]] = defaultdict(deque)
 
     def __enter__(self) -> Self:
-        self._server = Server(self._respond)
+        self._server = Server(self._route)
         self.port = self._server.server_port
         self.url = f"http://127.0.0.1:{self.port}"
         return self
 
     def __exit__(self, *_: object) -> None:
         self._server.stop()
-        with self._changed:
-            self._queue.closed = True
-            self._changed.notify_all()
+        for bot in self._bots.values():
+            bot._close()  # noqa: SLF001
+
+    def add_bot(self) -> "FakeTelegram":
+        """Another bot at the same `url`, with its own token, chats and limits. Do not enter it."""
+        bot = FakeTelegram(flood_control=self._flood_control, overall_limit=self._overall_limit)
+        bot._join(self._bots)
+        bot.port, bot.url = self.port, self.url
+        return bot
 
     # Playing the users.
 
@@ -84,12 +99,33 @@ class FakeTelegram:
         """A user presses a button under one of the bot's messages."""
         message = self._message(chat, user)
         query = {"id": str(message["message_id"]), "from": message["from"], "data": data}
-        under = message | {"from": BOT}
+        under = message | {"from": self._me}
         return self.push("callback_query", query | {"chat_instance": str(chat), "message": under})
+
+    def upload(
+        self, chat: int, data: bytes, *, kind: str = "document", name: str = "file", **more: object
+    ) -> int | None:
+        """A user sends a file. `more` are further fields of the message, such as `caption`."""
+        message = self._message(chat, None)
+        file = self._chats.keep(kind, message["message_id"], Upload(name, data))
+        return self.push("message", message | file | more)
+
+    def press_stop(self, chat: int) -> int | None:
+        """A user presses the stop button of the bot's draft."""
+        if not (draft := self._chats.drafts.get(chat, {})).get("can_stop"):
+            raise LookupError(f"chat {chat} has no draft with a stop button")
+        stop = {"chat": describe_chat(chat), "draft_id": int(draft["draft_id"])}
+        return self.push("stopped_message_generation", stop)
+
+    def pay(self, chat: int, *, user: int | None = None) -> int | None:
+        """A user begins to pay the chat's last invoice. If the bot accepts, the payment follows."""
+        with self._changed:
+            query = self._payments.begin(chat, self._message(chat, user)["from"])
+            return self.push("pre_checkout_query", query)
 
     def push(self, kind: str, content: object) -> int | None:
         """Queue any update; bytes go in as they are. None means that the kind is not allowed."""
-        encoded = content if isinstance(content, bytes) else json.dumps(content).encode()
+        encoded = content if isinstance(content, bytes) else msgspec.json.encode(content)
         with self._changed:
             self._chats.learn(content)
             return self._queue.add(kind, encoded)
@@ -108,6 +144,17 @@ class FakeTelegram:
         """The bot's messages in a chat, as they read now."""
         with self._changed:
             return list(self._chats.texts[chat].values())
+
+    def draft(self, chat: int) -> str | None:
+        """The text of the bot's draft in a chat, or None if it has none."""
+        draft = self._chats.drafts.get(chat)
+        return None if draft is None else draft["text"] or ""
+
+    @property
+    def charges(self) -> list[Json]:
+        """Each payment, as in `successful_payment`, with its `chat`, its `user` and `refunded`."""
+        with self._changed:
+            return [dict(charge) for charge in self._payments.charges.values()]
 
     def files(self, chat: int) -> list[Upload]:
         """The files that the bot has sent to a chat, each with a `name` and its `data`."""
@@ -140,7 +187,7 @@ class FakeTelegram:
     def fail(
         self, method: str, code: int, description: str = "", *, times: int = 1, **parameters: float
     ) -> None:
-        """Refuse the next calls of a method. With no description, the answer is a page of HTML."""
+        """Refuse the next calls of a method, or of "download". With no description, in HTML."""
         page = f"<html><h1>{code}</h1></html>".encode()
         body = Refused(code, description, **parameters).body if description else page
         self._faults[method] += [lambda: (code, body)] * times
@@ -163,6 +210,19 @@ class FakeTelegram:
         """Go on from another id, as Telegram does after a quiet week."""
         self._queue.next_id = next_id
 
+    def _join(self, bots: dict[str, "FakeTelegram"]) -> None:
+        self._me["id"] = bot_id = _FIRST_BOT_ID + len(bots)
+        self.token = f"{bot_id}:fake-Secret_0123456789abcdefghijklmno"
+        self._bots, bots[str(bot_id)] = bots, self
+
+    def _close(self) -> None:
+        with self._changed:
+            self._queue.closed = True
+            self._changed.notify_all()
+
+    def _tell(self, chat: int, user: int, content: Json) -> None:
+        self.push("message", self._message(chat, user) | content)
+
     def _message(self, chat: int, user: int | None) -> Json:
         user = user or abs(chat)
         return {
@@ -172,23 +232,28 @@ class FakeTelegram:
             "date": int(time.time()),
         }
 
+    def _route(self, path: str, params: Json) -> tuple[int, bytes]:
+        found = _PATH.fullmatch(path)
+        return self._bots.get(found[3] if found else "", self)._respond(path, params)  # noqa: SLF001
+
     def _respond(self, path: str, params: Json) -> tuple[int, bytes]:
-        bot, _, method = path.rpartition("/")
+        if (found := _PATH.fullmatch(path)) is None:
+            return 404, Refused(404, "Not Found").body
+        method = "download" if found[1] else found[4]
         with self._changed:
             self._calls.append(call := Call(method, params, time.monotonic()))
             try:
-                if bot == f"/file/bot{self.token}":
-                    return self._download(method)
-                if bot != f"/bot{self.token}":
-                    known = bot.startswith("/bot")
-                    raise Refused(401, "Unauthorized") if known else Refused(404, "Not Found")
+                if found[2] != self.token:
+                    raise Refused(401, "Unauthorized")
                 if self._faults[method]:
                     call.status, body = self._faults[method].popleft()()
+                elif found[1]:
+                    call.status, body = self._download(found[4].removeprefix("files/"))
                 else:
                     if method.lower() == "getupdates":
                         result = self._queue.get(params)
                     else:
-                        result = json.dumps(self._perform(method.lower(), params)).encode()
+                        result = msgspec.json.encode(self._perform(method.lower(), params))
                     call.status, body = 200, b'{"ok":true,"result":%b}' % result
             except Refused as refusal:
                 call.status, body = refusal.code, refusal.body
@@ -204,7 +269,7 @@ class FakeTelegram:
         refuse_nulls(params)
         match method:
             case "getme":
-                return BOT
+                return self._me
             case "sendmessage":
                 return chats.send(params)
             case _ if method.startswith("send") and (kind := method[4:]) in MEDIA:
@@ -219,20 +284,26 @@ class FakeTelegram:
             case "deletemessage":
                 chats.delete(params)
             case "getfile":
-                if (file_id := params.get("file_id")) not in chats.known_files:
-                    raise bad_request("invalid file_id")
-                return dict.fromkeys(("file_id", "file_unique_id", "file_path"), file_id)
+                return chats.describe_file(str(params.get("file_id")))
+            case "sendinvoice":
+                return self._payments.send_invoice(params)
+            case "createinvoicelink":
+                return self._payments.create_link(params)
+            case "answerprecheckoutquery":
+                self._payments.answer(params)
+            case "refundstarpayment":
+                self._payments.refund(params)
             case "getwebhookinfo":
                 info = {"url": self._queue.webhook, "has_custom_certificate": False}
                 return info | {"pending_update_count": self.unconfirmed} | self._webhook.last_error
             case "setwebhook" | "deletewebhook":
                 self._webhook.set(params)
-            case "sendchataction" | "sendmessagedraft":
+            case "sendmessagedraft":
+                chats.draft(params)
+            case "sendchataction":
                 chats.reachable(params)
             case "answerguestquery":
                 return {"inline_message_id": str(next(chats.message_ids))}
-            case "answercallbackquery" | "answerinlinequery" | "setmycommands":
-                pass
-            case _:
+            case _ if method not in _ALWAYS_TRUE:
                 raise Refused(404, "Not Found")
         return True

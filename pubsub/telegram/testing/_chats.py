@@ -1,17 +1,18 @@
 """What the bot has written, and the reasons for which Telegram would refuse it."""
 
-import json
 import re
 import time
 from collections import defaultdict
 from itertools import count
 from typing import Any
 
+import msgspec
+
+from headrace.backend import encode_text
 from headrace.pubsub.telegram.testing._flood import FloodControl
 from headrace.pubsub.telegram.testing._http import Json, Refused, Upload, bad_request
 from headrace.pubsub.telegram.testing._markup import shown
 
-BOT: Json = {"id": 4242, "is_bot": True, "first_name": "Fake", "username": "fake_bot"}
 MEDIA = ("animation", "audio", "document", "photo", "video", "voice")
 
 _NESTED = [
@@ -25,8 +26,10 @@ _NESTED = [
     "results",
     "ephemeral_message_parameters",
     "commands",
+    "prices",
 ]
 _LARGEST_UPLOAD = 50 * 1024 * 1024
+_LARGEST_DOWNLOAD = 20 * 1024 * 1024
 
 
 def describe_chat(chat_id: int) -> Json:
@@ -38,8 +41,8 @@ def describe_chat(chat_id: int) -> Json:
 def nested(params: Json, name: str) -> Any:
     """A parameter that holds JSON, which a form sends as text."""
     try:
-        return json.loads(value) if isinstance(value := params.get(name), str) else value
-    except ValueError:
+        return msgspec.json.decode(value) if isinstance(value := params.get(name), str) else value
+    except msgspec.DecodeError:
         raise bad_request(f"can't parse {name} JSON object") from None
 
 
@@ -65,11 +68,13 @@ class Chats:
 
     Attributes:
         by_topic: The direct messages chats of channels, where a message must name its topic.
-        known_files: By `file_id`. One that the bot did not upload has no content.
+        known_files: By `file_id`. One that an update only names has no content.
+        drafts: The parameters of each chat's draft, until the bot sends it a message.
         others: The chat and id of each message that a user wrote.
     """
 
-    def __init__(self, flood_control: FloodControl | None) -> None:
+    def __init__(self, bot: Json, flood_control: FloodControl | None) -> None:
+        self.drafts: dict[int, Json] = {}
         self.texts: dict[int, dict[int, str]] = defaultdict(dict)
         self.files: dict[int, dict[int, Upload]] = defaultdict(dict)
         self.known_files: dict[str, Upload] = {}
@@ -78,6 +83,7 @@ class Chats:
         self.by_topic: set[int] = set()
         self.migrated: dict[int, int] = {}
         self.message_ids = count(1)
+        self._bot = bot
         self._flood_control = flood_control
 
     def learn(self, content: object) -> None:
@@ -96,7 +102,28 @@ class Chats:
     def send(self, params: Json) -> Json:
         chat, text = self._destination(params), _text_of(params)
         self._count(chat)
+        self.drafts.pop(chat, None)
         return self._write(chat, next(self.message_ids), text)
+
+    def draft(self, params: Json) -> None:
+        if (chat := self.reachable(params)) < 0 or not int(params.get("draft_id") or 0):
+            raise bad_request("a draft needs a private chat and a draft_id")
+        self.drafts[chat] = params | {"text": params.get("text") and _text_of(params)}
+
+    def keep(self, kind: str, number: int, file: Upload) -> Json:
+        """Give a file an id, and return the part of a message that describes it."""
+        self.known_files[file_id := f"file-{number}"] = file
+        facts: Json = {"file_id": file_id, "file_unique_id": file_id, "file_name": file.name}
+        facts |= {"file_size": len(file.data), "width": 1, "height": 1, "duration": 1}
+        return {kind: [facts] if kind == "photo" else facts}
+
+    def describe_file(self, file_id: str) -> Json:
+        if (file := self.known_files.get(file_id)) is None:
+            raise bad_request("invalid file_id")
+        if len(file.data) > _LARGEST_DOWNLOAD:
+            raise bad_request("file is too big")
+        facts = {"file_size": len(file.data), "file_path": f"files/{file_id}"}
+        return facts | {"file_id": file_id, "file_unique_id": file_id}
 
     def send_media(self, items: list[Json], params: Json) -> list[Json]:
         """Each item has a `type`, its `media`, and perhaps a caption."""
@@ -106,10 +133,8 @@ class Chats:
         messages = []
         for kind, file, caption in checked:
             number = next(self.message_ids)
-            self.files[chat][number] = self.known_files[file_id := f"file-{number}"] = file
-            facts: Json = {"file_id": file_id, "file_unique_id": file_id, "file_name": file.name}
-            facts |= {"file_size": len(file.data), "width": 1, "height": 1, "duration": 1}
-            message = _message(chat, number) | {kind: [facts] if kind == "photo" else facts}
+            self.files[chat][number] = file
+            message = self._message(chat, number) | self.keep(kind, number, file)
             if caption:
                 self.texts[chat][number] = message["caption"] = caption
             messages.append(message)
@@ -122,7 +147,7 @@ class Chats:
             raise bad_request("message to edit not found")
         self._count(chat)
         if keyboard_only:
-            return _message(chat, number)
+            return self._message(chat, number)
         if self.texts[chat].get(number) == text and "reply_markup" not in params:
             raise bad_request("message is not modified")
         return self._write(chat, number, text)
@@ -161,9 +186,13 @@ class Chats:
         if self._flood_control is not None:
             self._flood_control.count(chat, parts)
 
+    def _message(self, chat: int, number: int) -> Json:
+        facts = {"chat": describe_chat(chat), "from": self._bot, "date": int(time.time())}
+        return {"message_id": number} | facts
+
     def _write(self, chat: int, number: int, text: str) -> Json:
         self.texts[chat][number] = text
-        return _message(chat, number) | {"text": text}
+        return self._message(chat, number) | {"text": text}
 
     def _file_of(self, item: Json, params: Json) -> Upload:
         file = item.get("media")
@@ -184,28 +213,23 @@ class Chats:
         return self.known_files[file]
 
 
-def _message(chat: int, number: int) -> Json:
-    return {
-        "message_id": number,
-        "chat": describe_chat(chat),
-        "from": BOT,
-        "date": int(time.time()),
-    }
+def _units(text: str) -> int:
+    return sum(2 if character > "\uffff" else 1 for character in text)
 
 
 def _text_of(params: Json) -> str:
     text = str(params.get("text", ""))
-    if len(text.encode(errors="replace")) > 32_768:
+    if len(encode_text(text)) > 32_768:
         raise bad_request("text is too long")
     if not (visible := shown(text, params.get("parse_mode"))).strip():
         raise bad_request("message text is empty")
-    if len(visible.encode("utf-16-le", "replace")) > 2 * 4096:
+    if _units(visible) > 4096:
         raise bad_request("message is too long")
     return text
 
 
 def _caption_of(item: Json) -> str:
     caption = str(item.get("caption") or "")
-    if len(shown(caption, item.get("parse_mode")).encode("utf-16-le", "replace")) > 2 * 1024:
+    if _units(shown(caption, item.get("parse_mode"))) > 1024:
         raise bad_request("message caption is too long")
     return caption

@@ -1,6 +1,5 @@
 """The HTTP side: a thread for each connection, and parameters in every form that clients use."""
 
-import json
 import socket
 import sys
 import threading
@@ -12,12 +11,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import msgspec
+
+from headrace.backend import decode_text
+
 Json = dict[str, Any]
 Respond = Callable[[str, Json], tuple[int, bytes]]
 
 
 class Upload(NamedTuple):
-    """A file that the bot sent. One that went by URL, or that a user sent, has no data."""
+    """A file that the bot or a user sent. One that went by URL, or that was pushed, has no data."""
 
     name: str
     data: bytes
@@ -29,7 +32,7 @@ class Refused(Exception):
     def __init__(self, code: int, description: str, **parameters: float) -> None:
         answer = {"ok": False, "error_code": code, "description": description}
         self.code = code
-        self.body = json.dumps(answer | ({"parameters": parameters} if parameters else {})).encode()
+        self.body = msgspec.json.encode(answer | ({"parameters": parameters} if parameters else {}))
 
 
 def bad_request(reason: str) -> Refused:
@@ -100,7 +103,7 @@ class _Request(BaseHTTPRequestHandler):
     def _read_params(self, body: bytes) -> Json:
         match self.headers.get_content_type():
             case "application/json":
-                return dict(json.loads(body or b"{}"))
+                return dict(msgspec.json.decode(body or b"{}"))
             case "multipart/form-data":
                 return dict(_parts(body, self.headers.get_boundary("")))
         return dict(parse_qsl(body.decode()))
@@ -110,9 +113,9 @@ def _parts(body: bytes, boundary: str) -> Iterator[tuple[str, str | Upload]]:
     # Cut by hand, since the email parser takes a file for lines of text.
     for part in (b"\r\n" + body).split(b"\r\n--" + boundary.encode())[1:-1]:
         head, _, content = part.partition(b"\r\n\r\n")
-        headers = message_from_string(head.decode(errors="replace").strip())
+        headers = message_from_string(decode_text(head).strip())
         name = str(headers.get_param("name", header="content-disposition"))
         if (filename := headers.get_filename()) is None:
-            yield name, content.decode(errors="replace")
+            yield name, decode_text(content)
         else:
             yield name, Upload(unquote(filename), content)

@@ -1,10 +1,11 @@
 """A bot's queue of updates, and `getUpdates`."""
 
-import json
 import threading
 import time
 from collections import deque
 from itertools import islice
+
+import msgspec
 
 from headrace.pubsub.telegram.testing._http import Json, Refused
 
@@ -44,7 +45,8 @@ class Queue:
 
     def allow(self, params: Json) -> None:
         kinds = params.get("allowed_updates")
-        if isinstance(kinds := json.loads(kinds) if isinstance(kinds, str) else kinds, list):
+        kinds = msgspec.json.decode(kinds) if isinstance(kinds, str) else kinds
+        if isinstance(kinds, list):
             self._allowed = kinds
 
     def get(self, params: Json) -> bytes:

@@ -1,12 +1,13 @@
 """Delivering updates to a webhook: each chat's one at a time, and again until one is accepted."""
 
-import json
 import threading
 import time
 from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlsplit
+
+import msgspec
 
 from headrace.pubsub.telegram.testing._http import Json
 from headrace.pubsub.telegram.testing._queue import Queue
@@ -95,9 +96,9 @@ class Webhook:
 def _queue_of(number: int, update: bytes) -> object:
     """Messages queue by chat, and queries by user. So a button can overtake a message."""
     try:
-        _, content = json.loads(update).values()
+        _, content = msgspec.json.decode(update).values()
         return ("chat", content["chat"]["id"]) if "chat" in content else content["from"]["id"]
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, msgspec.DecodeError, LookupError, TypeError, RecursionError):
         return ("alone", number)
 
 

@@ -1,4 +1,4 @@
-"""Sends to a range of users at a low priority, and writes down who has blocked the bot."""
+"""Sends to a range of chats at a low priority, and writes down who has blocked the bot."""
 
 import json
 import sys

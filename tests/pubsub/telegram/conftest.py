@@ -16,7 +16,7 @@ def telegram():
 @pytest.fixture
 def subscriber(telegram):
     """Makes subscribers to the fake."""
-    return partial(TelegramSubscriber, telegram.token, api_url=telegram.url)
+    return partial(TelegramSubscriber, telegram.token, spool="memory://", api_url=telegram.url)
 
 
 @pytest.fixture
@@ -30,3 +30,13 @@ def publisher(telegram):
 def bot(subscriber):
     """Makes a router that polls the fake, with the given options for its subscriber."""
     return lambda **options: Router("bot", subscriber(**options))
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
+def spool_url(request):
+    """An empty spool."""
+    if request.param == "redis":
+        return request.getfixturevalue("own_redis").url
+    if request.param == "memory":
+        return "memory://"
+    return request.getfixturevalue(f"{request.param}_url")

@@ -7,12 +7,15 @@ import anyio
 
 from headrace import Router
 from headrace.plugins import SignalsHandler
+from headrace.pubsub import from_url
 from headrace.pubsub.telegram import TelegramSubscriber
 
 if __name__ == "__main__":
-    token, api_url, path = sys.argv[1:]
+    token, api_url, path, spool = sys.argv[1:]
     record = os.open(path, os.O_WRONLY | os.O_APPEND)
-    router = Router("bot", TelegramSubscriber(token, api_url=api_url))
+    router = Router(
+        "bot", TelegramSubscriber(token, spool=from_url(spool, lease=1), api_url=api_url)
+    )
     router.add_plugin(SignalsHandler())
 
     @router.handler("record", topic="message", concurrency=8)

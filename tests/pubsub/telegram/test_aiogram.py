@@ -49,8 +49,8 @@ def aiogram_bot(telegram):
 def fed(bot, aiogram_bot, publisher):
     """Makes a router that feeds a dispatcher, with no send limits unless the test gives some."""
 
-    def make(dispatcher, spool=None, albums=True, **options):
-        router = bot(spool=spool and from_url(spool))
+    def make(dispatcher, spool="memory://", albums=True, **options):
+        router = bot(spool=spool)
         options = {"publisher": publisher(), "redelivery": QUICKLY} | options
         router.add_handler(
             "bot", feed(dispatcher, aiogram_bot(), albums=albums), topic="*", **options
@@ -58,15 +58,6 @@ def fed(bot, aiogram_bot, publisher):
         return router
 
     return make
-
-
-@pytest.fixture(params=["no spool", "memory", "sqlite", "redis", "postgres"])
-def spool(request):
-    if request.param == "redis":
-        return request.getfixturevalue("own_redis").url
-    if request.param in ("sqlite", "postgres"):
-        return request.getfixturevalue(f"{request.param}_url")
-    return "memory://" if request.param == "memory" else None
 
 
 async def acked(router, count):
@@ -172,10 +163,7 @@ def test_swapped_arguments_are_refused(aiogram_bot, dispatcher):
         feed(aiogram_bot(), dispatcher)
 
 
-@pytest.mark.parametrize("trouble", ["blocked", "bad Markdown", "migrated"])
-async def test_a_refused_call_is_logged_and_repeats_nothing(
-    telegram, fed, dispatcher, logs, trouble
-):
+def charging(dispatcher):
     charges = []
 
     @dispatcher.message()
@@ -183,15 +171,75 @@ async def test_a_refused_call_is_logged_and_repeats_nothing(
         charges.append(message.text)
         await message.answer(message.text, parse_mode="Markdown")
 
-    if trouble == "blocked":
-        telegram.block(-1)
-    if trouble == "migrated":
-        telegram.migrate(-1, -100)
+    return charges
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        lambda telegram: telegram.block(-1),
+        lambda telegram: telegram.migrate(-1, -100),
+        lambda telegram: telegram.fail("sendMessage", 400, "Bad Request: message is not modified"),
+    ],
+    ids=["blocked", "migrated", "not modified"],
+)
+async def test_a_pointless_call_is_logged_and_repeats_nothing(
+    telegram, fed, dispatcher, logs, trouble
+):
+    charges = charging(dispatcher)
+    trouble(telegram)
     async with fed(dispatcher) as router:
-        telegram.say(-1, text := "my_file" if trouble == "bad Markdown" else "tea")
+        telegram.say(-1, "tea")
         await acked(router, 1)
-    assert charges == [text]
-    assert [line["method"] for line in lines(logs, "refused a call")] == ["sendMessage"]
+    assert (charges, len(lines(logs, "refused a call"))) == (["tea"], 1)
+
+
+async def test_an_update_whose_call_is_invalid_is_kept_and_not_repeated(telegram, fed, dispatcher):
+    charges, poison = charging(dispatcher), from_url("memory://")
+    middlewares = [PoisonQueue("poison", max_attempts=20, publisher=poison)]
+    async with fed(dispatcher, middlewares=middlewares):
+        telegram.say(1, "my_file")
+        [entry] = await until(lambda: poison.messages("poison"))
+    assert (charges, "can't parse" in entry.metadata["reason_poisoned"]) == (["my_file"], True)
+
+
+@pytest.mark.parametrize(
+    "refusal", [(400, "Logged out"), (400, "Bad Request: FROZEN_METHOD_INVALID"), (403, "")]
+)
+async def test_a_refusal_of_the_whole_bot_brings_the_update_back(
+    refusal, telegram, fed, dispatcher, publisher
+):
+    dispatcher.message.register(answer)
+    telegram.fail("sendMessage", *refusal, times=2)
+    async with fed(dispatcher, publisher=publisher(on_blocked=(gone := []).append)):
+        telegram.say(1, "hello")
+        await telegram.wait_for(1)
+    assert not gone
+
+
+@pytest.mark.parametrize("routers", [1, 2])
+async def test_a_dispatchers_hooks_run_once_for_all_its_bots(
+    routers, telegram, subscriber, dispatcher
+):
+    fakes, events = [telegram, telegram.add_bot(), telegram.add_bot()], []
+    dispatcher.startup.register(lambda bots: events.append([each.id for each in bots]))
+    dispatcher.shutdown.register(lambda: events.append("shutdown"))
+    dispatcher.message.register(answer)
+    programs, handlers = [Router(f"bots{number}") for number in range(routers)], []
+    for number, fake in enumerate(fakes):
+        client = Bot(fake.token, AiohttpSession(api=TelegramAPIServer.from_base(fake.url)))
+        source = {"subscriber": subscriber.func(fake.token, spool="memory://", api_url=fake.url)}
+        router, function = programs[number % routers], feed(dispatcher, client)
+        handlers.append(router.add_handler(str(number), function, topic="*", **source))
+    async with AsyncExitStack() as stack:
+        for router in programs:
+            await stack.enter_async_context(router)
+        handlers[0].stop()
+        await handlers[0].wait_stopped()
+        fakes[1].say(1, "hello")
+        await fakes[1].wait_for(1)
+        assert events == [[4242, 4243, 4244]]
+    assert events[1:] == ["shutdown"]
 
 
 async def test_on_blocked_and_an_error_handler_both_hear_of_a_403(
@@ -296,9 +344,10 @@ async def test_an_update_that_aiogram_cannot_read_is_rejected_unquoted(
     dispatcher.message.register(answer)
     telegram.push("message", {"chat": {"id": 1}, "text": "private words"})
     telegram.say(1, "next")
-    async with fed(dispatcher):
+    middlewares = [PoisonQueue("poison", max_attempts=9, publisher=(bus := from_url("memory://")))]
+    async with fed(dispatcher, middlewares=middlewares):
         await telegram.wait_for(1, "next")
-    assert "aiogram cannot read the update (message." in lines(logs, "gave up")[0]["error"]
+    assert "aiogram cannot read the update (message." in str(bus.messages("poison")[0].metadata)
     assert "private words" not in str(logs)
 
 
@@ -379,10 +428,10 @@ def send_album(telegram, chat, numbers, name="a", kind="message"):
 
 
 async def test_an_album_of_five_is_one_album_though_its_parts_come_apart(
-    telegram, fed, dispatcher, spool
+    telegram, fed, dispatcher, spool_url
 ):
     seen = collecting_albums(dispatcher)
-    async with fed(dispatcher, spool) as router:
+    async with fed(dispatcher, spool_url) as router:
         send_album(telegram, 1, [1, 2])
         while router.handlers["bot"].stats().received < 2:
             await anyio.sleep(0.001)
@@ -391,23 +440,23 @@ async def test_an_album_of_five_is_one_album_though_its_parts_come_apart(
     assert seen == {1: [[1, 2, 3, 4, 5]]}
 
 
-async def test_a_backlog_of_albums_stays_whole_and_in_order(telegram, fed, dispatcher, spool):
+async def test_a_backlog_of_albums_stays_whole_and_in_order(telegram, fed, dispatcher, spool_url):
     seen, chats = collecting_albums(dispatcher), range(1, 11)
     for chat in chats:
         send_album(telegram, chat, range(3), "a")
         send_album(telegram, chat, range(3, 13), "b")
-    async with fed(dispatcher, spool) as router:
+    async with fed(dispatcher, spool_url) as router:
         await acked(router, 13 * len(chats))
     assert seen == {chat: [[0, 1, 2], list(range(3, 13))] for chat in chats}
 
 
 async def test_an_album_that_fails_comes_back_whole_before_what_follows(
-    telegram, fed, dispatcher, spool
+    telegram, fed, dispatcher, spool_url
 ):
     seen = collecting_albums(dispatcher, failures=1)
     send_album(telegram, 1, [11, 12, 13])
     telegram.say(1, "and a word")
-    async with fed(dispatcher, spool, redelivery=Backoff(1.3, 1.3)) as router:
+    async with fed(dispatcher, spool_url, redelivery=Backoff(1.3, 1.3)) as router:
         await acked(router, 4)
     assert seen == {1: [[11, 12, 13], [11, 12, 13], [1]]}
 
@@ -422,15 +471,9 @@ async def test_a_poison_queue_takes_a_failing_album_part_by_part(telegram, fed, 
     assert seen == {1: [[11, 12, 13], [12, 13], [13], [1]]}
 
 
-@pytest.mark.parametrize(
-    ("has_spool", "albums"), [(True, [[1, 2, 3]]), (False, [[1], [2], [3]])], ids=["spool", "none"]
-)
-async def test_behind_a_webhook_an_album_needs_a_spool(
-    telegram, dispatcher, aiogram_bot, publisher, has_spool, albums
-):
+async def test_an_album_is_whole_behind_a_webhook(telegram, dispatcher, aiogram_bot, publisher):
     seen, port = collecting_albums(dispatcher), free_port()
-    spool = from_url("memory://") if has_spool else None
-    router = Router("bot", webhook := TelegramWebhook("secret", bot_id=4242, spool=spool))
+    router = Router("bot", webhook := TelegramWebhook("secret", bot_id=4242, spool="memory://"))
     router.add_handler("bot", feed(dispatcher, aiogram_bot()), topic="*")
     server = uvicorn.Server(uvicorn.Config(webhook, port=port, log_config=None, lifespan="off"))
     send_album(telegram, 1, [1, 2, 3])
@@ -440,7 +483,7 @@ async def test_behind_a_webhook_an_album_needs_a_spool(
         await api.call("setWebhook", url=f"http://127.0.0.1:{port}/", secret_token="secret")
         await acked(router, 3)
         server.should_exit = True
-    assert seen == {1: albums}
+    assert seen == {1: [[1, 2, 3]]}
 
 
 async def test_a_close_leaves_a_waiting_album_whole_to_the_next_process(
@@ -497,5 +540,5 @@ async def test_a_failing_hook_puts_the_token_in_no_error(fed, dispatcher):
     async def start(bot):
         await bot.download_file("gone")
 
-    with pytest.raises(HeadraceError, match="bot4242:<token>/gone"):
+    with pytest.raises(HeadraceError, match=r"bot4242:\*+/gone"):
         await fed(dispatcher).run()

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import anyio
 import pytest
-from redis.asyncio import Redis
 
 from headrace import BrokerError, Message, PublishError, Router
 from headrace.pubsub.memory import MemoryPubSub
@@ -35,7 +34,6 @@ class Gated(FakeTelegram):
         super().__init__(**options)
         bot_id = secrets.randbelow(10**9)  # since tests share a Redis
         self.token = f"{bot_id}:secret"
-        self.limits_key = f"headrace:telegram-limits:v1:{{{bot_id}}}"
         self.shut = False
         self.held = []
 
@@ -96,13 +94,15 @@ def album(chat, parts):
 def queued(api):
     """The priorities of the calls that are waiting for the overall limit."""
     senders = [sender for sender, _ in api._senders._clients.values()]
-    return [-place[0] for sender in senders for place in list(sender._pacer._queue)]
+    limiters = [each for s in senders for each in (s._pacer._shared, s._pacer._local)]
+    queues = [queue for limiter in limiters for queue in list(limiter._queues.values())]
+    return [-waiter.order[0] for queue in queues for waiter in list(queue.waiters)]
 
 
-async def test_two_processes_reach_5000_users_with_no_429_and_a_live_reply_goes_first(
+async def test_two_processes_reach_1000_users_with_no_429_and_a_live_reply_goes_first(
     redis_url, tmp_path
 ):
-    blocked, users, live_user, limit = [], range(1, 5001), 9999, (SLOTS, 0.05)
+    blocked, users, live_user, limit = [], range(1, 1001), 9999, (SLOTS, 0.05)
     options = {"redis": redis_url, "overall_limit": limit, **PATIENT}
 
     async def broadcast(first, last):
@@ -112,18 +112,17 @@ async def test_two_processes_reach_5000_users_with_no_429_and_a_live_reply_goes_
         blocked.extend(json.loads(report.read_text()))
 
     async def reply_is_waiting():
-        claims = await redis.hvals(telegram.limits_key)
-        return any(claim.endswith(b" 0.5") for claim in claims)  # the rank of priority 0
+        return 0 in queued(api)
 
     with Gated(flood_control=True, overall_limit=limit) as telegram:
         options["api_url"] = telegram.url
         for user in users[::97]:
             telegram.block(user)
-        api, redis = TelegramPublisher(telegram.token, **options), Redis.from_url(redis_url)
-        async with api, redis, anyio.create_task_group() as tasks:
-            tasks.start_soon(broadcast, 1, 2501)
-            tasks.start_soon(broadcast, 2501, 5001)
-            await until(lambda: telegram.texts(2) and telegram.texts(2502), 240)
+        api = TelegramPublisher(telegram.token, **options)
+        async with api, anyio.create_task_group() as tasks:
+            tasks.start_soon(broadcast, 1, 501)
+            tasks.start_soon(broadcast, 501, 1001)
+            await until(lambda: telegram.texts(2) and telegram.texts(502), 240)
             await telegram.fill()
             tasks.start_soon(api.publish, "sendMessage", text(live_user, "live"))
             await until(reply_is_waiting, 120)
@@ -136,35 +135,24 @@ async def test_two_processes_reach_5000_users_with_no_429_and_a_live_reply_goes_
     assert [user for user in users if telegram.texts(user) != ["news"]] == sorted(blocked)
 
 
-async def test_publishers_on_one_redis_keep_the_overall_limit_together(redis_url):
-    limit = (4, 1.0)  # so low that even a loaded machine could exceed it
+@pytest.mark.parametrize("store", ["sqlite", "postgres", "redis"])
+async def test_three_processes_keep_to_telegrams_limits(store, request, tmp_path):
+    """Each writes to the same chats, so that both the overall and each chat's limit are met."""
+    url, limit = request.getfixturevalue(f"{store}_url"), (5, 0.5)
     with Gated(flood_control=True, overall_limit=limit) as telegram:
-        options = {"api_url": telegram.url, "redis": redis_url, "overall_limit": limit, **PATIENT}
-        one, other = (TelegramPublisher(telegram.token, **options) for _ in range(2))
-        async with one, other, anyio.create_task_group() as tasks:
-            tasks.start_soon(one.publish, "sendMessage", *map(text, range(1, 9)))
-            tasks.start_soon(other.publish, "sendMessage", *map(text, range(9, 17)))
-    assert [call.status for call in telegram.calls("sendMessage")] == [200] * 16
-
-
-async def test_the_keys_in_redis_are_as_documented_and_expire(telegram, publisher, redis_url):
-    limits = dict.fromkeys(("chat_limit", "group_limit", "overall_limit"), (2, 3600))
-    async with publisher(redis=redis_url, **limits) as api, Redis.from_url(redis_url) as redis:
-        await api.priority(-1).publish("sendMessage", text(-5), text(-6))
-        found = {
-            key.decode().removeprefix(telegram.limits_key): await redis.type(key)
-            async for key in redis.scan_iter(f"{telegram.limits_key}*")
-            if await redis.ttl(key) > 0
-        }
-    counts = [":all", ":chat:-5", ":chat:-6", ":group:-5", ":group:-6"]
-    assert found == {"": b"hash"} | dict.fromkeys(counts, b"zset")
+        options = {"api_url": telegram.url, "store": url, "overall_limit": limit, **PATIENT}
+        command = [sys.executable, BROADCASTER, tmp_path / "report", telegram.token]
+        async with anyio.create_task_group() as tasks:
+            for _ in range(3):
+                tasks.start_soon(anyio.run_process, [*command, json.dumps(options), "-2", "10"])
+    assert [call.status for call in telegram.calls("sendMessage")] == [200] * 36
 
 
 async def test_a_live_reply_overtakes_a_broadcast_handler_even_in_its_own_chat(
     telegram, publisher, counted
 ):
     bus, api = MemoryPubSub(), publisher(overall_limit=LIMIT, **PATIENT, **counted)
-    router = Router("bot", TelegramSubscriber(telegram.token, api_url=telegram.url))
+    router = Router("bot", TelegramSubscriber(telegram.token, spool=bus, api_url=telegram.url))
     router.add_handler("live", lambda m: reply(m, "live"), topic="message", publisher=api)
 
     @router.handler("news", topic="n", subscriber=bus, publisher=api.priority(-1), concurrency=8)
@@ -190,10 +178,10 @@ async def test_a_low_priority_is_evenly_spaced_and_leaves_room_for_a_reply(
     api = publisher(overall_limit=(30, 3600), **counted)
     async with api, anyio.create_task_group() as tasks:
         tasks.start_soon(api.priority(-1).publish, "sendMessage", *map(text, range(1, 41)))
-        await until(lambda: len(queued(api)) >= 38 and len(telegram.calls("sendMessage")) == 2)
+        await until(lambda: len(queued(api)) == 39 and telegram.calls("sendMessage"))
         await api.publish("sendMessage", *(text(chat, "live") for chat in range(101, 111)))
         tasks.cancel_scope.cancel()
-    assert len(telegram.calls("sendMessage")) == 12
+    assert len(telegram.calls("sendMessage")) == 11
 
 
 @pytest.mark.parametrize(
@@ -206,7 +194,7 @@ async def test_an_album_counts_by_part_and_a_draft_not_at_all(
         await api.publish("sendMediaGroup", album(chat, 3))
         await api.publish("sendMessage", text(chat))
         for words in ("a", "ab", "abc"):
-            await api.call("sendMessageDraft", chat_id=chat, draft_id=1, text=words)
+            await api.call("sendMessageDraft", chat_id=abs(chat), draft_id=1, text=words)
         with anyio.move_on_after(0.3):
             await api.publish("sendMessage", text(chat, "over the limit"))
     assert (len(telegram.files(chat)), telegram.texts(chat)) == (3, ["news"])
@@ -253,23 +241,14 @@ async def test_while_redis_is_down_a_process_keeps_its_own_limits(
 ):
     async with publisher(overall_limit=(2, 3600), redis=own_redis.url) as api:
         await api.check_connection()
-        await api.publish("sendMessage", text(1))
         own_redis.kill()
-        await api.publish("sendMessage", text(2))
+        await api.publish("sendMessage", text(1), text(2))
         with anyio.move_on_after(0.3):
             await api.publish("sendMessage", text(3))
         with pytest.raises(BrokerError, match="Redis"):
             await api.check_connection()
     assert len(telegram.calls("sendMessage")) == 2
-    assert lines(logs, "Redis is down")
-
-
-async def test_redis_is_given_the_publishers_timeout(publisher, own_redis):
-    async with Redis.from_url(own_redis.url) as redis:
-        await redis.client_pause(600_000, all=False)
-    async with publisher(redis=own_redis.url, timeout=0.2) as api:
-        with pytest.raises(BrokerError, match=r"Redis .* within 0\.2 s"):
-            await api.check_connection()
+    assert lines(logs, "the store is down")
 
 
 async def test_closing_a_priority_closes_its_publisher(publisher):

@@ -79,29 +79,76 @@ async def test_a_failing_on_blocked_is_logged_and_stops_nothing(telegram, publis
     assert (len(lines(logs, "on_blocked failed")), telegram.texts(2)) == (1, ["hello"])
 
 
+NOT_A_MEMBER = "Forbidden: bot is not a member of the channel chat"
+
+
 @pytest.mark.parametrize(
-    "second",
+    ("method", "params", "description"),
     [
-        text(1, "1.5", parse_mode="MarkdownV2"),
-        Message.of({"chat_id": 1, "photo": "unknown"}, to="sendPhoto"),
-        text(1, "word " * 1000 + "1.5", parse_mode="MarkdownV2"),
+        ("sendMessage", {"chat_id": 1}, ""),
+        ("sendMessage", {"chat_id": 1}, "Access denied by the gateway"),
+        ("approveChatJoinRequest", {"chat_id": -1, "user_id": 7}, "Forbidden: user is deactivated"),
+        ("sendGift", {"chat_id": 1, "user_id": 7}, "Forbidden: user is deactivated"),
+        ("sendMessage", {"chat_id": -1}, "Forbidden: not enough rights to send text messages"),
+        ("sendMessage", {"chat_id": -1, "reply_parameters": {"chat_id": -2}}, NOT_A_MEMBER),
+        ("forwardMessage", {"chat_id": -1, "from_chat_id": -2}, NOT_A_MEMBER),
     ],
-    ids=["same method", "other method", "second part"],
 )
-async def test_the_replies_before_a_refused_one_are_sent_once(second, telegram, publisher):
-    bus, attempts = MemoryPubSub(), []
-    router = Router("bot", bus)
+async def test_on_blocked_does_not_hear_of_a_403_that_is_not_that_chats(
+    method, params, description, telegram, publisher
+):
+    telegram.fail(method, 403, description, times=3)
+    async with publisher(on_blocked=(heard := []).append) as api:
+        with pytest.raises(TelegramError):
+            await api.call(method, **params)
+    assert not heard
 
-    @router.handler("two", topic="in", publisher=publisher(), redelivery=Backoff(0.01, 0.01))
-    async def two(message: Message) -> list[Message]:
-        attempts.append(message.attempt)
-        return [text(1, "first"), second if message.attempt < 4 else text(1, "mended")]
 
+@pytest.mark.parametrize(
+    ("code", "description"),
+    [
+        (400, "Logged out"),
+        (400, "Bad Request: FROZEN_METHOD_INVALID"),
+        (400, "Bad Request: too Many Requests: retry after 8"),
+        (403, "Access denied by the gateway"),
+        (408, "Request Timeout"),
+        (421, "Misdirected Request: forbidden token specified"),
+    ],
+)
+async def test_a_refusal_of_the_whole_bot_is_an_outage(code, description, telegram, publisher):
+    telegram.fail("sendMessage", code, description)
+    async with publisher() as api:
+        with pytest.raises(PublishError) as refused:
+            await api.publish("sendMessage", message := text(1))
+    assert (refused.value.permanent, refused.value.unsent) == (False, [message])
+
+
+async def test_a_users_text_in_a_refusal_does_not_change_its_meaning(telegram, publisher):
+    async with publisher() as api:
+        with pytest.raises(PublishError, match="frozen_") as refused:
+            await api.publish("sendMessage", text(1, "<frozen_>", parse_mode="HTML"))
+    assert refused.value.permanent
+
+
+async def test_the_parts_of_a_text_before_a_refused_one_are_sent_once(telegram, publisher):
+    message = text(1, "word " * 1000 + "1.5", parse_mode="MarkdownV2")
+    async with publisher() as api:
+        for _ in range(3):
+            with pytest.raises(TelegramError):
+                await api.publish("sendMessage", message)
+    assert len(telegram.texts(1)) == 1
+
+
+async def test_the_replies_before_one_that_met_an_outage_are_sent_once(telegram, publisher):
+    router = Router("bot", bus := MemoryPubSub())
+    photo = Message.of({"chat_id": 1, "photo": "https://example.com/a.jpg"}, to="sendPhoto")
+    options = {"publisher": publisher(), "redelivery": Backoff(0.01, 0.01)}
+    router.add_handler("three", lambda _: [text(1), photo, text(1, "last")], topic="in", **options)
+    telegram.fail("sendPhoto", 400, "Logged out", times=2)
     async with router:
         await bus.publish("in", Message())
-        await telegram.wait_for(1, "mended")
-    sent = telegram.texts(1)
-    assert (attempts, sent[0], len(sent)) == ([1, 2, 3, 4], "first", len(set(sent)))
+        await telegram.wait_for(1, "last")
+    assert (telegram.texts(1), len(telegram.files(1))) == (["hello", "last"], 1)
 
 
 async def test_equal_replies_to_other_updates_and_direct_publishes_are_all_sent(

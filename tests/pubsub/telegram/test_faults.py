@@ -1,13 +1,14 @@
 import logging
 import traceback
+from datetime import timedelta
 
 import anyio
 import pytest
 
-from headrace import Backoff, BrokerError, HeadraceError, Message, Reject, Router
+from headrace import Backoff, BrokerError, HeadraceError, Message, Router
 from headrace.middlewares import PoisonQueue
 from headrace.pubsub.memory import MemoryPubSub
-from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, by_kind, reply
+from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, TelegramWebhook, reply
 from tests.support import Proxy, free_port
 from tests.support.waiting import lines, until
 
@@ -58,10 +59,9 @@ async def test_polling_recovers_from(trouble, telegram, bot, logs):
     trouble(telegram)
     telegram.say(1, "hello")
     async with router:
-        await until(lambda: not telegram.unconfirmed)
-        assert router.handlers["work"].state == "running"
+        await until(lambda: seen and router.handlers["work"].state == "running")
     assert seen == ["hello"]
-    assert lines(logs, "fetch failed")
+    assert lines(logs, "polling into the spool failed")
 
 
 async def test_every_handler_waits_as_long_as_a_429_says(telegram, bot):
@@ -84,35 +84,9 @@ async def test_a_lost_answer_loses_no_update(telegram, subscriber):
         telegram.say(1, "hello")
         dropped = proxy.drop_reply_to(b"getUpdates")
         async with router:
-            await until(lambda: not telegram.unconfirmed)
+            await until(lambda: seen)
     assert dropped.is_set()
     assert seen == ["hello"]
-
-
-async def test_a_close_ends_though_the_last_confirmation_hangs(telegram, bot, logs):
-    router = bot()
-
-    @router.handler("work", topic="message")
-    async def work(_: Message) -> None:
-        telegram.hang("getUpdates")
-        await router.close()
-
-    telegram.say(1, "hello")
-    await router.run()
-    assert lines(logs, "could not confirm")[0]["count"] == telegram.unconfirmed == 1
-
-
-async def test_a_close_just_after_a_confirmation_confirms_again(telegram, subscriber, logs):
-    with Proxy(telegram.port) as proxy:
-        telegram.say(1, "hello")
-        dropped = proxy.drop_reply_to(b'"offset":101')
-        updates = subscriber(api_url=f"http://127.0.0.1:{proxy.port}")
-        async with updates, updates.subscribe("message") as subscription:
-            await subscription.commit(await subscription.fetch(1))
-            with pytest.raises(BrokerError):
-                await subscription.fetch(1)
-    assert dropped.is_set()
-    assert not lines(logs, "could not confirm")
 
 
 async def test_a_wrong_token_fails_the_start(telegram, bot):
@@ -124,7 +98,7 @@ async def test_a_wrong_token_fails_the_start(telegram, bot):
 
 
 async def test_a_token_revoked_later_fails_the_run(telegram, bot):
-    router = bot()
+    router = bot(poll_timeout=1)
     router.add_handler("work", lambda _: setattr(telegram, "token", "4242:new"), topic="*")
     telegram.say(1, "hello")
     with pytest.raises(BrokerError, match=r"401.*@BotFather"):
@@ -169,8 +143,9 @@ async def test_a_rival_that_stays_fails_the_run(bot):
 @pytest.mark.parametrize(
     "content", [b"17", b"null", b'{"chat":"none"}', b'{"chat":{"id":1},"text":null}']
 )
-async def test_a_malformed_update_spares_those_around_it(content, telegram, bot, logs):
-    router, seen = bot(give_up_after=5), []
+async def test_a_malformed_update_spares_those_around_it(content, telegram, bot):
+    router, seen, poison = bot(), [], MemoryPubSub()
+    router.add_middleware(PoisonQueue("poison", max_attempts=2, publisher=poison))
 
     @router.handler("work", topic="message", redelivery=QUICKLY)
     async def work(update: dict) -> None:
@@ -180,86 +155,41 @@ async def test_a_malformed_update_spares_those_around_it(content, telegram, bot,
     number = telegram.push("message", content)
     telegram.say(1, "after")
     async with router:
-        await until(lambda: not telegram.unconfirmed)
+        await until(lambda: router.handlers["work"].stats().acked == 3)
     assert seen == ["BEFORE", "AFTER"]
-    assert lines(logs, "gave up")[0]["update_id"] == number
+    assert [entry.json()["update_id"] for entry in poison.messages("poison")] == [number]
 
 
-async def test_broken_unicode_spoils_no_batch(telegram, bot):
+@pytest.mark.parametrize(
+    ("broken", "mended"),
+    [
+        (rb"half \ud83d", "half \ufffd"),
+        (rb"\uDE00\ud83d\ude00\ud83d!", "\ufffd\U0001f600\ufffd!"),
+        (rb"\\ud83d\udc00", "\\ud83d\ufffd"),
+    ],
+)
+async def test_broken_unicode_spoils_no_batch(broken, mended, telegram, bot):
     router = bot()
     seen = with_handler(router)
     telegram.say(1, "before")
-    telegram.say(1, "half \ud83d")
+    telegram.push("message", b'{"chat":{"id":1},"text":"%b"}' % broken)
     telegram.say(1, "after")
     async with router:
-        await until(lambda: not telegram.unconfirmed)
-    assert seen == ["before", "half \ufffd", "after"]
+        await until(lambda: len(seen) == 3)
+    assert seen == ["before", mended, "after"]
 
 
-@pytest.mark.parametrize(("error", "attempts"), [(ValueError("no"), 3), (Reject("never"), 1)])
-async def test_a_failing_update_is_handed_over_and_then_confirmed(
-    error, attempts, telegram, bot, logs
-):
-    given_up = []
-
-    async def keep(message, cause):
-        await anyio.sleep(0.05)
-        given_up.append((message.uuid, cause, telegram.unconfirmed))
-
-    router = bot(give_up_after=3, on_give_up=keep)
-    calls = failing(router, error)
-    telegram.say(1, "fails")
-    telegram.say(2, "works")
-    async with router:
-        await until(lambda: not telegram.unconfirmed)
-    assert sorted(calls) == ["1"] * attempts + ["2"]
-    assert given_up == [("4242:100", error, 2)]
-    assert lines(logs, "gave up")[0]["log_level"] == "error"
-
-
-async def test_a_failing_on_give_up_does_not_freeze_the_bot(telegram, bot, logs):
-    router = bot(on_give_up=lambda message, error: 1 / 0)
-    failing(router, Reject())
-    telegram.say(1, "fails")
-    async with router:
-        await until(lambda: not telegram.unconfirmed)
-    assert lines(logs, "on_give_up failed")
-
-
-async def test_with_none_it_never_gives_up(telegram, bot):
-    router = bot(give_up_after=None)
-    calls = failing(router, Reject())
-    telegram.say(1, "fails")
-    async with router:
-        await until(lambda: len(calls) > 10)
-    assert telegram.unconfirmed == 1
-
-
-async def test_a_poison_queue_keeps_the_update_instead(telegram, bot, publisher, logs):
+async def test_a_poison_queue_keeps_an_update_whose_reply_is_refused(telegram, bot, publisher):
     bus, router = MemoryPubSub(), bot()
     router.add_middleware(PoisonQueue("poison", max_attempts=3, publisher=bus))
     router.add_handler("echo", lambda m: reply(m, "hi"), topic="*", publisher=publisher())
     telegram.fail("sendMessage", 400, f"no such path: /bot{telegram.token}/", times=3)
     telegram.say(1, "hello")
     async with router:
-        await until(lambda: not telegram.unconfirmed)
+        await until(lambda: bus.messages("poison"))
     [kept] = bus.messages("poison")
     assert kept.json()["update_id"] == 100
-    assert "/bot4242:<token>/" in kept.metadata["reason_poisoned"]
-    assert not lines(logs, "gave up")
-
-
-async def test_an_update_outlasts_an_outage_of_its_poison_queue(telegram, bot):
-    bus, router = MemoryPubSub(capacity=1, publish_timeout=0.001), bot(give_up_after=2)
-    router.add_middleware(PoisonQueue("poison", max_attempts=1, publisher=bus))
-    failing(router, ValueError())
-    telegram.say(1, "fills the topic")
-    telegram.say(1, "has to wait")
-    async with bus.subscribe("poison", group="idle"), router:
-        await until(lambda: router.handlers["work"].stats().nacked > 10)
-        await bus.delete_group("poison", "idle")
-        await until(lambda: not telegram.unconfirmed)
-    assert bus.messages("poison")[-1].uuid == "4242:101"
+    assert telegram.token not in kept.metadata["reason_poisoned"]
 
 
 async def test_a_poison_queue_with_only_telegram_to_publish_to_fails_the_start(bot, publisher):
@@ -270,30 +200,20 @@ async def test_a_poison_queue_with_only_telegram_to_publish_to_fails_the_start(b
         await router.run()
 
 
-async def test_a_brokers_outage_is_no_reason_to_give_up(telegram, bot):
-    bus, router = MemoryPubSub(capacity=1, publish_timeout=0.001), bot(give_up_after=2)
-    router.add_handler("relay", by_kind("tg"), topic="*", publisher=bus, redelivery=QUICKLY)
-    telegram.say(1, "fills the topic")
-    telegram.say(1, "has to wait")
-    async with bus.subscribe("tg.message", group="idle"), router:
-        await until(lambda: router.handlers["relay"].stats().nacked > 10)
-        await bus.delete_group("tg.message", "idle")
-        await until(lambda: not telegram.unconfirmed)
-    assert bus.messages("tg.message")[-1].uuid == "4242:101"
-
-
 async def test_the_token_shows_nowhere(telegram, subscriber, publisher, logs, caplog):
     caplog.set_level(logging.DEBUG)
     secret, errors = telegram.token.partition(":")[2], []
-    updates, api = subscriber(on_give_up=lambda _, error: errors.append(error)), publisher()
+    updates, api = subscriber(), publisher()
     router = Router("bot", updates)
+    keep = {"publisher": updates.store, "on_poison": lambda _, error: errors.append(error)}
+    router.add_middleware(PoisonQueue("poison", max_attempts=2, **keep))
     router.add_handler("echo", lambda m: reply(m, "hi"), topic="*", publisher=api)
     quoting = f"no such path: /bot{telegram.token}/"
     telegram.fail("getUpdates", 502, quoting)
     telegram.fail("sendMessage", 400, quoting.replace(":f", "%3Af"), times=2)
     telegram.say(1, "hello")
     async with router:
-        await until(lambda: not telegram.unconfirmed)
+        await until(lambda: errors)
     async with publisher(api_url=f"http://127.0.0.1:{free_port()}") as unreachable:
         with pytest.raises(BrokerError) as refused:
             await unreachable.check_connection()
@@ -315,9 +235,8 @@ async def test_the_token_shows_nowhere(telegram, subscriber, publisher, logs, ca
         (TelegramSubscriber, {"api_url": "http://me:pw@127.0.0.1"}, "address alone"),
         (TelegramSubscriber, {"allowed_updates": "message"}, "must be a list"),
         (TelegramSubscriber, {"allowed_updates": ["*"]}, "name each kind"),
-        (TelegramSubscriber, {"give_up_after": 0}, "1 or more"),
-        (TelegramSubscriber, {"on_give_up": "log"}, "callable"),
-        (TelegramSubscriber, {"on_give_up": lambda message: None}, r"\(message, error\)"),
+        (TelegramSubscriber, {"poll_timeout": 0}, "more than 0"),
+        (TelegramSubscriber, {}, 'add spool="sqlite:///bot.db"'),
         (TelegramPublisher, {"chat_limit": 1}, r"\(calls, seconds\)"),
         (TelegramPublisher, {"overall_limit": (0, 1)}, "1 or more"),
         (TelegramPublisher, {"proxy": "http://me:12/34@127.0.0.1"}, "percent-encode"),
@@ -332,3 +251,14 @@ def test_a_wrong_argument_fails_at_once(kind, options, advice, telegram):
 def test_a_topic_outside_allowed_updates_is_refused(subscriber):
     with pytest.raises(ValueError, match="add it to allowed_updates"):
         subscriber(allowed_updates=["message"]).subscribe("callback_query")
+
+
+async def test_every_duration_takes_a_timedelta(telegram, bot, publisher):
+    moment, long = timedelta(milliseconds=1), timedelta(minutes=1)
+    router = bot(poll_timeout=timedelta(seconds=1.5), rival_timeout=long, timeout=long)
+    api = publisher(timeout=long, publish_timeout=long, chat_limit=(1, moment))
+    router.add_handler("echo", lambda m: reply(m, "hi"), topic="*", publisher=api)
+    async with router, TelegramWebhook("secret", bot_id=1, spool="memory://", timeout=long):
+        telegram.say(1, "hello")
+        await telegram.wait_for(1)
+    assert telegram.calls("getUpdates")[0].params["timeout"] == 2

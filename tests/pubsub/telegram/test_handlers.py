@@ -46,6 +46,7 @@ def units(text):
         ("poll_answer", {"user": USER}, BOTH[1:]),
         ("business_connection", {"user_chat_id": 8, "user": USER}, ("8", "7")),
         ("poll", {"id": "1"}, ()),
+        ("stopped_message_generation", {"chat": USER, "draft_id": 1}, ()),
     ],
 )
 async def test_each_kind_has_its_keys(kind, content, keys, telegram, subscriber):
@@ -162,9 +163,7 @@ def broker(request):
 
 
 @pytest.mark.anyio
-async def test_a_relay_lifts_the_window_and_the_same_handler_answers(
-    telegram, bot, publisher, broker, topic
-):
+async def test_behind_a_relay_the_same_handler_answers(telegram, bot, publisher, broker, topic):
     relay, workers, stuck = bot(), Router("workers", bus := broker()), True
     relay.add_handler("relay", by_kind(topic), topic="*", publisher=broker())
 
@@ -201,7 +200,7 @@ async def test_worker_processes_reply_to_what_a_filter_lets_through(telegram, bo
     for text in ("one", "spam", "two", "three"):
         telegram.say(1, text)
     async with router:
-        await until(lambda: not telegram.unconfirmed, timeout=60)
+        await until(lambda: router.handlers["work"].stats().acked == 4, timeout=60)
     texts, pids = zip(*map(str.split, telegram.texts(1)), strict=True)
     assert (texts, len(asked)) == (("one", "two", "three"), 4)
     assert str(os.getpid()) not in pids

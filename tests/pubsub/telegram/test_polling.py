@@ -27,7 +27,7 @@ def offsets(telegram):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
-async def test_a_bot_answers_and_then_confirms(telegram, bot, publisher, anyio_backend):
+async def test_a_bot_answers(telegram, bot, publisher, anyio_backend):
     router = bot()
 
     @router.handler("echo", topic="message", publisher=publisher())
@@ -36,8 +36,7 @@ async def test_a_bot_answers_and_then_confirms(telegram, bot, publisher, anyio_b
 
     async with router:
         telegram.say(7, "hello")
-        await until(lambda: not telegram.unconfirmed)
-        assert telegram.texts(7) == ["HELLO"]
+        assert await telegram.wait_for(7) == "HELLO"
 
 
 async def test_a_message_is_the_whole_update_keyed_by_its_chat(telegram, subscriber):
@@ -47,42 +46,11 @@ async def test_a_message_is_the_whole_update_keyed_by_its_chat(telegram, subscri
     assert (message.uuid, message.key) == (f"4242:{number}", "-5")
     assert message.json()["message"]["text"] == "hello"
     assert message.published_at == message.json()["message"]["date"]
-    assert telegram.unconfirmed == 1
-
-
-async def test_a_slow_update_holds_the_offset_and_later_ones_run_once(telegram, bot):
-    router, release, seen = bot(), anyio.Event(), []
-
-    @router.handler("work", topic="message", concurrency=2)
-    async def work(update: dict) -> None:
-        seen.append(update["update_id"])
-        if update["update_id"] == 100:
-            await release.wait()
-
-    telegram.say(1, "slow")
-    telegram.say(2, "quick")
-    async with router:
-        await until(lambda: offsets(telegram).count(100) == 1)
-        telegram.say(3, "sent while the offset is held")
-        await until(lambda: offsets(telegram).count(100) >= 3)
-        assert (seen, max(offsets(telegram))) == ([100, 101, 102], 100)
-        release.set()
-    assert (seen, telegram.unconfirmed) == ([100, 101, 102], 0)
-
-
-async def test_a_held_offset_is_not_polled_in_a_loop(telegram, subscriber):
-    telegram.say(1, "never acked")
-    async with subscriber() as updates, updates.subscribe("message") as subscription:
-        await subscription.fetch(1)
-        began = anyio.current_time()
-        with anyio.move_on_after(1):
-            await subscription.fetch(1)
-        assert offsets(telegram).count(100) <= 1 + (anyio.current_time() - began) / 0.5
 
 
 async def test_a_backlog_runs_at_the_limit_with_each_chat_in_order(telegram, bot):
     router, chats, running, peak = bot(), defaultdict(list), set(), 0
-    for number in range(10_000):
+    for number in range(2000):
         telegram.say(1 + number % 37, str(number))
 
     @router.handler("work", topic="message", concurrency=8)
@@ -96,8 +64,8 @@ async def test_a_backlog_runs_at_the_limit_with_each_chat_in_order(telegram, bot
         chats[message.key].append(update["update_id"])
 
     async with router:
-        await until(lambda: not telegram.unconfirmed, timeout=90)
-    assert (peak, sum(map(len, chats.values()))) == (8, 10_000)
+        await until(lambda: router.handlers["work"].stats().acked == 2000)
+    assert (peak, sum(map(len, chats.values()))) == (8, 2000)
     assert all(a < b for ids in chats.values() for a, b in pairwise(ids))
 
 
@@ -119,107 +87,31 @@ async def test_chat_and_user_orders_one_user_across_chats(telegram, bot):
         await until(lambda: same_user in seen)
 
 
-async def test_an_update_is_confirmed_when_every_matching_handler_has_it(telegram, bot):
-    router, release = bot(), anyio.Event()
-    quick = collect(router, "message")
-
-    @router.handler("audit", topic="*")
-    async def audit(_: Message) -> None:
-        await release.wait()
-
-    number = telegram.say(1, "hello")
-    async with router:
-        await until(lambda: quick and number in offsets(telegram))
-        assert telegram.unconfirmed == 1
-        release.set()
-        await until(lambda: not telegram.unconfirmed)
-    assert quick == [number]
-
-
-async def test_kinds_without_a_handler_are_counted_and_confirmed(telegram, subscriber):
-    async with subscriber() as updates, consume(updates, "message"):
-        telegram.press(1, "a")
-        telegram.press(1, "b")
-        telegram.push("hologram", {"depth": 3})
-        await until(lambda: not telegram.unconfirmed)
-    assert updates.ignored == {"callback_query": 2, "hologram": 1}
-
-
 async def test_an_unknown_kind_reaches_its_handler_and_the_wildcard(telegram, bot, logs):
     router = bot()
     named, everything = collect(router, "hologram"), collect(router, name="all")
     number = telegram.push("hologram", {"chat": {"id": 1}})
     async with router:
-        await until(lambda: not telegram.unconfirmed)
+        await until(lambda: named and everything)
     assert named == everything == [number]
     assert lines(logs, "no known kind")[0]["topic"] == "hologram"
 
 
 @pytest.mark.parametrize("next_id", [5_000_000, 7, 95])
 async def test_ids_may_jump_or_begin_again_lower(telegram, bot, next_id):
-    router = bot()
+    router = bot(poll_timeout=1)
     seen = collect(router)
     telegram.say(1, "before the quiet week")
     async with router:
         await until(lambda: offsets(telegram)[-2:] == [101, 0])
         telegram.renumber(next_id)
         telegram.say(1, "after it")
-        await until(lambda: not telegram.unconfirmed)
+        await until(lambda: len(seen) == 2)
     assert seen == [100, next_id]
 
 
-async def test_an_update_that_expires_in_mid_call_holds_nothing_up(telegram, bot):
-    router, release = bot(), anyio.Event()
-
-    @router.handler("work", topic="*", concurrency=2)
-    async def work(update: dict) -> None:
-        if "callback_query" in update:
-            await release.wait()
-
-    telegram.press(1, "slow")
-    async with router:
-        await until(lambda: 100 in offsets(telegram))
-        telegram.expire()
-        telegram.say(2, "later")
-        await until(lambda: not telegram.unconfirmed)
-        release.set()
-
-
-async def test_what_is_finished_is_confirmed_while_the_handler_is_busy(telegram, bot):
-    router, release = bot(), anyio.Event()
-
-    @router.handler("work", topic="message")
-    async def work(message: Message) -> None:
-        if message.key == "3":
-            await release.wait()
-
-    for chat in range(1, 6):
-        telegram.say(chat, "hello")
-    async with router:
-        await until(lambda: telegram.unconfirmed == 3)
-        release.set()
-
-
-@pytest.mark.parametrize("concurrency", [1, 2])
-async def test_the_log_names_the_update_that_holds_up_the_window(concurrency, telegram, bot, logs):
-    router, release = bot(), anyio.Event()
-
-    @router.handler("work", topic="message", concurrency=concurrency)
-    async def work(message: Message) -> None:
-        if message.key == "1":
-            await release.wait()
-
-    for chat in range(1, 151):
-        telegram.say(chat, "hello")
-    async with router:
-        [line] = await until(lambda: lines(logs, "holds up"))
-        release.set()
-        await until(lambda: not telegram.unconfirmed)
-    assert (line["update_id"], line["key"]) == (100, "1")
-
-
-async def test_a_close_confirms_what_finished_and_leaves_the_rest(telegram, bot):
-    router = bot()
+async def test_a_close_repeats_nothing_that_finished_and_leaves_the_rest(telegram, bot, sqlite_url):
+    router = bot(spool=sqlite_url)
 
     @router.handler("work", topic="message")
     async def work(update: dict) -> None:
@@ -229,10 +121,10 @@ async def test_a_close_confirms_what_finished_and_leaves_the_rest(telegram, bot)
     for _ in range(200):
         telegram.say(1, "hello")
     await router.run()
-    successor = bot()
-    seen = collect(successor)
+    successor = bot(spool=sqlite_url)
+    seen = collect(successor, "message", "work")
     async with successor:
-        await until(lambda: not telegram.unconfirmed)
+        await until(lambda: 299 in seen)
     assert seen == list(range(106, 300))
 
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 import anyio
 import pytest
 
-from headrace import Backoff, BrokerError, Message, PublishError
+from headrace import BrokerError, Message, PublishError
 from headrace.pubsub.telegram import TelegramPublisher, reply
 from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support import free_port
@@ -124,20 +124,9 @@ async def test_a_user_who_blocked_the_bot_does_not_repeat_the_handler(
     telegram.block(1)
     telegram.say(1, "goodbye")
     async with router:
-        await until(lambda: not telegram.unconfirmed)
+        await until(lambda: handler.stats().acked)
     assert (handler.stats().acked, handler.stats().nacked) == (1, 0)
     assert "blocked" in lines(logs, "dropped")[0]["reason"]
-
-
-async def test_a_chat_that_stays_limited_cannot_freeze_the_bot(telegram, bot, publisher, logs):
-    router, api = bot(give_up_after=2), publisher(publish_timeout=0.5)
-    options = {"publisher": api, "redelivery": Backoff(initial=0)}
-    router.add_handler("hi", lambda m: reply(m, "hi"), topic="*", **options)
-    telegram.fail("sendMessage", 429, TOO_MANY, retry_after=3600)
-    telegram.say(1, "hello")
-    async with router:
-        await until(lambda: not telegram.unconfirmed)
-    assert "at its limit" in lines(logs, "gave up")[0]["error"]
 
 
 async def test_a_message_follows_its_group_to_the_supergroup(telegram, publisher):

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from headrace import ArgumentError, Backoff, BrokerError, Message, Reject, RetryLater, Router
+from headrace import Backoff, BrokerError, Message, Reject, RetryLater, Router
+from headrace.backend import Change
 from headrace.pubsub import from_url
 from headrace.pubsub.memory import MemoryPubSub
-from headrace.pubsub.telegram import TelegramWebhook, _spool, reply
+from headrace.pubsub.telegram import TelegramWebhook, _groups, _spool, reply
 from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.support.waiting import lines, until
 
@@ -81,10 +82,10 @@ async def test_an_update_is_confirmed_once_stored_and_answered_from_the_spool(
         release.set()
         assert await telegram.wait_for(7) == f"4242:{number} 7 1000"
     async with spool() as bus:
-        assert await bus.topics() == {SPOOL: ["message:bot.echo"], f"{SPOOL}:poller": ["poller"]}
+        assert await bus.topics() == {SPOOL: ["message:bot.echo"]}
 
 
-async def test_a_hung_a_failing_and_a_flooding_chat_hold_up_nobody(telegram, bot, spool, logs):
+async def test_a_hung_a_failing_and_a_flooding_chat_hold_up_nobody(telegram, bot, spool):
     router, seen, release = bot(spool=spool()), defaultdict(list), anyio.Event()
 
     @router.handler("work", topic="message", concurrency=4, prefetch=20, redelivery=QUICKLY)
@@ -106,7 +107,6 @@ async def test_a_hung_a_failing_and_a_flooding_chat_hold_up_nobody(telegram, bot
         release.set()
         await until(lambda: settled(router))
     assert seen == {"1": texts, "2": texts, "3": ["hello"]}
-    assert not lines(logs, "gave up on an update")
 
 
 async def test_150_forwarded_messages_make_nobody_else_wait(telegram, bot, publisher, sqlite):
@@ -118,7 +118,7 @@ async def test_150_forwarded_messages_make_nobody_else_wait(telegram, bot, publi
     async with router:
         await telegram.wait_for(2)
         await until(lambda: not telegram.unconfirmed)
-        assert len(telegram.texts(1)) < 50  # Without a spool, it would come after those.
+        assert len(telegram.texts(1)) < 50
 
 
 async def test_a_rejected_update_is_kept(telegram, bot, sqlite):
@@ -146,17 +146,6 @@ async def test_an_update_that_is_sent_again_is_stored_once(telegram, bot, spool)
     async with recording(bot(spool=spool()), seen):
         await until(lambda: "second" in seen["1"])
     assert seen["1"] == ["first", "second"]
-
-
-async def test_ids_may_begin_again_lower(telegram, bot, sqlite):
-    seen = defaultdict(list)
-    telegram.renumber(5000)
-    async with recording(bot(spool=sqlite()), seen):
-        telegram.say(1, "before")
-        await until(lambda: seen["1"] and not telegram.unconfirmed)
-        telegram.renumber(7)
-        telegram.say(1, "after")
-        await until(lambda: seen["1"] == ["before", "after"])
 
 
 async def test_one_replica_polls_and_a_chat_keeps_its_order_across_kinds(
@@ -242,7 +231,7 @@ async def test_a_handler_for_chat_member_gets_its_updates(telegram, bot, sqlite)
 async def test_what_is_handled_is_trimmed_and_a_forgotten_group_is_named(
     telegram, bot, spool, monkeypatch, logs
 ):
-    for name in ("_KEEP_HANDLED", "_WARNING_INTERVAL", "_DAY"):
+    for name in ("_KEEP_HANDLED", "_WARNING_INTERVAL", "DAY"):
         monkeypatch.setattr(_spool, name, 0)
     monkeypatch.setattr(_spool, "_TIDY_INTERVAL", 0.02)
     bus, seen = spool(), defaultdict(list)
@@ -290,14 +279,14 @@ async def test_a_poller_that_shares_no_spool_ends_the_run(telegram, bot, sqlite)
 
 
 async def test_nothing_is_confirmed_that_the_spool_has_not_taken(telegram, bot, logs):
-    router, seen = bot(spool=MemoryPubSub(capacity=5)), defaultdict(list)
-    texts = list(map(str, range(12)))
+    router, seen = bot(spool=MemoryPubSub(capacity=150, publish_timeout=0.05)), defaultdict(list)
+    texts = list(map(str, range(300)))
     async with recording(router, seen):
         router.handlers["work"].pause()
         for text in texts:
             telegram.say(1, text)
         await until(lambda: lines(logs, "polling into the spool failed"))
-        assert telegram.unconfirmed >= 7
+        assert telegram.unconfirmed >= 150
         router.handlers["work"].resume()
         await until(lambda: seen["1"] == texts and not telegram.unconfirmed)
 
@@ -311,7 +300,6 @@ async def test_it_goes_on_after_redis_has_lost_its_data(telegram, bot, own_redis
         telegram.say(1, "before")
         await until(lambda: seen["1"] and not telegram.unconfirmed)
         await buses[0].run_script("redis.call('FLUSHALL')", ["any"])
-        await until(lambda: buses[0].written(f"{SPOOL}:poller"))
         telegram.say(1, "after")
         await until(lambda: "after" in seen["1"])
 
@@ -320,11 +308,9 @@ def test_what_cannot_work_with_a_spool_is_refused(subscriber):
     cannot = SimpleNamespace(subscribe=print, aclose=print)
     with pytest.raises(TypeError, match="use SQLite, Redis or Postgres"):
         subscriber(spool=cannot)
-    with pytest.raises(TypeError, match="spool"):
-        subscriber(spool="sqlite:///bot.db")
-    with pytest.raises(ArgumentError, match="PoisonQueue"):
-        subscriber(spool=MemoryPubSub(), give_up_after=5)
-    with pytest.raises(ArgumentError, match="bot_id"):
+    with pytest.raises(TypeError, match="add spool="):
+        TelegramWebhook("secret", bot_id=4242)
+    with pytest.raises(TypeError, match="bot_id"):
         TelegramWebhook("secret", spool=MemoryPubSub())
 
 
@@ -396,10 +382,9 @@ async def test_a_webhook_whose_spool_fails_asks_telegram_to_try_again():
     assert (status, headers[b"retry-after"]) == (503, b"2")
 
 
-@pytest.mark.parametrize("has_spool", [True, False])
 @pytest.mark.parametrize("depth", [1100, 5000, 50_000])
-async def test_a_webhook_refuses_deep_nesting(depth, has_spool):
-    webhook = TelegramWebhook("secret", bot_id=4242, spool=MemoryPubSub() if has_spool else None)
+async def test_a_webhook_refuses_deep_nesting(depth):
+    webhook = TelegramWebhook("secret", bot_id=4242, spool="memory://")
     body = b'{"update_id":1,' + b'"message":{' * depth + b"}" * (depth + 1)
     assert (await push(webhook, body))[0] == 400
 
@@ -422,31 +407,6 @@ async def test_a_kind_is_still_asked_for_after_its_handler_has_stopped(telegram,
     assert telegram.push("chat_member", {"chat": {"id": -5}}) is not None
 
 
-@pytest.mark.parametrize("other_kind", ["*", "message"])
-async def test_a_rename_keeps_a_backlog_or_says_how_to(other_kind, telegram, bot, sqlite, logs):
-    async def stuck(message: Message) -> None:
-        raise RetryLater(0.05)
-
-    def program():
-        return recording(bot(spool=sqlite()), defaultdict(list), "audit", other_kind)
-
-    router, seen = program(), defaultdict(list)
-    router.add_handler("before", stuck, topic="message")
-    async with router:
-        telegram.say(1, "unanswered")
-        await until(lambda: router.handlers["audit"].stats().acked)
-    if other_kind == "message":
-        async with recording(program(), seen, "after", "message"):
-            [warning] = lines(
-                logs, "a new group skips updates that other groups have yet to finish"
-            )
-        assert warning["others"] == ["message:bot.before"]
-    options = {"group": "bot.before"} if other_kind == "message" else {}
-    async with recording(program(), seen, "after", "message", **options):
-        await until(lambda: seen)
-    assert seen == {"1": ["unanswered"]}
-
-
 async def test_a_poller_that_cannot_reach_telegram_gives_way(telegram, bot, spool, logs):
     seen = defaultdict(list)
     with FakeTelegram() as broken_proxy:
@@ -457,3 +417,139 @@ async def test_a_poller_that_cannot_reach_telegram_gives_way(telegram, bot, spoo
                 telegram.say(1, "hello")
                 await until(lambda: seen and cut_off.handlers["work"].state == "running")
     assert seen == {"1": ["hello"]}
+
+
+async def leave_unfinished(telegram, router, **topics):
+    """Run a handler of each name that puts off five updates, until the others have acked them."""
+
+    async def put_off(message: Message) -> None:
+        raise RetryLater(0.05)
+
+    others = list(router.handlers.values())
+    for name, topic in topics.items():
+        router.add_handler(name, put_off, topic=topic)
+    async with router:
+        for text in "12345":
+            telegram.say(1, text)
+        await until(lambda: all(other.stats().acked == 5 for other in others))
+
+
+@pytest.mark.parametrize(
+    ("other", "before", "after"),
+    [("message",) * 3, ("*", "message", "message"), ("message", "*", "message")],
+)
+@pytest.mark.parametrize("comes_first", [True, False])
+@pytest.mark.parametrize("spool", ["memory", "sqlite"], indirect=True)
+async def test_a_renamed_handler_gets_its_unfinished_updates_beside_another_of_its_kind(
+    other, before, after, comes_first, telegram, bot, spool
+):
+    audited, seen = defaultdict(list), defaultdict(list)
+    router = recording(bot(spool=spool()), audited, "audit", other)
+    await leave_unfinished(telegram, router, before=before)
+    router, handlers = bot(spool=spool()), [(seen, "after", after), (audited, "audit", other)]
+    for each in handlers if comes_first else reversed(handlers):
+        recording(router, *each)
+    async with router:
+        await until(lambda: settled(router, "after"))
+    assert seen == audited == {"1": list("12345")}
+
+
+async def test_a_renamed_handler_repeats_nothing_that_only_another_has_left(telegram, bot, sqlite):
+    seen = defaultdict(list)
+    await leave_unfinished(telegram, recording(bot(spool=sqlite()), seen, "before"), slow="*")
+    router = recording(recording(bot(spool=sqlite()), seen, "after"), defaultdict(list), "slow")
+    async with router:
+        await until(lambda: settled(router, "after"))
+    assert seen == {"1": list("12345")}
+
+
+async def test_a_start_that_cannot_tell_whose_updates_to_take_is_refused_with_the_cure(
+    telegram, bot, sqlite, monkeypatch
+):
+    monkeypatch.setattr(_groups, "_PATIENCE", 0)
+    router, seen = recording(bot(spool=sqlite()), defaultdict(list), "audit"), defaultdict(list)
+    await leave_unfinished(telegram, router, before="*")
+    with pytest.raises(BrokerError, match=r"'\*:bot.before'.*group="):
+        await recording(bot(spool=sqlite()), seen, "after").run()
+    async with recording(bot(spool=sqlite()), seen, "after", group="bot.before"):
+        await until(lambda: seen["1"] == list("12345"))
+
+
+async def test_a_new_handler_does_not_replay_what_a_forgotten_group_has_left(
+    telegram, bot, sqlite, monkeypatch
+):
+    monkeypatch.setattr(_groups, "_PATIENCE", 0)
+    monkeypatch.setattr(_groups, "DAY", 0)
+    async with sqlite() as bus, bus.subscribe(SPOOL, group="*:bot.removed"):
+        await bus.publish(SPOOL, Message())
+    with pytest.raises(BrokerError, match="delete_group"):
+        await recording(bot(spool=sqlite()), {}).run()
+
+
+@pytest.mark.parametrize("user", ["subscriber", "webhook", "router"])
+async def test_a_shared_spool_closes_with_its_last_user(user, telegram, bot, subscriber, sqlite):
+    bus, seen, second = sqlite(), defaultdict(list), telegram.add_bot()
+    router = recording(bot(spool=bus), seen)
+    async with router:
+        if user == "router":
+            async with recording(Router("other", bus), {}, topic="other"):
+                pass
+        elif user == "webhook":
+            await TelegramWebhook("secret", bot_id=1, spool=bus).aclose()
+        else:
+            other = subscriber.func(second.token, spool=bus, api_url=second.url)
+            recording(router, seen, "other", subscriber=other)
+            await router.run_handlers()
+            handler = router.handlers["other"]
+            await other.aclose()
+            await handler.wait_stopped()
+        telegram.say(1, "hello")
+        await until(lambda: seen["1"])
+    with pytest.raises(BrokerError, match="closed"):
+        await bus.publish("any", Message())
+
+
+async def test_of_twenty_bots_one_is_revoked_and_one_removed_and_the_others_go_on(
+    telegram, subscriber, publisher, sqlite
+):
+    bots, bus, failed = [telegram, *(telegram.add_bot() for _ in range(19))], sqlite(), []
+    router = Router("bots", bus)
+    sources = [subscriber.func(each.token, spool=bus, api_url=each.url) for each in bots]
+    for number, (each, source) in enumerate(zip(bots, sources, strict=True)):
+        router.add_handler(
+            str(number),
+            lambda message: reply(message, message.uuid),
+            topic="message",
+            subscriber=source,
+            publisher=publisher.func(each.token, api_url=each.url),
+            on_failure=lambda handler, error: failed.append((handler.name, str(error))),
+        )
+    async with router:
+        for each in bots:
+            each.say(1, "hello")
+            await each.wait_for(1)
+        bots[0].token += "-new"
+        bots[0].say(1, "ends the poll that is waiting")
+        (removed := router.handlers["1"]).stop()
+        await removed.wait_stopped()
+        await sources[1].aclose()
+        await until(lambda: failed)
+        for each in bots[1:]:
+            each.say(2, "hello")
+        answers = [await each.wait_for(2) for each in bots[2:]]
+        assert [handler.state for handler in router.handlers.values()] == ["running"] * 18
+    assert answers == [f"{bot_id}:101" for bot_id in range(4244, 4262)]
+    assert ([name for name, _ in failed], "revoked" in failed[0][1]) == (["0"], True)
+    assert (bots[1].texts(2), bots[1].unconfirmed > 0) == ([], True)
+
+
+async def test_a_poller_that_loses_its_turn_waits_for_it_and_polls_again(
+    telegram, bot, sqlite_url, logs
+):
+    bus, seen = from_url(sqlite_url, lease=0.6), defaultdict(list)
+    async with recording(bot(spool=bus), seen):
+        await until(lambda: telegram.calls("getUpdates"))
+        await bus.write_records(SPOOL, Change(put={"poller": b"another"}, ttl=1))
+        await until(lambda: len(lines(logs, POLLS)) > 1)
+        telegram.say(1, "hello")
+        await until(lambda: seen["1"])

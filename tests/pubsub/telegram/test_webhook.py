@@ -9,9 +9,10 @@ import pytest
 import uvicorn
 from fastapi import FastAPI
 
-from headrace import Backoff, Message, Router
+from headrace import Router
+from headrace.pubsub.memory import MemoryPubSub
 from headrace.pubsub.telegram import TelegramWebhook, reply
-from tests.support.waiting import lines, until
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -51,7 +52,7 @@ class Bot:
     """A webhook whose handler waits to be released."""
 
     def __init__(self, **options):
-        self.webhook = TelegramWebhook(SECRET, **options)
+        self.webhook = TelegramWebhook(SECRET, bot_id=4242, **{"spool": "memory://"} | options)
         self.router = Router("bot", self.webhook)
         self.router.add_handler("work", self.work, topic="message")
         self.release = anyio.Event()
@@ -67,7 +68,7 @@ class Bot:
 
 @pytest.mark.parametrize("path", ["/telegram", "/mounted/"])
 async def test_a_polling_handler_serves_a_fastapi_app(path, telegram, publisher):
-    webhook = TelegramWebhook(SECRET, bot_id=4242)
+    webhook = TelegramWebhook(SECRET, bot_id=4242, spool="memory://")
     router = Router("bot", webhook)
     router.add_handler("echo", lambda m: reply(m, m.uuid), topic="message", publisher=publisher())
 
@@ -79,30 +80,25 @@ async def test_a_polling_handler_serves_a_fastapi_app(path, telegram, publisher)
     app = FastAPI(lifespan=lifespan, routes=mounted(webhook).routes)
     async with served(app) as client:
         assert await post(client, 7, path=path) == 200
-        assert telegram.texts(7) == ["4242:7"]
+        assert await telegram.wait_for(7) == "4242:7"
     assert router.is_closed
 
 
-async def test_the_answer_waits_for_the_ack():
+async def test_it_answers_before_the_handler_has_finished_and_takes_a_repeat_once():
     bot = Bot()
-    async with served(bot.webhook) as client, bot.router, anyio.create_task_group() as tasks:
-        tasks.start_soon(bot.post, client, 1)
-        await until(lambda: bot.calls)
-        assert await post(client, 2, "poll") == 200
-        assert not bot.answers
+    async with served(bot.webhook) as client, bot.router:
+        assert [await post(client, number) for number in (1, 1, 2)] == [200] * 3
         bot.release.set()
-    assert (bot.answers, bot.webhook.ignored) == ({1: 200}, {"poll": 1})
+        await until(lambda: 2 in bot.calls)
+    assert bot.calls == [1, 2]
 
 
-async def test_it_serves_from_the_moment_that_the_router_runs():
+async def test_broken_unicode_reaches_the_handler_mended():
     bot = Bot()
     bot.release.set()
-    transport = httpx.ASGITransport(bot.webhook)
-    client = httpx.AsyncClient(
-        transport=transport, base_url="http://127.0.0.1", headers={HEADER: SECRET}
-    )
-    async with client, bot.router:
-        assert await post(client, 1) == 200
+    async with served(bot.webhook) as client, bot.router:
+        await client.post("/", content=rb'{"update_id":1,"message":{"text":"\ud83d"}}')
+        await until(lambda: bot.calls == [1])
 
 
 async def test_what_is_not_telegrams_update_reaches_no_handler(logs):
@@ -128,57 +124,35 @@ async def test_what_is_not_telegrams_update_reaches_no_handler(logs):
     assert SECRET[:-1] not in repr([logs, bot.webhook])
 
 
-async def test_it_answers_503_when_full():
-    bot = Bot(max_pending=1)
-    async with served(mounted(bot.webhook)) as client, bot.router:
+class SlowSpool(MemoryPubSub):
+    def __init__(self):
+        super().__init__()
+        self.writing, self.release = anyio.Event(), anyio.Event()
+
+    async def write_records(self, space, change):
+        self.writing.set()
+        await self.release.wait()
+        return await super().write_records(space, change)
+
+
+async def test_it_answers_503_when_full_and_when_closed():
+    bot = Bot(max_pending=1, spool=(spool := SlowSpool()))
+    async with served(mounted(bot.webhook)) as client:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(bot.post, client, 1)
-            await until(lambda: bot.calls)
+            await spool.writing.wait()
             assert await post(client, 2) == 503
-            bot.release.set()
-        assert await post(client, 2) == 200
+            spool.release.set()
+        assert (bot.answers, await post(client, 2)) == ({1: 200}, 200)
+        await bot.webhook.aclose()
+        assert await post(client, 3) == 503
 
 
-async def test_it_answers_503_to_all_that_a_close_will_not_handle():
-    bot = Bot()
-    async with served(mounted(bot.webhook)) as client:
+async def test_it_answers_503_when_the_spool_is_too_slow():
+    bot = Bot(timeout=0.05, spool=(spool := SlowSpool()))
+    async with served(bot.webhook) as client:
         assert await post(client, 1) == 503
-        async with bot.router, anyio.create_task_group() as tasks:
-            tasks.start_soon(bot.post, client, 2)
-            await until(lambda: bot.calls)
-            tasks.start_soon(bot.post, client, 3)
-            await post(client, 9, "poll")
-            tasks.start_soon(bot.router.close)
-            await until(lambda: not bot.router.is_running)
-            assert [await post(client, 4), await post(client, 5, "poll")] == [503, 503]
-            bot.release.set()
-        assert await post(client, 6) == 503
-    assert (bot.calls, bot.answers) == ([2], {2: 200, 3: 503})
-
-
-async def test_a_repeat_after_a_timeout_starts_no_second_call():
-    bot = Bot(timeout=0.2)
-    async with served(mounted(bot.webhook)) as client, bot.router:
-        assert [await post(client, 1), await post(client, 1)] == [503, 503]
-        bot.release.set()
-        await until(lambda: bot.router.handlers["work"].stats().acked)
-        assert await post(client, 1) == 200
-    assert bot.calls == [1]
-
-
-async def test_a_failing_update_is_retried_and_in_the_end_given_up(logs):
-    attempts, webhook = [], TelegramWebhook(SECRET, give_up_after=3)
-    router = Router("bot", webhook)
-
-    @router.handler("work", topic="*", redelivery=Backoff(initial=0))
-    async def work(message: Message) -> None:
-        attempts.append(message.attempt)
-        raise ValueError
-
-    async with served(webhook) as client, router:
-        assert await post(client, 1) == 200
-    assert attempts == [1, 2, 3]
-    assert lines(logs, "gave up")
+        spool.release.set()
 
 
 @pytest.mark.parametrize("secret", ["", "with space", "x" * 257, "4242:a-token"])
