@@ -1,4 +1,4 @@
-"""The same bot, written several ways. Each imports its own library.
+"""The same bot, written two ways. Each imports its own library.
 
 With `talk`, a bot answers every update with its text, and takes an hour over one that says "slow"
 and a third of a second over one that says "forwarded". Without, it reads the text and does nothing.
@@ -6,9 +6,10 @@ and a third of a second over one that says "forwarded". Without, it reads the te
 
 import asyncio
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
-TOPIC, GROUP, SLOW, FORWARDED = "telegram.message", "bench", "slow", "forwarded"
+from benchmarks.contender import starting_line
+
+SLOW, FORWARDED = "slow", "forwarded"
 SPOOL = "headrace.telegram.v1:4242"
 
 _SECONDS = {SLOW: 3600, FORWARDED: 1 / 3}
@@ -18,16 +19,13 @@ _SECONDS = {SLOW: 3600, FORWARDED: 1 / 3}
 class Setting:
     token: str
     api_url: str
-    redis_url: str | None = None
-    talk: bool = False
     spool_url: str | None = None
+    talk: bool = False
 
 
 async def headrace(setting: Setting) -> None:
-    """With Redis, the relay and its worker share this one process, as aiogram has only one."""
     from headrace import Message, Router
-    from headrace.pubsub import from_url
-    from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, by_kind, reply
+    from headrace.pubsub.telegram import TelegramPublisher, TelegramSubscriber, reply
 
     # The whole update is decoded, as aiogram decodes it, though into dicts rather than models.
     async def work(update: dict, message: Message) -> list[Message] | None:
@@ -36,16 +34,11 @@ async def headrace(setting: Setting) -> None:
         return reply(message, text) if setting.talk else None
 
     token, api_url = setting.token, setting.api_url
-    spool = from_url(setting.spool_url) if setting.spool_url else None
-    router = Router("bench", TelegramSubscriber(token, spool=spool, api_url=api_url))
+    router = Router("bench", TelegramSubscriber(token, spool=setting.spool_url, api_url=api_url))
     # aiogram does not pace its replies either.
     api = TelegramPublisher(token, api_url=api_url, chat_limit=None, overall_limit=None)
-    source = {"topic": "message"}
-    if setting.redis_url is not None:
-        bus = from_url(setting.redis_url)
-        router.add_handler("relay", by_kind("telegram"), topic="*", publisher=bus)
-        source = {"topic": TOPIC, "subscriber": bus, "group": GROUP}
-    router.add_handler("work", work, publisher=api, concurrency=100, **source)
+    router.add_handler("work", work, topic="message", publisher=api, concurrency=100)
+    starting_line()
     await router.run()
 
 
@@ -66,16 +59,5 @@ async def aiogram(setting: Setting, *, as_tasks: bool = True) -> None:
             await message.answer(message.text)
 
     bot = Bot(setting.token, AiohttpSession(api=TelegramAPIServer.from_base(setting.api_url)))
+    starting_line()
     await dispatcher.start_polling(bot, handle_as_tasks=as_tasks)
-
-
-async def bare_loop(setting: Setting) -> None:
-    """Confirms batches without reading them, to show how fast the fake can go."""
-    from http.client import HTTPConnection
-
-    connection, offset = HTTPConnection(urlsplit(setting.api_url).netloc), 0
-    while True:
-        connection.request("GET", f"/bot{setting.token}/getUpdates?timeout=10&offset={offset}")
-        _, found, last = connection.getresponse().read().rpartition(b'"update_id":')
-        if found:
-            offset = int(last.partition(b",")[0]) + 1
