@@ -189,7 +189,7 @@ def test_jobs_are_submitted_from_anywhere(bus, topic, way, spread):
         first = submit(Request(-1))
         spread(lambda number: submit(Request(number)))
         assert blocking(jobs).status(first).state == "queued"
-        assert blocking(bus).written(topic) == 5
+        assert blocking(jobs).stats().queued == 5
 
 
 @ways
