@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from headrace import ArgumentError, Limited, Message, Router
+from headrace import ArgumentError, Limited, Message, RetryLater, Router
 from headrace.middlewares import Deduplicate, Throttle
 from headrace.pubsub import from_url
 from headrace.pubsub.conformance import PubSubConformance
 from headrace.pubsub.cron import Cron
+from headrace.pubsub.telegram import TelegramSubscriber
+from headrace.pubsub.telegram.testing import FakeTelegram
 from tests.cli.command import HEADRACE, Command
 from tests.support.waiting import drained, until
 
@@ -131,3 +133,26 @@ async def test_deduplicate_remembers_in_it_across_a_restart(pubsub, url, logs):
         async with router:
             await drained(pubsub, "t", "app.h")
     assert sorted(handled) == list("abc")
+
+
+async def test_it_is_a_spool_that_keeps_an_unfinished_update_over_a_restart(pubsub, url, logs):
+    texts = []
+
+    async def put_off(update: dict):
+        raise RetryLater(60)
+
+    async def note(update: dict):
+        texts.append(update["message"]["text"])
+
+    with FakeTelegram() as telegram:
+        for text, function in [("first", put_off), ("second", note)]:
+            router = Router(
+                "bot", TelegramSubscriber(telegram.token, spool=url, api_url=telegram.url)
+            )
+            router.add_handler("h", function, topic="message")
+            telegram.say(7, text)
+            async with router:
+                await until(lambda: not telegram.unconfirmed)
+                if function is note:
+                    await until(lambda: len(texts) == 2)
+    assert texts == ["first", "second"]

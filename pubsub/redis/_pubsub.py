@@ -22,7 +22,7 @@ from headrace.backend import (
 from headrace.lowlevel import Log, check_count, check_duration, check_name
 from headrace.pubsub._delays import check_cancel
 from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
-from headrace.pubsub.redis import _inventory, _seeking, _spool, _stuck, _wire
+from headrace.pubsub.redis import _inventory, _seeking, _stuck, _wire
 from headrace.pubsub.redis._group import Group
 from headrace.pubsub.redis._member import GroupMember
 from headrace.pubsub.redis._names import delay_keys
@@ -141,18 +141,6 @@ class RedisPubSub:
     async def reserve(self, space: str, reservation: Reservation) -> Verdict:
         """Take from rate limits' records, or say how long to wait."""
         return await self._store.reserve(space, reservation)
-
-    async def publish_next(self, topic: str, number: int, message: Message) -> None:
-        """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
-        await _spool.publish_next(self._server, self._writer, topic, number, message)
-        await self.trim(topic, 0)
-
-    async def publish_once(self, topic: str, *messages: Message, remember: float) -> None:
-        """For a spool: publish those whose uuids it has not stored in `remember` seconds."""
-        check_outgoing(messages)
-        check_name("topic", topic)
-        seconds = check_duration("remember", remember)
-        await _spool.publish_once(self._server, self._writer, topic, messages, seconds)
 
     async def groups(self, topic: str) -> list[str]:
         """The topic's groups, in order of name."""

@@ -27,7 +27,7 @@ from headrace.backend import (
 from headrace.lowlevel import check_count, check_duration, check_name
 from headrace.pubsub._delays import check_cancel
 from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
-from headrace.pubsub.sql import _delayed, _inventory, _retention, _seeking, _spool, _stuck
+from headrace.pubsub.sql import _copying, _delayed, _inventory, _retention, _seeking, _stuck
 from headrace.pubsub.sql._boxes import Boxes, Guest
 from headrace.pubsub.sql._database import Database
 from headrace.pubsub.sql._driver import Row
@@ -190,29 +190,17 @@ class _SqlPubSub:
         """Take from rate limits' records, or say how long to wait."""
         return await self._store.reserve(space, reservation)
 
-    async def publish_next(self, topic: str, number: int, message: Message) -> None:
-        """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
-        self._usable()
-        await self._topics.publish_next(stored_name("topic", topic), number, message)
-
-    async def publish_once(self, topic: str, *messages: Message, remember: float) -> None:
-        """For a spool: publish those whose uuids it has not stored in `remember` seconds."""
-        self._usable()
-        name, seconds = stored_name("topic", topic), check_duration("remember", remember)
-        await self._topics.publish_once(name, messages, seconds)
-        self._boxes.sweep()
-
     async def groups(self, topic: str) -> list[str]:
         """The topic's groups, in order of name."""
         name = stored_name("topic", topic)
-        return await self._usable().read(partial(_spool.groups_of, name=name))
+        return await self._usable().read(partial(_copying.groups_of, name=name))
 
     async def copy_group(self, topic: str, source: str, new: str) -> None:
         """Unless the group `new` exists, make it with all that `source` has yet to ack."""
         names = stored_name("topic", topic), stored_name("source", source)
         copy = stored_name("new", new)
         await self._usable().write(
-            lambda sql: _spool.copy_group(sql, *names, copy), lock_of(*names)
+            lambda sql: _copying.copy_group(sql, *names, copy), lock_of(*names)
         )
 
     async def trim(self, topic: str, older_than: Duration) -> None:

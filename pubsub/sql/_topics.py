@@ -9,10 +9,10 @@ import anyio
 import anyio.lowlevel
 
 from headrace import BrokerError, Message, PublishError
-from headrace.backend import Merger, check_outgoing, encode_text
+from headrace.backend import Merger, encode_text
 from headrace.pubsub._connections import PerLoop
 from headrace.pubsub._splitting import split_to_fit
-from headrace.pubsub.sql import _delayed, _inventory, _log, _retention, _spool
+from headrace.pubsub.sql import _delayed, _inventory, _log, _retention
 from headrace.pubsub.sql._database import Database, Step, running_loop
 from headrace.pubsub.sql._driver import Row, Sql
 from headrace.pubsub.sql._rows import rows_of, stored_name
@@ -45,21 +45,6 @@ class Topics:
         except BrokerError as error:
             reason = f"publishing to {topic!r} failed: {error}"
             raise PublishError(reason, unsent=messages[stored:]) from None
-
-    async def publish_next(self, topic: bytes, number: int, message: Message) -> None:
-        """Store the message, unless one of this number or a higher has been."""
-        rows = rows_of([message])
-        await self.database.write(partial(_spool.append_next, name=topic, number=number, rows=rows))
-        self.published(topic)
-
-    async def publish_once(
-        self, topic: bytes, messages: Sequence[Message], remember: float
-    ) -> None:
-        """Store the messages whose uuids are not remembered, in one transaction."""
-        check_outgoing(messages)
-        rows = rows_of(messages)
-        await self.database.write(lambda sql: _spool.append_once(sql, topic, rows, remember))
-        self.published(topic)
 
     async def cancel_delayed(self, topic: bytes, uuid: str | None, timer: str | None) -> bool:
         """Drop a message that is still delayed."""

@@ -12,8 +12,6 @@ from headrace._text import TEXT_ERRORS, decode_text, encode_text
 from headrace._uuids import derived_uuid
 from headrace.backend._abilities import (
     DeclaresStorage,
-    KeepsSchedules,
-    KeepsSpools,
     MergesPublishes,
     NamesServer,
     NeedsOneProcess,
@@ -75,8 +73,6 @@ __all__ = [
     "Grant",
     "HandBack",
     "HoldsLeases",
-    "KeepsSchedules",
-    "KeepsSpools",
     "Lease",
     "Limit",
     "Limiter",

@@ -66,36 +66,6 @@ class DeclaresStorage(Protocol):
 
 @ability
 @runtime_checkable
-class KeepsSchedules(Protocol):
-    """A backend that can delay, and in which `Cron` can keep a schedule."""
-
-    async def publish_next(self, topic: str, number: int, message: Message) -> None:
-        """Publish a delayed message, unless one of this number or a higher has been, to this topic.
-
-        The topic may then drop what its groups have acked.
-        """
-
-
-@ability
-@runtime_checkable
-class KeepsSpools(Protocol):
-    """A backend that can store what a source may send twice, as Telegram does its updates."""
-
-    async def publish_once(self, topic: str, *messages: Message, remember: float) -> None:
-        """Publish, in order, those whose uuids this has not stored in the last `remember` seconds.
-
-        It takes no delays. It may forget all but the topic's newest 100,000 uuids.
-        """
-
-    async def groups(self, topic: str) -> list[str]:
-        """The topic's groups, in order of name."""
-
-    async def copy_group(self, topic: str, source: str, new: str) -> None:
-        """Unless `new` exists, make it with all that `source` has yet to ack, and nothing else."""
-
-
-@ability
-@runtime_checkable
 class NeedsOneProcess(Protocol):
     """A backend that several processes may be unable to share.
 

@@ -1,4 +1,4 @@
-"""`KeepsSpools`, on every backend that has it."""
+"""`CopiesGroups`, on every backend that has it."""
 
 import anyio
 import pytest
@@ -20,40 +20,6 @@ async def bus(request):
 
 def named(*uuids):
     return [Message(b"\xff", uuid=uuid, key=uuid[0]) for uuid in uuids]
-
-
-async def stored(bus, topic):
-    return [message.uuid async for batch in bus.history(topic) for message in batch]
-
-
-async def test_a_uuid_is_stored_once_for_each_topic(bus, topic):
-    long = "x" * 5000
-    await bus.publish_once(topic, *named("b", "a", "b", long), remember=60)
-    await bus.publish_once(topic, *named("a", "c", long, long + "y"), remember=60)
-    await bus.publish_once(topic, remember=60)
-    await bus.publish_once(f"{topic}.other", *named("a"), remember=60)
-    assert await stored(bus, topic) == ["b", "a", long, "c", long + "y"]
-    assert await stored(bus, f"{topic}.other") == ["a"]
-
-
-async def test_overlapping_calls_store_each_once_and_in_order(bus, topic):
-    uuids = [str(number) for number in range(250)]
-
-    async def publish(count):
-        await bus.publish_once(topic, *named(*uuids[:count]), remember=60)
-
-    async with anyio.create_task_group() as tasks:
-        for count in (30, 250, 120, 250):
-            tasks.start_soon(publish, count)
-    assert await stored(bus, topic) == uuids
-
-
-async def test_a_uuid_is_forgotten_in_time(bus, topic):
-    await bus.publish_once(topic, *named("a"), remember=0.01)
-    await anyio.sleep(0.03)
-    for _ in range(2):
-        await bus.publish_once(topic, *named("a"), remember=60)
-    assert await stored(bus, topic) == ["a", "a"]
 
 
 async def test_a_copied_group_gets_what_its_source_has_not_acked(bus, topic):
