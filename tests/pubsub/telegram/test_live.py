@@ -189,3 +189,21 @@ async def test_an_earlier_stop_anothers_stop_and_other_words_end_nothing(telegra
         assert seen == ["/stop"]
         telegram.say(-1, "/stop now", user=7)
         await until(lambda: "stopped: True" in seen)
+
+
+async def test_a_handler_for_stop_does_not_wait_for_anothers_call_in_that_chat(telegram, bot):
+    router, stopped = bot(), anyio.Event()
+
+    @router.handler("generate", topic="message")
+    async def generate(_: Message) -> None:
+        await stopped.wait()
+
+    @router.handler("stop", topic="message")
+    async def stop(update: dict) -> None:
+        if update["message"]["text"] == "/stop":
+            stopped.set()
+
+    telegram.say(1, "go")
+    telegram.say(1, "/stop")
+    async with router:
+        await until(lambda: router.handlers["generate"].stats().acked == 2)
