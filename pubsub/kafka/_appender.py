@@ -18,6 +18,7 @@ from headrace import BrokerError, Message
 from headrace.lowlevel import describe
 from headrace.pubsub.kafka._cluster import NO_LEADER, RETRY, Cluster
 from headrace.pubsub.kafka._errors import ClientError, LoginError, MissingTopicError, translated
+from headrace.pubsub.kafka._internals import refresh_metadata
 from headrace.pubsub.kafka._wire import Headers
 
 T = TypeVar("T")
@@ -26,9 +27,14 @@ Args = TypeVarTuple("Args")
 LAYOUT_MAX_AGE = 30.0  # how long a publisher may overlook a new partition
 
 _TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
-_INVALID = (errors.UnknownError, errors.CorruptRecordException)  # aiokafka lacks INVALID_RECORD.
+# aiokafka reports INVALID_RECORD as unknown. A compacted topic says that of a record with no key,
+# and any topic after a producer's 2**31 records, when aiokafka's sequence number turns negative.
+_INVALID = (errors.UnknownError, errors.CorruptRecordException)
 # A refused batch leaves a gap in the sequence numbers, which only a new producer gets past.
-_OUT_OF_STEP = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced)
+_NEEDS_NEW_PRODUCER = (
+    *_INVALID,
+    *(errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced),
+)
 
 
 class Call:
@@ -84,19 +90,19 @@ class Producers:
 
     async def send(self, topic: str, number: int, records: list[Record]) -> None:
         """Store the records as one batch. In an outage it waits without a deadline."""
-        producer = await self._started()
+        producer = self._current or await self._started()
         self._batches[producer] += 1
         try:
             async with translated(f"write to partition {number}"):
                 if number not in await producer.partitions_for(topic):
-                    await producer.client.force_metadata_update()
+                    await refresh_metadata(producer)
                     raise errors.StaleMetadata
                 batch = producer.create_batch()
                 for r in records:
                     batch.append(timestamp=None, key=r.key, value=r.value, headers=[*r.headers])
                 await (await producer.send_batch(batch, topic, partition=number))
         except ClientError as error:
-            is_broken = type(error.error) in (errors.KafkaError, *_OUT_OF_STEP)
+            is_broken = type(error.error) in (errors.KafkaError, *_NEEDS_NEW_PRODUCER)
             if is_broken and producer is self._current:
                 self._current = None
             raise
@@ -172,7 +178,7 @@ class Appender:
             problem = str(error) if isinstance(error, BrokerError) else describe(error)
             if unfit := isinstance(cause, _TOO_LARGE):
                 problem += ": a record is over the topic's max.message.bytes"
-            elif unfit := isinstance(cause, _INVALID) and any(r.key is None for r in records):
+            elif unfit := isinstance(cause, _INVALID):
                 problem += ": a compacted topic takes no record without a key"
             if unfit and (half := len(records) // 2):
                 if isinstance(cause, _TOO_LARGE):
@@ -197,21 +203,28 @@ class Appender:
         cluster, failures = self._producers.cluster, 0
         while records := [record for record in records if not record.call.ended.is_set()]:
             try:
-                leaders = await cluster.provide(self._topic, 0.1 if failures else LAYOUT_MAX_AGE)
-                if leaders.get(self._number, NO_LEADER) == NO_LEADER:
+                layout = await cluster.provide(self._topic, 0.1 if failures else LAYOUT_MAX_AGE)
+                if layout.leaders.get(self._number, NO_LEADER) == NO_LEADER:
                     raise BrokerError(f"partition {self._number} has no leader")
                 await self._producers.send(self._topic, self._number, records)
                 break
             except BrokerError as error:
-                if not _is_worth_retrying(error):
+                if not _is_worth_retrying(error) or await self._lacks_a_key(error, records):
                     raise
                 for call in {record.call for record in (*records, *self._waiting)}:
                     call.problem = str(error)
             await asyncio.sleep(RETRY.delay(failures := failures + 1))
         return records
 
+    async def _lacks_a_key(self, error: BrokerError, records: list[Record]) -> bool:
+        """Whether a compacted topic has refused the records because one of them has no key."""
+        is_invalid = isinstance(error, ClientError) and isinstance(error.error, _INVALID)
+        if is_invalid and any(record.key is None for record in records):
+            return "compact" in await self._producers.cluster.setting(self._topic, "cleanup.policy")
+        return False
+
 
 def _is_worth_retrying(error: BrokerError) -> bool:
     if isinstance(error, ClientError):
-        return error.error.retriable or isinstance(error.error, _OUT_OF_STEP)
+        return error.error.retriable or isinstance(error.error, _NEEDS_NEW_PRODUCER)
     return not isinstance(error, LoginError | MissingTopicError)

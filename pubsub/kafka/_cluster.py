@@ -6,32 +6,38 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection
 from itertools import count
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.protocol.admin import DeleteGroupsRequest
-from aiokafka.protocol.commit import OffsetCommitRequest
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from headrace import Backoff, BrokerError
+from headrace.pubsub._poison import RESOLVED
 from headrace.pubsub._seeking import has_members
+from headrace.pubsub.kafka._brokers import Brokers
 from headrace.pubsub.kafka._errors import MissingTopicError, is_transient, require, translated
+from headrace.pubsub.kafka._internals import OffsetDeleteRequest, topic_in
 from headrace.pubsub.kafka._options import Options
-from headrace.pubsub.kafka._requests import Brokers, OffsetDeleteRequest
 
 T = TypeVar("T")
 
 RETRY = Backoff(initial=0.02, maximum=1.0)
 NO_LEADER = -1
 
-Leaders = dict[int, int]
-"""A topic's partitions, each with the id of its leader."""
-
 Marks = dict[int, tuple[int, str]]
 """For each partition, a committed offset and the note that goes with it."""
 
 _HAS_MEMBERS = (68, 86)  # NON_EMPTY_GROUP and GROUP_SUBSCRIBED_TO_TOPIC
-_NOT_A_MEMBER = (22, 25, 27)  # ILLEGAL_GENERATION, UNKNOWN_MEMBER_ID and REBALANCE_IN_PROGRESS
+_TOPIC_IDS = 2**35  # So much of a random id is enough to tell a topic from its predecessors.
+
+
+class Layout(NamedTuple):
+    """A topic's id, or 0 if the broker has none; and each partition's leader and leader epoch."""
+
+    topic_id: int
+    leaders: dict[int, int]
+    epochs: dict[int, int]
 
 
 class _UncommittedConsumer(AIOKafkaConsumer):  # type: ignore[misc]
@@ -44,7 +50,8 @@ class Cluster:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.brokers = Brokers(options)
-        self._leaders: dict[str, tuple[float, Leaders]] = {}
+        self.poison_topics: set[str] = set()  # These are created with no limit on retention.
+        self._layouts: dict[str, tuple[float, Layout]] = {}
         self._clients: dict[type, Any] = {}
         self._locks: defaultdict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -57,35 +64,48 @@ class Cluster:
 
     async def stop(self) -> None:
         """Stop the clients that were started."""
-        await asyncio.gather(*map(self._stop, list(self._clients)), return_exceptions=True)
+        await asyncio.gather(*map(self._stop, self._clients.values()), return_exceptions=True)
 
-    async def leaders(self, topic: str, max_age: float = 0.0) -> Leaders:
+    def known_layout(self, topic: str, max_age: float = math.inf) -> Layout | None:
+        """The layout, if Kafka was asked for it within `max_age` seconds. Any thread may ask."""
+        asked_at, layout = self._layouts.get(topic, (0.0, None))
+        return layout if monotonic() - asked_at <= max_age else None
+
+    async def layout(self, topic: str, max_age: float = 0.0) -> Layout:
         """As known at most `max_age` seconds ago. Raises `MissingTopicError`."""
-        oldest = monotonic() - max_age
+        called_at = monotonic()
         async with self._locks[topic]:  # Many publishes that miss together ask once.
-            if self._leaders.get(topic, (-math.inf,))[0] < oldest:
-                self._leaders[topic] = (monotonic(), await self._look_up(topic))
-            return self._leaders[topic][1]
+            if not (layout := self.known_layout(topic, max_age + monotonic() - called_at)):
+                self._layouts[topic] = (monotonic(), layout := await self._look_up(topic))
+            return layout
 
-    async def provide(self, topic: str, max_age: float = 0.0) -> Leaders:
-        """Like `leaders`, but a missing topic is created, if that was asked for."""
+    async def provide(self, topic: str, max_age: float = 0.0) -> Layout:
+        """Like `layout`, but a missing topic is created, if that was asked for."""
 
-        async def create() -> Leaders:
-            new = NewTopic(topic, self.options.new_partitions, -1, replica_assignments={})
+        async def create() -> Layout:
+            is_kept = topic in self.poison_topics or topic.endswith(RESOLVED)
+            settings = {"retention.ms": "-1"} if is_kept else {}
+            new = NewTopic(topic, self.options.new_partitions, -1, {}, settings)
             [(_, code, detail)] = (await (await self._admin()).create_topics([new])).topic_errors
             if code != errors.TopicAlreadyExistsError.errno:
                 require(code, f"create topic {topic!r}", detail)
             try:
-                return await self.leaders(topic)
+                return await self.layout(topic)
             except MissingTopicError:  # The news has yet to reach the broker that was asked.
                 raise errors.LeaderNotAvailableError from None
 
         try:
-            return await self.leaders(topic, max_age)
+            return self.known_layout(topic, max_age) or await self.layout(topic, max_age)
         except MissingTopicError:
             if self.options.new_partitions is None:
                 raise
         return await self._patiently(f"create topic {topic!r}", create)
+
+    async def setting(self, topic: str, name: str) -> str:
+        """One of the topic's settings. Empty if this login may not read it."""
+        wanted = [ConfigResource(ConfigResourceType.TOPIC, topic, {name: None})]
+        [answer] = await self._ask_admin("describe a topic", lambda a: a.describe_configs(wanted))
+        return "".join(value for *_, each in answer.resources for _, value, *_ in each)
 
     async def starts(self, topic: str, numbers: Collection[int]) -> dict[int, int]:
         """Each partition's oldest offset."""
@@ -112,20 +132,22 @@ class Cluster:
 
     async def overwrite(self, group: str, topic: str, marks: Marks) -> None:
         """Commit from outside a group. Raises `LifecycleError` if it has members."""
-        action = f"commit the offsets of group {group!r}"
-        partitions = [(number, offset, note) for number, (offset, note) in marks.items()]
-        request = OffsetCommitRequest(group, -1, "", -1, [(topic, partitions)])
+        offsets = {TopicPartition(topic, number): mark for number, mark in marks.items()}
 
         async def commit() -> None:
-            admin = await self._admin()
-            answer = await self.brokers.ask(await admin.find_coordinator(group), request)
-            for code in [code for _, each in answer.topics for _, code in each]:
-                if code in _NOT_A_MEMBER:
-                    [described] = await admin.describe_consumer_groups([group])
-                    raise has_members(group, max(len(described.groups[0][5]), 1))
-                require(code, action)
+            consumer = self.client(AIOKafkaConsumer, group_id=group, enable_auto_commit=False)
+            try:
+                await consumer.start()
+                consumer.assign(list(offsets))
+                consumer.pause(*offsets)
+                await consumer.commit(offsets)
+            except errors.CommitFailedError:
+                [described] = await (await self._admin()).describe_consumer_groups([group])
+                raise has_members(group, max(len(described.groups[0][5]), 1)) from None
+            finally:
+                await self._stop(consumer)
 
-        await self._patiently(action, commit)
+        await self._patiently(f"commit the offsets of group {group!r}", commit)
 
     async def marks(self, group: str, topic: str, numbers: Collection[int]) -> Marks:
         """What the group has committed on those partitions."""
@@ -152,7 +174,7 @@ class Cluster:
         return topics
 
     async def delete_group(self, group: str, topic: str) -> None:
-        """Delete the offsets on `topic`, and the group itself unless it reads other topics."""
+        """Delete the offsets on `topic`. Kafka soon forgets a group that has none."""
         action = f"delete group {group!r}"
 
         async def delete() -> None:
@@ -160,26 +182,25 @@ class Cluster:
             answer = await self.brokers.ask(node, OffsetDeleteRequest(group, topic, list(marks)))
             for code in [answer.error_code, *(c for _, ps in answer.topics for _, c in ps)]:
                 require(code, action, "stop its members first" if code in _HAS_MEMBERS else None)
-            if not await self._topics_of(group):
-                await self.brokers.ask(node, DeleteGroupsRequest([group]))
 
         try:
-            marks = await self.marks(group, topic, await self.leaders(topic))
+            marks = await self.marks(group, topic, (await self.layout(topic)).leaders)
         except MissingTopicError:
             return
         if marks:
             await self._patiently(action, delete)
 
-    async def _look_up(self, topic: str) -> Leaders:
-        [(code, _, _, partitions, *_)] = (await self.brokers.metadata([topic])).topics
+    async def _look_up(self, topic: str) -> Layout:
+        code, topic_id, partitions = topic_in(await self.brokers.metadata([topic]))
         if code == errors.UnknownTopicOrPartitionError.errno:
-            self._leaders.pop(topic, None)
+            self._layouts.pop(topic, None)
             raise MissingTopicError(
                 f"Kafka at {','.join(map(str, self.options.servers))} has no topic {topic!r}: "
                 "create it, or pass create_topics=True (in a URL, ?create_topics=true)"
             )
         require(code, f"describe topic {topic!r}")
-        return {number: leader for _, number, leader, *_ in partitions}
+        leaders = {number: leader for number, leader, _ in sorted(partitions)}
+        return Layout(topic_id % _TOPIC_IDS, leaders, {n: epoch for n, _, epoch in partitions})
 
     async def _offsets(
         self, method: Any, topic: str, numbers: Collection[int], kind: type = AIOKafkaConsumer
@@ -216,15 +237,14 @@ class Cluster:
                 try:
                     await self._clients[kind].start()
                 except BaseException:
-                    await self._stop(kind)
+                    await self._stop(self._clients.pop(kind))
                     raise
             return self._clients[kind]
 
-    async def _stop(self, kind: type) -> None:
-        if (client := self._clients.pop(kind, None)) is not None:
-            # In a task, since a consumer's `stop` can raise a stray `CancelledError`.
-            stop = client.close if kind is AIOKafkaAdminClient else client.stop
-            await asyncio.wait([asyncio.create_task(stop())], timeout=self.options.timeout)
+    async def _stop(self, client: Any) -> None:
+        # In a task, since a consumer's `stop` can raise a stray `CancelledError`.
+        stop = client.close if isinstance(client, AIOKafkaAdminClient) else client.stop
+        await asyncio.wait([asyncio.create_task(stop())], timeout=self.options.timeout)
 
     async def _patiently(self, action: str, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat `attempt` while a leader or a coordinator is moving, up to the timeout."""

@@ -16,6 +16,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from headrace import BrokerError
 from headrace.pubsub.kafka._client import Client
 from headrace.pubsub.kafka._errors import translated
+from headrace.pubsub.kafka._internals import set_fetch_wait
 from headrace.pubsub.kafka._salvage import salvage
 from headrace.pubsub.kafka._thread import LoopThread, wait_ended
 from headrace.pubsub.kafka._wire import Page, decode
@@ -23,7 +24,9 @@ from headrace.pubsub.kafka._wire import Page, decode
 STOP_TIMEOUT = 1.2
 
 _CORRUPT = (errors.CorruptRecordException, errors.RecordTooLargeError)
-_POLL_MS = 100  # A partition that comes to be wanted may have to sit one poll out.
+# A partition that comes to be wanted has to sit one poll out. So polls grow long only while they
+# are for every partition, and bring nothing.
+_POLL_MS, _LONGEST_POLL_MS = 100, 3200
 _RESPONSE_BYTES = 8 * 1024 * 1024
 # Sizes are not known before records are unpacked, so a page grows only while they are small.
 _SMALLEST_PAGE, _LARGEST_PAGE, _PAGE_BYTES = 2, 128, 128 * 1024
@@ -58,6 +61,7 @@ class Consumer:
         self._consumer: Any = None
         self._positions: dict[int, int | None] = {}  # of the partitions that are assigned
         self._page = _SMALLEST_PAGE
+        self._poll_ms = _POLL_MS
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
@@ -73,7 +77,7 @@ class Consumer:
                 await wait_ended([self._thread], 1.5)
 
     async def read(self, wants: dict[int, Want], room: int) -> dict[int, list[Page]]:
-        """The next pages, of about `room` bytes in all. With nothing to read, it soon returns."""
+        """The next pages, of about `room` bytes in all. It waits a few seconds at most."""
         try:
             return await self._thread.call(self._read, wants, room)
         except _UnreadableError:
@@ -83,10 +87,10 @@ class Consumer:
         return {
             "enable_auto_commit": False,
             "auto_offset_reset": "none",
-            "fetch_max_wait_ms": _POLL_MS,
+            "consumer_timeout_ms": 2 * _LONGEST_POLL_MS,
             "fetch_max_bytes": _RESPONSE_BYTES,
             "max_partition_fetch_bytes": self._fetch_bytes,
-            "request_timeout_ms": int(self._client.options.timeout * 1000) + _POLL_MS,
+            "request_timeout_ms": int(self._client.options.timeout * 1000) + _LONGEST_POLL_MS,
         }
 
     def _time_to_stop(self) -> float:
@@ -109,7 +113,7 @@ class Consumer:
 
     def _hold(self, numbers: Iterable[int]) -> None:
         """Keep aiokafka from looking for its own place in newly assigned partitions."""
-        self._positions = dict.fromkeys(numbers)
+        self._positions, self._poll_ms = dict.fromkeys(numbers), _POLL_MS
         for partition in self._partitions(self._positions):
             self._consumer.seek(partition, 0)
             self._consumer.pause(partition)
@@ -125,6 +129,10 @@ class Consumer:
                 consumer.seek(TopicPartition(self._topic, number), want.offset)
             positions[number] = None  # until the read has ended well
         rooms = {TopicPartition(self._topic, n): w.room for n, w in wants.items() if w.room > 0}
+        if len(rooms) < len(positions):
+            self._poll_ms = _POLL_MS
+        if "fetch_max_wait_ms" not in self._client.options.passed:
+            set_fetch_wait(consumer, self._poll_ms)
         consumer.resume(*(resumed := list(rooms)))
         try:
             async with translated(f"read {self._topic!r}"):
@@ -134,6 +142,7 @@ class Consumer:
                 consumer.pause(*resumed)
         if positions is not self._positions:  # The group has rebalanced meanwhile.
             return {}
+        self._poll_ms = _POLL_MS if pages else min(2 * self._poll_ms, _LONGEST_POLL_MS)
         for number, want in wants.items():
             positions[number] = pages[number][-1].end if number in pages else want.offset
         for partition in resumed:
@@ -145,8 +154,9 @@ class Consumer:
 
     async def _unpack(self, rooms: dict[TopicPartition, int], room: int) -> dict[int, list[Page]]:
         pages: dict[int, list[Page]] = {}
-        while rooms and room > 0 and (taken := await self._poll(rooms, 0 if pages else _POLL_MS)):
-            unpacked = 0
+        wait_ms = self._poll_ms
+        while rooms and room > 0 and (taken := await self._poll(rooms, wait_ms)):
+            unpacked = wait_ms = 0
             for partition, records in taken.items():
                 page = decode(self._topic, partition.partition, records, records[-1].offset + 1)
                 pages.setdefault(partition.partition, []).append(page)

@@ -1,15 +1,16 @@
-"""What a topic holds, and what a group has left of it."""
+"""What a topic holds, where a group stands in it, and moving the group."""
 
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from time import monotonic, time
 
 from headrace import BrokerError, Message
-from headrace.backend import Backlog
+from headrace.backend import Backlog, SeekResult
 from headrace.pubsub.kafka import _notes
 from headrace.pubsub.kafka._client import Client
 from headrace.pubsub.kafka._consumer import Consumer, Want
 from headrace.pubsub.kafka._errors import MissingTopicError
+from headrace.pubsub.kafka._notes import Note
 
 _PAGE_BYTES = 4 * 1024 * 1024
 
@@ -17,7 +18,7 @@ _PAGE_BYTES = 4 * 1024 * 1024
 async def spans(client: Client, topic: str) -> dict[int, range]:
     """Each partition's offsets. A missing topic has no partitions."""
     try:
-        numbers = sorted(await client.call(client.cluster.leaders, topic))
+        numbers = list((await client.call(client.cluster.layout, topic)).leaders)
     except MissingTopicError:
         return {}
     starts = await client.call(client.cluster.starts, topic, numbers)
@@ -25,18 +26,28 @@ async def spans(client: Client, topic: str) -> dict[int, range]:
     return {number: range(starts[number], ends[number]) for number in numbers}
 
 
+async def notes(
+    client: Client, topic: str, group: str, numbers: Collection[int]
+) -> dict[int, Note]:
+    """What the group has committed. A commit that was meant for an earlier topic counts as 0."""
+    if not (marks := await client.call(client.cluster.marks, group, topic, numbers)):
+        return {}
+    topic_id = (await client.call(client.cluster.layout, topic)).topic_id
+    read = {number: _notes.read(*mark) for number, mark in marks.items()}
+    return {n: Note(0) if note.origin.predates(topic_id) else note for n, note in read.items()}
+
+
 async def backlog(client: Client, topic: str, group: str, pending: int) -> Backlog | None:
     """The group's backlog. Kafka does not know what is `pending`, so the caller has to."""
     stored = await spans(client, topic)
-    if not (marks := await client.call(client.cluster.marks, group, topic, stored)):
+    if not (committed := await notes(client, topic, group, stored)):
         return None
     left, set_aside, unfinished = {}, 0, {}
     for number, span in stored.items():
-        offset, text = marks.get(number, (0, ""))
-        note, rest = _notes.read(offset, text), range(max(offset, span.start), span.stop)
-        finished = sum(len(range(max(r.start, rest.start), r.stop)) for r in note.finished)
+        note = committed.get(number, Note(0))
+        rest = range(max(note.offset, span.start), span.stop)
         behind = sum(each.records for each in note.behind)
-        if (count := min(len(rest) - finished + behind, len(rest))) > 0:
+        if (count := min(len(rest) - note.passed(rest) + behind, len(rest))) > 0:
             left[number], unfinished[number] = count, rest
             set_aside += behind
     oldest = await _oldest(client, topic, unfinished) if unfinished else {}
@@ -45,6 +56,31 @@ async def backlog(client: Client, topic: str, group: str, pending: int) -> Backl
     times = [published_at for published_at in oldest.values() if published_at]
     age = max(time() - min(times), 0.0) if times else None
     return Backlog(total - pending, pending, age, min(set_aside, total - pending))
+
+
+async def seek(client: Client, topic: str, group: str, time: float, *, dry_run: bool) -> SeekResult:
+    """Commit each partition's offset for `time`, with no note. The counts are of offsets."""
+    if not dry_run:
+        await client.call(client.cluster.provide, topic)
+    stored = await spans(client, topic)
+    targets = await offsets_at(client, topic, stored, time)
+    committed = await notes(client, topic, group, stored)
+    repeated = skipped = 0
+    for number, span in stored.items():
+        note, target = committed.get(number, Note(0)), targets[number]
+        offset = min(max(note.offset, span.start), span.stop)
+        repeated += max(offset - target, 0) + _finished_in(note, range(target, span.stop))
+        skipped += max(target - offset, 0) - _finished_in(note, range(offset, target))
+    if not dry_run:
+        moved = {number: (offset, "") for number, offset in targets.items()}
+        await client.call(client.cluster.overwrite, group, topic, moved)
+    return SeekResult(repeated, skipped)
+
+
+def _finished_in(note: Note, offsets: range) -> int:
+    """A note does not say where a waiting key's records lie, so they are taken to be spread out."""
+    inside, in_all = note.passed(offsets), note.passed(range(note.end)) or 1
+    return max(inside - round(sum(each.records for each in note.behind) * inside / in_all), 0)
 
 
 async def offsets_at(

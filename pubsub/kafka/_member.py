@@ -6,6 +6,7 @@ If no commit gets through for a whole session, it hands over at once, and takes 
 over again if they prove to be still its own.
 """
 
+import math
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -15,13 +16,14 @@ from time import monotonic, time
 import anyio
 
 from headrace import BrokerError, Message
-from headrace.backend import HandBack, Start
-from headrace.lowlevel import Log, Notifier, background
+from headrace.backend import HandBack
+from headrace.lowlevel import Log, Notifier, background, handler_context
+from headrace.pubsub.kafka import _inventory
 from headrace.pubsub.kafka._client import Client
 from headrace.pubsub.kafka._cluster import RETRY
 from headrace.pubsub.kafka._consumer import Consumer, Want
 from headrace.pubsub.kafka._membership import Assignment, Membership
-from headrace.pubsub.kafka._notes import Wait
+from headrace.pubsub.kafka._notes import Note, Origin, Wait
 from headrace.pubsub.kafka._partition import Partition
 from headrace.pubsub.kafka._reader import Reader
 from headrace.pubsub.kafka._stuck import answer_retries
@@ -29,7 +31,8 @@ from headrace.pubsub.kafka._stuck import answer_retries
 _LANES_BYTES, _FEWEST_LANES = 8 * 1024 * 1024, 8
 _CATCH_UP_FETCH, _CATCH_UP_BYTES = 256 * 1024, 4 * 1024 * 1024
 _PLENTY, _COMMIT_INTERVAL = 200, 0.01
-_BEAT = 0.25
+_RETRY_PAUSE, _TEND_INTERVAL = 0.25, 3.0
+_SHORTEST_GRACE = 10.0
 _HAND_OVER_POLL = 0.01
 
 
@@ -39,10 +42,13 @@ class Member(Reader):
     def __init__(self, client: Client, topic: str, log: Log, group: str) -> None:
         super().__init__(client, topic, log)
         self._group = group
-        self._first_offsets: dict[int, int] = {}
+        if (grace := client.options.rebalance_grace) is None:
+            grace = max(handler_context().close_timeout, _SHORTEST_GRACE)
+        self._grace = grace
+        self._first_notes: dict[int, Note] = {}
         self._membership: Membership | None = None
         self._assignment: Assignment | None = None  # the one that `_partitions` belong to
-        self._rebalanced = Notifier()
+        self._rebalanced, self._handed_back = Notifier(), Notifier()
         self._has_joined = self._reading = False
         self._share: Callable[[], int] | None = None
 
@@ -57,6 +63,10 @@ class Member(Reader):
 
     async def commit(self, messages: Sequence[Message]) -> None:
         """Commit each partition up to its lowest unfinished offset. Late acks are ignored."""
+        if self._assignment is not None:
+            held = self._assignment.lease.held
+            for message in messages:
+                held.pop(message, None)
         await self._store(self._finish(messages))
         # A commit costs as much as fifty calls. With plenty in hand, and no key that waits for its
         # acks, the next one is left to gather more.
@@ -66,34 +76,46 @@ class Member(Reader):
 
     async def hand_back(self, keys: Sequence[HandBack]) -> None:
         """Set the keys aside, as far as the notes have room for them. The others stay held."""
-        now, membership = time(), self._membership
-        for each in keys if membership and membership.takes_notes else ():
+        if (assignment := self._assignment) is None:
+            return
+        for each in keys:
             if (partition := self._partitions.get(each.message.receipt.partition)) is not None:
                 self._size_lanes()
+                now = time()
                 wait = Wait(each.attempt, now + max(each.due - monotonic(), 0), each.last_error)
-                for message in partition.hand_back(each.message, each.key, wait, now):
-                    message.withdraw()
+                assignment.lease.withdraw(partition.hand_back(each.message, each.key, wait, now))
         self._changed.notify()
+        self._handed_back.notify()
         await self._store({each.message.receipt.partition for each in keys})
 
     def withdraw_expired(self) -> None:
         """Start nothing more if the partitions are passing to others, or may have."""
         if (assignment := self._assignment) is None:
             return
-        is_lost = assignment.lost or monotonic() > assignment.expires_at
-        if is_lost or (assignment.revoked and self._reading):
+        if assignment.trusted_for <= 0:
+            self._reading = False
+            assignment.lease.give_up(assignment.lease.held)
+        elif assignment.revoked and self._reading:
             # In one step with the withdrawal, or a message could start ahead of an earlier one.
             self._reading = False
-            self._withdraw(unless_started=not is_lost)
+            self._withdraw_unstarted(assignment)
 
-    async def _prepare(self, start: Start | None) -> None:
-        call, cluster, where = self._client.call, self._cluster, (self._topic, self._numbers)
-        if await call(cluster.marks, self._group, *where):
+    async def _prepare(self, since: float) -> None:
+        if await self._client.call(
+            self._cluster.marks, self._group, self._topic, self._layout.leaders
+        ):
             return
-        ends = await call(cluster.ends, *where)
-        if start == "latest":
-            self._first_offsets = ends
-        elif history := sum(ends.values()) - sum((await call(cluster.starts, *where)).values()):
+        stored = await _inventory.spans(self._client, self._topic)
+        history = sum(map(len, stored.values()))
+        if since == math.inf:
+            origin = Origin(self._layout.topic_id)
+            self._first_notes = {n: Note(span.stop, origin) for n, span in stored.items()}
+            self._log.info(
+                "a new group starts at the end of its topic",
+                skipped=history,
+                hint="a group is new again once it has been down for offsets.retention.minutes",
+            )
+        elif history:
             self._log.info("a new group reads its topic's history", messages=history)
 
     async def _wait_until_ready(self) -> None:
@@ -109,7 +131,9 @@ class Member(Reader):
         )
 
     async def _serve(self) -> None:
-        membership = Membership(self._client, self._topic, self._group, self._rebalanced.notify)
+        membership = Membership(
+            self._client, self._topic, self._group, self._grace, self._rebalanced.notify
+        )
         async with membership.opened(), self._as_member(membership):
             async with background(membership.take_part, self._keep_probing):
                 while True:
@@ -128,13 +152,13 @@ class Member(Reader):
 
     async def _serve_assignment(self, membership: Membership, assignment: Assignment) -> None:
         self._recovered("consumer")
-        if await self._take_over(assignment):
+        if await self._take_over(membership, assignment):
             read_ahead = partial(self._read_ahead, membership)
             where = self._client, self._topic, self._group, self._partitions
-            answer = partial(answer_retries, *where, self._changed.notify)
+            answer = partial(answer_retries, *where, self._handed_back, self._changed.notify)
             async with background(read_ahead, self._catch_up, self._tend, answer):
                 while self._reading:
-                    with anyio.move_on_after(_BEAT):
+                    with anyio.move_on_after(assignment.trusted_for):
                         await self._rebalanced.until(lambda: assignment.revoked or assignment.lost)
                     self.withdraw_expired()
             await self._hand_over(assignment)
@@ -144,68 +168,78 @@ class Member(Reader):
         for activity in ("read", "catch up", "commit"):
             self._recovered(activity)
 
-    async def _take_over(self, assignment: Assignment) -> bool:
-        call, numbers, failures = self._client.call, assignment.numbers, count(1)
+    async def _take_over(self, membership: Membership, assignment: Assignment) -> bool:
+        failures = count(1)
         while not (assignment.revoked or assignment.lost):
             try:
-                marks = {number: (at, "") for number, at in self._first_offsets.items()}
-                marks |= await call(self._cluster.marks, self._group, self._topic, numbers)
-                unmarked = [number for number in numbers if number not in marks]
-                starts = await call(self._cluster.starts, self._topic, unmarked)
-                marks |= {number: (at, "") for number, at in starts.items()}
-                assert self._membership is not None
-                # At once, so that a new group keeps its place even if it never gets a message.
-                await self._membership.commit(assignment, {n: marks[n] for n in numbers})
+                self._partitions = await self._claim(membership, assignment)
             except BrokerError as error:
                 self._failing("commit", error)
                 await anyio.sleep(RETRY.delay(next(failures)))
                 continue
-            self._partitions = {n: Partition(n, self._limits, *marks[n]) for n in numbers}
             self._assignment, self._has_joined, self._reading = assignment, True, True
-            self._log.info("partitions assigned", partitions=numbers)
+            self._log.info("partitions assigned", partitions=assignment.numbers)
             self._recovered("commit")
             self._changed.notify()
             return True
         return False
 
+    async def _claim(self, membership: Membership, assignment: Assignment) -> dict[int, Partition]:
+        """Commit at once, so that a new group keeps its place even if it never gets a message."""
+        numbers = assignment.numbers
+        notes = self._first_notes | await _inventory.notes(
+            self._client, self._topic, self._group, numbers
+        )
+        new = [number for number in numbers if number not in notes]
+        starts = await self._client.call(self._cluster.starts, self._topic, new)
+        notes |= {number: Note(offset) for number, offset in starts.items()}
+        while True:
+            self._limits.note_room = room = membership.note_room
+            partitions = {number: self._partition(number, notes[number]) for number in numbers}
+            marks = {number: partition.mark() for number, partition in partitions.items()}
+            # One note is padded, to find the broker's limit before anything depends on it.
+            marks |= {n: (marks[n][0], marks[n][1].ljust(room)) for n in numbers[:1]}
+            await membership.commit(assignment, marks)
+            if room == membership.note_room:
+                return partitions
+
     async def _hand_over(self, assignment: Assignment) -> None:
         """Give running calls a bounded time, and commit what is finished by then."""
-        if assignment.lost or monotonic() > assignment.expires_at:
+        if assignment.trusted_for <= 0:
             self._log.warning(
                 "the group may have moved on; some messages will be repeated",
                 hint="Kafka was out of reach, or the process was frozen, for a session_timeout",
             )
-        with anyio.move_on_after(self._client.options.rebalance_grace):
+        with anyio.move_on_after(self._grace):
             # Over and over, because a call that fails now must not be retried here.
-            while self._withdraw(unless_started=True):
+            while self._withdraw_unstarted(assignment):
                 await anyio.sleep(_HAND_OVER_POLL)
                 self.withdraw_expired()
-        if overdue := self._withdraw(unless_started=True):
+        if overdue := self._withdraw_unstarted(assignment):
             self._log.warning(
                 "calls outlasted a rebalance, and are cancelled; their messages will come again",
                 calls=overdue,
                 hint="if calls take this long, raise rebalance_grace",
             )
-        self._withdraw(unless_started=False)
+        assignment.lease.give_up(assignment.lease.held)
         while not await self._try_to_store():
-            await anyio.sleep(_BEAT)
+            await anyio.sleep(_RETRY_PAUSE)
 
     def _let_go(self) -> None:
-        self._withdraw(unless_started=False)
+        if self._assignment is not None:
+            self._assignment.lease.give_up(self._assignment.lease.held)
         self._partitions, self._assignment, self._reading = {}, None, False
 
-    def _withdraw(self, *, unless_started: bool) -> int:
-        """Withdraw the held messages, and count those that were spared."""
-        return sum(
-            not message.withdraw(unless_started=unless_started, cancel=True)
-            for partition in self._partitions.values()
-            for message in partition.held.values()
-        )
+    def _withdraw_unstarted(self, assignment: Assignment) -> int:
+        """Count the rest, which are running or on their way to `commit` or `hand_back`."""
+        lease = assignment.lease
+        lease.withdraw([message for message in lease.held if message.withdraw(unless_started=True)])
+        return len(lease.held)
 
     async def _tend(self) -> None:
         """Commit progress that no ack brought, as over a transaction's marker."""
         while True:
-            await anyio.sleep(4 * _BEAT)
+            await anyio.sleep(_TEND_INTERVAL)
             await self._try_to_store()
 
     async def _try_to_store(self) -> bool:
@@ -220,11 +254,8 @@ class Member(Reader):
     async def _store(self, numbers: Iterable[int]) -> None:
         if (assignment := self._assignment) is None or (membership := self._membership) is None:
             return
-        partitions = [self._partitions[n] for n in numbers if n in self._partitions]
-        was_paused = any(partition.paused for partition in partitions)
-        marks = {p.number: p.mark(with_note=membership.takes_notes) for p in partitions}
-        if was_paused:
-            self._changed.notify()
+        self._limits.note_room = membership.note_room
+        marks = {n: self._partitions[n].mark() for n in numbers if n in self._partitions}
         if not (
             marks.items() <= assignment.stored.items()
             and marks.items() <= assignment.wanted.items()
@@ -271,7 +302,10 @@ class Member(Reader):
         self._size_lanes()
         if self._share is not None:
             self._limits.share = self._share()
-        return super()._take(limit, now)
+        messages = super()._take(limit, now)
+        if self._assignment is not None:
+            self._assignment.lease.held.update(zip(messages, messages, strict=True))
+        return messages
 
     def _size_lanes(self) -> None:
         lanes = sum(len(partition.lanes) for partition in self._partitions.values())
@@ -287,9 +321,8 @@ class Member(Reader):
             await self._membership.rejoin()
 
     def _on_deleted(self) -> None:
-        self._first_offsets = {}
+        self._first_notes = {}
 
-    def _replace(self, partition: Partition, offset: int) -> None:
-        for message in partition.held.values():
-            message.withdraw()
-        super()._replace(partition, offset)
+    def _withdraw_all_of(self, partition: Partition) -> None:
+        if self._assignment is not None:
+            self._assignment.lease.withdraw(partition.held.values())

@@ -14,56 +14,68 @@ from time import monotonic
 from aiokafka import ConsumerRebalanceListener, TopicPartition, errors
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 
-from headrace import BrokerError
+from headrace import BrokerError, Message
+from headrace.backend import Lease
 from headrace.pubsub.kafka._client import Client
 from headrace.pubsub.kafka._cluster import Marks
 from headrace.pubsub.kafka._consumer import STOP_TIMEOUT, Consumer, Want
 from headrace.pubsub.kafka._errors import translated
+from headrace.pubsub.kafka._notes import LONGEST_NOTE, SHORTEST_NOTE
 from headrace.pubsub.kafka._wire import Page
 
 _LONGEST_BEAT = 1.0  # A rebalance lasts until every member has heard of it, by a heartbeat.
-_METADATA_AGE_MS = 4000  # The group's leader notices new partitions this soon.
-_LONGEST_INSTANCE_ID = 249
+_METADATA_AGE_MS = 6000  # The group's leader notices new partitions this soon.
+_LONGEST_INSTANCE_ID, _LONGEST_TIMEOUT_MS = 249, 2**31 - 1
 _COMMIT_BYTES = 512 * 1024  # Kafka stores a commit as one batch, of at most 1 MB by default.
 _MARK_BYTES = 300  # beside its note, mostly for the names of the group and the topic
 
 
 class Assignment:
-    """The partitions of one generation. Only the consumer's thread changes it.
+    """The partitions of one generation. The consumer's thread keeps it up to date.
 
     Attributes:
         revoked: The group is rebalancing, and waits for `Membership.release`.
         lost: The partitions may be with another member already.
-        expires_at: The `monotonic()` until which they cannot be, unless `lost`.
+        lease: Renewed by each commit. The subscription keeps in it what it has given out.
         wanted: What is to be committed.
         stored: What Kafka has confirmed of that.
     """
 
-    def __init__(self, numbers: list[int]) -> None:
+    def __init__(self, numbers: list[int], session_timeout: float) -> None:
         self.numbers = numbers
         self.revoked = self.lost = False
-        self.expires_at = math.inf
+        # What it gives up stays unfinished in its partition, so Kafka need not be told.
+        self.lease: Lease[Message] = Lease(session_timeout, gave_up=lambda _: None)
         self.wanted: Marks = {}
         self.stored: Marks = {}
         self.released = asyncio.Event()
         self.commit: asyncio.Task[None] | None = None
 
+    @property
+    def trusted_for(self) -> float:
+        """For how many more seconds no other member can have the partitions."""
+        return 0.0 if self.lost else self.lease.remaining if self.numbers else math.inf
+
 
 class Membership(Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
-    """Reads the partitions of its `assignment`, and calls `on_change` when that changes."""
+    """Reads the partitions of its `assignment`, and calls `on_change` when that changes.
+
+    Attributes:
+        note_room: The longest note that the broker has not refused, or 0 if that is of no use.
+    """
 
     def __init__(
-        self, client: Client, topic: str, group: str, on_change: Callable[[], None]
+        self, client: Client, topic: str, group: str, grace: float, on_change: Callable[[], None]
     ) -> None:
         super().__init__(client, topic)
         self.assignment: Assignment | None = None
-        self.takes_notes = True
+        self.note_room = LONGEST_NOTE
         self.is_cut_off = False
         self._group = group
         self._on_change = on_change
         self._options = client.options
         self._beat = min(self._options.session_timeout / 10, _LONGEST_BEAT)
-        self._rebalance_timeout = self._options.session_timeout + self._options.rebalance_grace
+        self._rebalance_timeout = self._options.session_timeout + grace
         self._committing = asyncio.Lock()
 
     async def take_part(self) -> None:
@@ -84,7 +96,7 @@ class Membership(Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def on_partitions_assigned(self, assigned: Iterable[TopicPartition]) -> None:
         self._hold(numbers := sorted(partition.partition for partition in assigned))
-        self.assignment = Assignment(numbers)
+        self.assignment = Assignment(numbers, self._options.session_timeout)
         self._on_change()
 
     async def on_partitions_revoked(self, revoked: object = ()) -> None:
@@ -100,7 +112,7 @@ class Membership(Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
         return super()._settings() | {
             "group_id": self._group,
             "session_timeout_ms": int(self._options.session_timeout * 1000),
-            "rebalance_timeout_ms": int(self._rebalance_timeout * 1000),
+            "rebalance_timeout_ms": int(min(self._rebalance_timeout * 1000, _LONGEST_TIMEOUT_MS)),
             "heartbeat_interval_ms": int(self._beat * 1000),
             "max_poll_interval_ms": math.inf,
             "metadata_max_age_ms": _METADATA_AGE_MS,
@@ -133,14 +145,11 @@ class Membership(Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._beat):
                         await self._consumer.getmany(TopicPartition(self._topic, -1))
-            await asyncio.sleep(self._beat)
-            if (assignment := self.assignment) is not None and self._needs_proof(assignment):
+            session = self._options.session_timeout
+            await asyncio.sleep(self._beat if self.assignment is None else session / 10)
+            if (assignment := self.assignment) and assignment.trusted_for < 0.6 * session:
                 with suppress(BrokerError):  # The subscription sees the assignment expire.
                     await self._commit(assignment, {})
-
-    def _needs_proof(self, assignment: Assignment) -> bool:
-        left = assignment.expires_at - monotonic()
-        return assignment.revoked or left < self._options.session_timeout * 2 / 3
 
     async def _read(self, wants: dict[int, Want], room: int) -> dict[int, list[Page]]:
         if self.assignment is None or not wants.keys() <= self._positions.keys():
@@ -175,21 +184,24 @@ class Membership(Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
         news = {n: mark for n, mark in wanted.items() if mark != assignment.stored.get(n)}
         news = news or dict([next(iter(wanted.items()))])
         offsets = {
-            TopicPartition(self._topic, number): (offset, note if self.takes_notes else "")
+            TopicPartition(self._topic, number): (
+                offset,
+                note if len(note) <= self.note_room else "",
+            )
             for number, (offset, note) in news.items()
         }
         try:
             for piece in _in_pieces(offsets):
                 await self._consumer.commit(piece)
         except errors.OffsetMetadataTooLargeError:
-            self.takes_notes = False
+            self.note_room = self.note_room // 2 if self.note_room > SHORTEST_NOTE else 0
             await self._send(assignment)
         except (errors.CommitFailedError, errors.IllegalStateError):
             assignment.lost = True
             self._on_change()
         else:
             assignment.stored = assignment.stored | news
-            assignment.expires_at = sent_at + self._options.session_timeout
+            assignment.lease.renewed(sent_at)
 
 
 def _in_pieces(offsets: dict[TopicPartition, tuple[int, str]]) -> Iterator[object]:

@@ -7,9 +7,10 @@ import re
 import ssl
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any, NamedTuple, Self, TypeVar
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, conn
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.abc import AbstractTokenProvider
 from aiokafka.errors import AuthenticationFailedError
 
@@ -72,7 +73,7 @@ class Options:
 
     servers: list[Address]
     session_timeout: float
-    rebalance_grace: float
+    rebalance_grace: float | None
     timeout: float
     new_partitions: int | None
     read_committed: bool
@@ -89,21 +90,17 @@ class Options:
         return replace(self, passed=self.passed | {"sasl_oauth_token_provider": _Tokens(provider)})
 
     def for_client(self, client: Callable[..., object], **defaults: object) -> dict[str, Any]:
-        """The arguments for one of aiokafka's classes. The user's override the `defaults`."""
+        """The arguments for a client or a connection. The user's override the `defaults`."""
         accepted = inspect.signature(client).parameters
         options = {
             "connections_max_idle_ms": _IDLE_MS,
+            "max_idle_ms": self.passed.get("connections_max_idle_ms", _IDLE_MS),
             "request_timeout_ms": math.ceil(self.timeout * 500),  # leaves time for a second try
             "isolation_level": "read_committed" if self.read_committed else "read_uncommitted",
             **defaults,
             **self.passed,
         }
         return {name: value for name, value in options.items() if name in accepted}
-
-    def for_connection(self) -> dict[str, Any]:
-        """The arguments for a plain connection."""
-        idle = self.passed.get("connections_max_idle_ms", _IDLE_MS)
-        return self.for_client(conn.create_conn, max_idle_ms=idle)
 
 
 class _Tokens(AbstractTokenProvider):  # type: ignore[misc]
@@ -173,7 +170,8 @@ def check_passed_on(given: dict[str, Any]) -> dict[str, Any]:
     check_name("client_id", options.setdefault("client_id", "headrace"))
     has_tls = "ssl_context" in options
     has_login = any(name.startswith("sasl_") for name in options)
-    protocol = options.setdefault("security_protocol", _PROTOCOLS[2 * has_login + has_tls])
+    implied = "SASL_SSL" if has_login else "SSL" if has_tls else "PLAINTEXT"
+    protocol = options.setdefault("security_protocol", implied)
     check_choice("security_protocol", protocol, _PROTOCOLS)
     if protocol.endswith("SSL"):
         if not has_tls:
@@ -193,7 +191,7 @@ def _check_login(options: dict[str, Any]) -> None:
     mechanism = options.setdefault("sasl_mechanism", "PLAIN")
     match check_choice("sasl_mechanism", mechanism, _MECHANISMS):
         case "GSSAPI":
-            if conn.gssapi is None:
+            if find_spec("gssapi") is None:
                 raise ArgumentError("GSSAPI needs the gssapi package: install aiokafka[gssapi]")
         case "OAUTHBEARER":
             if not isinstance(options.get("sasl_oauth_token_provider"), AbstractTokenProvider):

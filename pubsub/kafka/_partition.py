@@ -6,29 +6,29 @@ does not fit there is passed over, and the lane remembers only from which offset
 again, `catch_up` is fed that range a second time, until the lane has reached the position.
 
 So all below the position is finished, except what is `held` and what is in a lane. `mark` puts that
-into an offset and a note, from which the next reader's `Partition` is made.
+into a note, from which the next reader's `Partition` is made. The partition gives out no record and
+opens no lane unless the note has room for it, so that whatever finishes is recorded.
 """
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 
 from headrace import Message
 from headrace.pubsub.kafka import _notes
 from headrace.pubsub.kafka._lane import Lane
-from headrace.pubsub.kafka._notes import Behind, Note, Wait, digest_of
+from headrace.pubsub.kafka._notes import KEY_SIZE, Behind, Note, Wait, digest_of, spell
 from headrace.pubsub.kafka._wire import Page, size_of
 
-MAX_LANES = 100  # which is what a note is sure to hold
-MAX_UNNOTED = 10_000
+_ROOM_PER_LANE = 40  # which leaves a quarter of the note to held records, when all lanes are open
+_BIG_WINDOW = 3000  # more than a partition holds unless `prefetch` or `concurrency` asks for it
+_MOST_UNNOTED = 10_000  # records past the committed offset, on a broker that takes no notes
 
 # A full lane stops the partition for this long, for each lane that is not asleep. The more keys
 # are busy, the less is gained by reading on, and the more is read twice.
 _PATIENCE = 0.05
-_WORTH_A_WORD = 3  # held records of one key, from which a note is shorter if it names the key
 
 
 @dataclass(slots=True)
@@ -39,11 +39,18 @@ class Limits:
         key_of: The key that a message is ordered by, if any.
         share: How many messages of one key may be held.
         lane_bytes: How much of a lane is kept in memory.
+        note_room: How many characters a note may have. None if nothing is committed.
     """
 
     key_of: Callable[[Message], str | None] | None = None
     share: float = math.inf
     lane_bytes: int = 0
+    note_room: int | None = None
+
+    @property
+    def lanes(self) -> int:
+        """How many lanes a partition may have."""
+        return (self.note_room or 0) // _ROOM_PER_LANE
 
 
 class Partition:
@@ -55,27 +62,31 @@ class Partition:
         position: Every record below it has been given out, finished or left to a lane.
         held: What is given out and not finished, by offset.
         lanes: By a key's digest, or by the offset of a record that waits alone.
-        paused: Whether so much is finished that no note records, that it gives out nothing new.
+        origin: Which log the offsets belong to.
         blocked_until: While the next record has no place to go: when to try again at the latest.
     """
 
-    def __init__(self, number: int, limits: Limits, offset: int, note: str = "") -> None:
+    def __init__(self, number: int, limits: Limits, note: Note) -> None:
         self.number = number
-        self.wanted = self.position = offset
+        self.origin = note.origin
+        self.wanted = self.position = note.offset
         self.buffered = 0
         self.held: dict[int, Message] = {}
         self.lanes: dict[str | int, Lane] = {}
-        self.paused = False
         self.blocked_until: float | None = None
         self._limits = limits
         self._pages: deque[Page] = deque()
         self._key_at: dict[int, str | int] = {}
         self._held_by_key: dict[str | int, list[int]] = {}
-        self._finished, behind = _notes.read(offset, note)  # by an earlier reader
-        for start, digest, records, wait in behind:
+        self._earlier = note  # what an earlier reader has finished
+        self._spare = math.inf  # characters that the note has left
+        self._last_gap = note.offset
+        self._newest_finished = note.end - 1
+        for start, digest, records, wait in note.behind:
             lane = self.lanes[digest or start] = Lane(None if digest else start, 0.0)
             lane.unread, lane.records, lane.first, lane.wait = start, records, start, wait
-        self.receive([Page([], offset, 0)])
+        self.receive([])
+        self.mark()
 
     @property
     def has_records(self) -> bool:
@@ -84,15 +95,18 @@ class Partition:
 
     def receive(self, pages: list[Page]) -> None:
         """Buffer what was read from `wanted` on."""
+        _, _, end, gaps, _ = self._earlier
+        unfinished = set(gaps) if self.wanted < end else ()
         for page in pages:
-            if self._finished:
-                page.messages[:] = [m for m in page.messages if not self._run_at(m.receipt.offset)]
+            if self.wanted < end:
+                page.messages[:] = [
+                    m for m in page.messages if (at := m.receipt.offset) >= end or at in unfinished
+                ]
             self._pages.append(page)
             self.buffered += page.size
             self.wanted = page.end
-        while run := self._run_at(self.wanted):
-            self.wanted = run.stop
-            self._pages.append(Page([], run.stop, 0))
+        if self.wanted < end:
+            self.wanted = [*gaps, end][bisect_left(gaps, self.wanted)]
         self._pass_empty_pages()
 
     def shrink(self) -> None:
@@ -106,7 +120,7 @@ class Partition:
         """Up to `limit` messages, which are held from now on. Half may come from the lanes."""
         taken = self._take_from_lanes((limit + 1) // 2, now) if self.lanes else []
         self.blocked_until = None
-        while self._pages and len(taken) < limit and not (self.paused or self.blocked_until):
+        while self._pages and len(taken) < limit and not self.blocked_until:
             messages = self._pages[0].messages
             del messages[: self._sort(messages[: limit - len(taken)], taken, now)]
             self._pass_empty_pages()
@@ -116,14 +130,16 @@ class Partition:
 
     def finish(self, messages: Iterable[Message]) -> None:
         """Mark messages as done. One that is not the very one that is held is ignored."""
-        held, key_at = self.held, self._key_at
+        held, key_at, newest = self.held, self._key_at, self._newest_finished
         for message in messages:
             if held.get(offset := message.receipt.offset) is message:
                 del held[offset]
-                if (key := key_at.pop(offset, None)) is not None:
+                newest = offset if offset > newest else newest
+                if key_at and (key := key_at.pop(offset, None)) is not None:
                     (offsets := self._held_by_key[key]).remove(offset)
                     if not offsets:
                         del self._held_by_key[key]
+        self._newest_finished = newest
         self._drop_empty_lanes()
 
     def hand_back(self, message: Message, key: str | None, wait: Wait, now: float) -> list[Message]:
@@ -133,12 +149,10 @@ class Partition:
         """
         first = message.receipt.offset
         name = first if key is None else digest_of(key)
-        is_full = name not in self.lanes and len(self.lanes) >= MAX_LANES
-        if is_full or self.held.get(first) is not message:
+        if self.held.get(first) is not message or not (lane := self._open_lane(name, now)):
             return []
         later = [offset for offset in self._held_by_key.get(key or "", ()) if offset > first]
         messages = [self.held[offset] for offset in (first, *later)]
-        lane = self.lanes.setdefault(name, Lane(None, now))
         lane.put_back(messages, self._limits.lane_bytes)
         lane.key, lane.first, lane.wait = key or first, first, wait
         self.finish(messages)
@@ -194,33 +208,35 @@ class Partition:
             lane.unread = None if isinstance(name, int) else end
         self._drop_empty_lanes()
 
-    def mark(self, *, with_note: bool = True) -> tuple[int, str]:
+    def mark(self) -> tuple[int, str]:
         """The offset to commit, below which nothing is unfinished, and its note."""
         behind = {lane.key or name: self._behind(name, lane) for name, lane in self.lanes.items()}
-        offset = min(self.position, min(self.held, default=self.position))
-        offset = min([offset, *(each.offset for each in behind.values())])
-        note = self._note(offset, behind)
-        text, runs = _notes.write(offset, note) if with_note else ("", 0)
-        if with_note and runs < len(note.finished):
-            busiest = sorted(self._held_by_key.items(), key=lambda each: -len(each[1]))
-            for key, offsets in busiest[: MAX_LANES - len(behind)]:
-                if isinstance(key, str) and len(offsets) >= _WORTH_A_WORD:
-                    behind.setdefault(key, Behind(offsets[0], digest_of(key), len(offsets)))
-            text, runs = _notes.write(offset, note := self._note(offset, behind))
-        unnoted = note.finished[runs:]
-        self.paused = sum(len(r) for r in unnoted if r.start < self.position) >= MAX_UNNOTED
-        return offset, text
+        position, (_, _, end, earlier_gaps, _) = self.position, self._earlier
+        gaps = sorted(
+            [at for at in self.held if self._key_at.get(at) not in behind] if behind else self.held
+        )
+        gaps += earlier_gaps[bisect_left(earlier_gaps, position) :]
+        offset = min([position, *gaps[:1], *(each.offset for each in behind.values())])
+        # The gaps that reach up to the end take no room until a later record finishes.
+        end, count = max(position, end), len(gaps)
+        listed = bisect_left(range(count), end - count, key=lambda index: gaps[index] - index)
+        end -= count - listed
+        note = Note(offset, self.origin, end, gaps[:listed], list(behind.values()))
+        size = len(_notes.spell_steps(offset, [*note.gaps, end])) + count - listed
+        self._last_gap = gaps[-1] if gaps else offset
+        if room := self._limits.note_room:
+            self._spare = room - _notes.HEAD_SIZE - size - KEY_SIZE * len(behind)
+        elif room is not None:
+            self._spare = _MOST_UNNOTED - (position - offset)
+        return offset, _notes.write(note, room) if room else ""
 
-    def _note(self, offset: int, behind: dict[str | int, Behind]) -> Note:
-        gaps: Iterable[int] = self.held
-        if behind:
-            gaps = [at for at in self.held if self._key_at.get(at) not in behind]
-        runs = []
-        if behind or self.position - offset > len(self.held):
-            between = pairwise([offset - 1, *sorted(gaps), self.position])
-            runs = [range(low + 1, high) for low, high in between if high > low + 1]
-        runs += [range(max(run.start, self.position), run.stop) for run in self._finished]
-        return Note(runs, list(behind.values()))
+    def _open_lane(self, name: str | int, now: float) -> Lane | None:
+        """The lane of that name, unless it would be new and the note has no room for it."""
+        has_room = len(self.lanes) < self._limits.lanes and self._spare >= KEY_SIZE
+        if name not in self.lanes and has_room:
+            self.lanes[name] = Lane(None, now)
+            self._spare -= KEY_SIZE
+        return self.lanes.get(name)
 
     def _behind(self, name: str | int, lane: Lane) -> Behind:
         held = self._held_of(lane)
@@ -234,25 +250,43 @@ class Partition:
         """Give out each message or leave it to its lane. Returns how many found a place."""
         held, key_at, by_key, lanes = self.held, self._key_at, self._held_by_key, self.lanes
         key_of, share = self._limits.key_of, self._limits.share
+        noted, reserve = self._earlier.end, self._reserve()
         for index, message in enumerate(messages):
             offset = message.receipt.offset
             key = key_of(message) if key_of and message.key else None
             lane = lanes.get(self._lane_name(message)) if lanes else None
             if lane is None and key in by_key and len(by_key[key]) >= share:
-                if len(lanes) >= MAX_LANES:
+                if (lane := self._open_lane(digest_of(key), now)) is None:
                     self.blocked_until = math.inf
                     return index
-                lane = lanes[digest_of(key)] = Lane(key, now)
+                lane.key = key
             if lane is not None and offset >= (lane.unread or 0):
                 if not self._leave_to(lane, message, now):
                     return index
                 continue
+            if offset >= noted:
+                size = 1 if (step := offset - self._last_gap) < 32 else len(spell(step))
+                if self._spare - size < reserve and not self._is_one_big_batch():
+                    self.blocked_until = math.inf
+                    return index
+                self._spare, self._last_gap = self._spare - size, offset
             held[offset] = message
             taken.append(message)
             if key is not None:
                 key_at[offset] = key
                 by_key.setdefault(key, []).append(offset)
         return len(messages)
+
+    def _reserve(self) -> int:
+        """The room that held records leave in the note, so that a key that fails can get a lane."""
+        most = self._limits.lanes
+        return KEY_SIZE * min(most // 10, max(most - len(self.lanes), 0))
+
+    def _is_one_big_batch(self) -> bool:
+        """Whether the caller may be gathering more than a note can list, to finish it together."""
+        held = self.held
+        is_big = len(held) > _BIG_WINDOW and not self.lanes
+        return is_big and self._newest_finished < next(iter(held))
 
     def _leave_to(self, lane: Lane, message: Message, now: float) -> bool:
         if lane.unread is None and not lane.add(message, self._limits.lane_bytes):
@@ -299,25 +333,21 @@ class Partition:
 
     def _drop_empty_lanes(self) -> None:
         for name, lane in list(self.lanes.items()):
-            # A lane from a note still has records in the runs that are yet to be passed over.
-            if lane.unread is not None and lane.unread >= self.position and not self._finished:
+            # A lane from a note has records up to the note's end.
+            if lane.unread is not None and lane.unread >= self.position >= self._earlier.end:
                 lane.unread, lane.records = None, len(lane.queue)
             held = self._held_of(lane)
             start = held[0] if held else lane.start
             if start is None or start > lane.first:
                 lane.wait = None
-            if lane.start is None and lane.wait is None:
+            # Without its lane, each held record needs its own place in the note.
+            growth = _notes.GAP_SIZE * len(held) - KEY_SIZE
+            if lane.start is None and lane.wait is None and growth <= max(self._spare, 0):
                 del self.lanes[name]
+                self._spare -= growth
 
     def _pass_empty_pages(self) -> None:
         pages = self._pages
         while pages and not pages[0].messages:
             self.buffered -= pages.popleft().size
         self.position = pages[0].messages[0].receipt.offset if pages else self.wanted
-        if self._finished and self._finished[0].stop <= self.position:
-            self._finished = [run for run in self._finished if run.stop > self.position]
-
-    def _run_at(self, offset: int) -> range | None:
-        """The run of an earlier reader's finished records that the offset lies in, if any."""
-        index = bisect_right(self._finished, offset, key=lambda run: run.start)
-        return self._finished[index - 1] if index and offset in self._finished[index - 1] else None

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
 from headrace import ArgumentError, BrokerError, Message, PublishError, Subscription
@@ -14,10 +14,11 @@ from headrace.backend import (
     check_outgoing,
     check_subscription,
 )
-from headrace.lowlevel import Log, check_count, check_name, check_seconds
+from headrace.lowlevel import Log, check_count, check_duration, check_name
 from headrace.pubsub._connections import PerLoop
+from headrace.pubsub._poison import POISONED
 from headrace.pubsub._seeking import check_key, epoch_of, period_of, target_of
-from headrace.pubsub.kafka import _inventory, _seeking, _stuck
+from headrace.pubsub.kafka import _inventory, _stuck
 from headrace.pubsub.kafka._client import Client
 from headrace.pubsub.kafka._member import Member
 from headrace.pubsub.kafka._options import (
@@ -46,8 +47,9 @@ class KafkaPubSub:
         bootstrap_servers: `host:port` items, in a list or joined by commas.
         session_timeout: Seconds after which a silent member's partitions pass to others. A live
             one keeps them, however long its calls take.
-        rebalance_grace: Seconds that running calls get when the group rebalances. The messages
-            of those that take longer are handled again, and the calls are cancelled.
+        rebalance_grace: Seconds that running calls get when the group rebalances: by default the
+            router's `close_timeout`, and at least 10. Calls that take longer are cancelled, and
+            their messages are handled again.
         timeout: Seconds to wait for a response, and for a whole `publish`.
         create_topics: Create a missing topic, rather than raise an error that names it.
         partitions: For the topics created. None is the broker's default.
@@ -56,8 +58,8 @@ class KafkaPubSub:
             "crc32" as librdkafka.
         compression: For published batches. All four are always read.
         **connection: Options of aiokafka's consumer and producer, such as `ssl_context`, `sasl_*`
-            and `group_instance_id`. `security_protocol` defaults to what the others imply. Those
-            that would break a promise are refused.
+            and `group_instance_id`. A login turns on TLS, unless `security_protocol` says
+            otherwise. Options that would break a promise are refused.
     """
 
     merges_publishes = True
@@ -66,9 +68,9 @@ class KafkaPubSub:
         self,
         bootstrap_servers: str | Sequence[str],
         *,
-        session_timeout: float = 30.0,
-        rebalance_grace: float = 10.0,
-        timeout: float = 10.0,
+        session_timeout: float | timedelta = 30.0,
+        rebalance_grace: float | timedelta | None = None,
+        timeout: float | timedelta = 10.0,
         create_topics: bool = False,
         partitions: int | None = None,
         read_committed: bool = True,
@@ -77,11 +79,13 @@ class KafkaPubSub:
         **connection: Any,
     ) -> None:
         passed = check_passed_on(connection)
+        if rebalance_grace is not None:
+            rebalance_grace = check_duration("rebalance_grace", rebalance_grace, allow_zero=True)
         self._options = options = Options(
             check_servers(bootstrap_servers),
-            session_timeout=check_seconds("session_timeout", session_timeout),
-            rebalance_grace=check_seconds("rebalance_grace", rebalance_grace, allow_zero=True),
-            timeout=check_seconds("timeout", timeout),
+            session_timeout=check_duration("session_timeout", session_timeout),
+            rebalance_grace=rebalance_grace,
+            timeout=check_duration("timeout", timeout),
             new_partitions=_new_partitions(create_topics, partitions),
             read_committed=check_choice("read_committed", read_committed, (True, False)),
             key_hash=check_choice("key_hash", key_hash, KEY_HASHES),
@@ -106,6 +110,8 @@ class KafkaPubSub:
             raise PublishError(str(error), unsent=messages, permanent=True) from None
         if messages:
             client = self._client()
+            if POISONED in messages[0].metadata:
+                client.cluster.poison_topics.add(topic)
             await client.call(client.writer.publish, topic, records_of(topic, messages))
 
     def subscribe(
@@ -113,7 +119,8 @@ class KafkaPubSub:
     ) -> AbstractAsyncContextManager[Subscription]:
         """Join a consumer group; with None, read every partition privately."""
         check_subscription(check_topic(topic), group, start)
-        return self._subscription(topic, group, start)
+        default: Start = "latest" if group is None else "earliest"
+        return self._subscription(topic, group, target_of(start or default))
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog, or None if it has no offsets on the topic.
@@ -140,10 +147,17 @@ class KafkaPubSub:
         await client.call(client.cluster.brokers.metadata, [])
 
     async def check_topic(self, topic: str) -> None:
-        """Raise an error if the topic is missing, unless it would be created."""
+        """For a poison topic: create it if that was asked for, or else require it."""
         client = self._client()
-        if check_topic(topic) and self._options.new_partitions is None:
-            await client.call(client.cluster.leaders, topic)
+        client.cluster.poison_topics.add(check_topic(topic))
+        await client.call(client.cluster.provide, topic)
+        retention = await client.call(client.cluster.setting, topic, "retention.ms")
+        if retention not in ("", "-1"):
+            Log(topic=topic).warning(
+                "Kafka will delete this poison topic's entries, even unresolved ones",
+                retention_ms=retention,
+                hint="set the topic's retention.ms to -1",
+            )
 
     async def aclose(self) -> None:
         """Finish the publishes under way, end every subscription, and drop every connection."""
@@ -181,14 +195,14 @@ class KafkaPubSub:
         self, topic: str, since: datetime
     ) -> AbstractAsyncContextManager[Subscription]:
         """Read privately, from the first message of that time or later."""
-        return self._subscription(check_topic(topic), None, None, epoch_of("since", since))
+        return self._subscription(check_topic(topic), None, epoch_of("since", since))
 
     async def seek(
         self, topic: str, group: str, to: Start | datetime, *, dry_run: bool = False
     ) -> SeekResult:
         """Move a group that has no live members, making it if need be. A dry run only counts."""
         names = check_topic(topic), check_name("group", group)
-        return await _seeking.seek(self._client(), *names, target_of(to), dry_run=dry_run)
+        return await _inventory.seek(self._client(), *names, target_of(to), dry_run=dry_run)
 
     async def stuck(
         self, topic: str, group: str, *, key: str | None = None, limit: int = 100
@@ -221,19 +235,13 @@ class KafkaPubSub:
 
     @asynccontextmanager
     async def _subscription(
-        self, topic: str, group: str | None, start: Start | None, since: float | None = None
+        self, topic: str, group: str | None, since: float
     ) -> AsyncIterator[Subscription]:
         client, log = self._client(), Log(topic=topic, group=group)
-        reader: Reader
-        if group is not None:
-            reader = Member(client, topic, log, group)
-        elif since is not None:
-            reader = _seeking.ReaderSince(client, topic, log, since)
-        else:
-            reader = Reader(client, topic, log)
+        reader = Reader(client, topic, log) if group is None else Member(client, topic, log, group)
         self._readers[reader] = (topic, group)
         try:
-            async with reader.opened(start):
+            async with reader.opened(since):
                 yield reader
         finally:
             del self._readers[reader]

@@ -1,7 +1,7 @@
 """A subscription: reading ahead, and sharing the window among partitions.
 
 All of its state belongs to the subscriber's event loop, and only a `Consumer` has a thread. That
-reports no outage, so a probe asks Kafka about the topic every second.
+reports no outage, so a probe asks Kafka about the topic every few seconds.
 """
 
 import math
@@ -16,17 +16,19 @@ from typing import Self
 import anyio
 
 from headrace import BrokerError, Message
-from headrace.backend import Start
 from headrace.lowlevel import Log, Notifier, background
+from headrace.pubsub.kafka import _inventory, _rewinds
 from headrace.pubsub.kafka._client import Client
-from headrace.pubsub.kafka._cluster import NO_LEADER, RETRY
+from headrace.pubsub.kafka._cluster import NO_LEADER, RETRY, Layout
 from headrace.pubsub.kafka._consumer import Consumer, OutOfRangeError, Want
 from headrace.pubsub.kafka._errors import MissingTopicError
-from headrace.pubsub.kafka._partition import MAX_UNNOTED, Limits, Partition
+from headrace.pubsub.kafka._notes import Note, Origin
+from headrace.pubsub.kafka._partition import Limits, Partition
 from headrace.pubsub.kafka._wire import Page
 
 _BUFFER_BYTES, _PARTITION_BYTES = 16 * 1024 * 1024, 2 * 1024 * 1024
-_PROBE_INTERVAL = 1.0
+_PROBE_INTERVAL = 3.0
+_LAYOUT_MAX_AGE = 0.05  # No topic is deleted, made again and refilled that fast.
 _STALL_AFTER = 1.0
 _REFILL_WAIT = 0.1
 _HINT = "a message keeps failing or its call hangs: see PoisonQueue and Timeout"
@@ -42,7 +44,7 @@ class Reader:
         self._log = log
         self._limits = Limits()
         self._partitions: dict[int, Partition] = {}
-        self._numbers: list[int] = []  # all that the topic has
+        self._layout = Layout(0, {}, {})
         self._errors: dict[Hashable, BrokerError] = {}
         self._changed = Notifier()  # There may be something to take or to report.
         self._taken = Notifier()  # There may be room to read.
@@ -54,10 +56,10 @@ class Reader:
         self._turn = 0
 
     @asynccontextmanager
-    async def opened(self, start: Start | None) -> AsyncIterator[Self]:
-        """Subscribe for the length of the block."""
-        self._numbers = list(await self._client.call(self._cluster.provide, self._topic))
-        await self._prepare(start)
+    async def opened(self, since: float) -> AsyncIterator[Self]:
+        """Subscribe for the length of the block. A new reader begins at that epoch time."""
+        self._layout = await self._client.call(self._cluster.provide, self._topic)
+        await self._prepare(since)
         async with background(self._keep_serving):
             await self._wait_until_ready()
             yield self
@@ -98,10 +100,16 @@ class Reader:
         self._ended = True
         self._changed.notify()
 
-    async def _prepare(self, start: Start | None) -> None:
-        where = self._cluster.starts if start == "earliest" else self._cluster.ends
-        offsets = await self._client.call(where, self._topic, self._numbers)
-        self._partitions = {n: Partition(n, self._limits, at) for n, at in offsets.items()}
+    async def _prepare(self, since: float) -> None:
+        stored = await _inventory.spans(self._client, self._topic)
+        offsets = await _inventory.offsets_at(self._client, self._topic, stored, since)
+        self._partitions = {n: self._partition(n, Note(at)) for n, at in offsets.items()}
+
+    def _partition(self, number: int, note: Note) -> Partition:
+        """Offsets of unknown origin are taken to belong to the topic that was last seen."""
+        if not note.origin.topic_id:
+            note = note._replace(origin=note.origin._replace(topic_id=self._layout.topic_id))
+        return Partition(number, self._limits, note)
 
     async def _wait_until_ready(self) -> None:
         pass
@@ -114,14 +122,14 @@ class Reader:
                 await self._keep_probing()
 
     async def _on_new_partitions(self) -> None:
-        for number in self._numbers:
-            self._partitions.setdefault(number, Partition(number, self._limits, 0))
+        for number in self._layout.leaders.keys() - self._partitions.keys():
+            self._partitions[number] = self._partition(number, Note(0))
 
     def _on_deleted(self) -> None:
-        self._partitions, self._numbers = {}, []
+        self._partitions = {}
 
-    def _replace(self, partition: Partition, offset: int) -> None:
-        self._partitions[partition.number] = Partition(partition.number, self._limits, offset)
+    def _withdraw_all_of(self, partition: Partition) -> None:
+        """Its log is gone. No other reader will get what it holds, so that may still finish."""
 
     def _giving(self) -> Iterable[Partition]:
         """The partitions from which messages may start."""
@@ -164,8 +172,7 @@ class Reader:
 
     def _is_stuck(self, partition: Partition) -> bool:
         """Whether it can give out no new record before one that it holds is finished."""
-        is_blocked = partition.paused or partition.blocked_until == math.inf
-        return is_blocked or self._allowance(partition, self._free()) <= 0
+        return partition.blocked_until == math.inf or self._allowance(partition, self._free()) <= 0
 
     def _watch_for_stalls(self) -> float:
         """Called when there is nothing to give out. Returns how soon to call it again."""
@@ -180,8 +187,8 @@ class Reader:
             self._on_stall(len(stalled) == len(partitions))
         for partition in (partition for partition in stalled if partition.has_records):
             event = "partition stalled: its share of the window is full"
-            if partition.paused:
-                event = f"partition paused: {MAX_UNNOTED:,} acks wait behind an unfinished record"
+            if partition.blocked_until == math.inf:
+                event = "partition paused: a commit cannot record any more unfinished messages"
             self._log.warning(
                 event, partition=partition.number, held=len(partition.held), hint=_HINT
             )
@@ -190,7 +197,7 @@ class Reader:
     async def _keep_serving(self) -> None:
         for failures in count(1):
             try:
-                self._numbers = list(await self._client.call(self._cluster.provide, self._topic))
+                self._layout = await self._client.call(self._cluster.provide, self._topic)
                 await self._on_new_partitions()
                 await self._serve()
             except* BrokerError as failure:
@@ -241,6 +248,8 @@ class Reader:
                 read = await consumer.read(wants, room)
             except OutOfRangeError as error:
                 read = {n: await self._relocate(partitions[n], wants[n][0]) for n in error.numbers}
+            if read:
+                await self._check_logs({partitions[n]: pages for n, pages in read.items()})
         except BrokerError as error:
             self._failing(activity, error)
             await anyio.sleep(RETRY.maximum)
@@ -253,23 +262,57 @@ class Reader:
         """Go from an offset that is gone to the oldest record, which cannot skip any."""
         number, call = partition.number, self._client.call
         oldest = (await call(self._cluster.starts, self._topic, [number]))[number]
-        fields = {"partition": number, "offset": offset, "oldest": oldest}
         if oldest > offset:
+            fields = {"partition": number, "offset": offset, "oldest": oldest}
             self._log.warning("records were deleted before they were read", **fields)
             return [Page([], oldest, 0)]
-        end = await call(self._cluster.log_end, self._topic, number)
-        if offset > end and self._partitions.get(number) is partition:
-            event = "the partition ends before this reader's offset; reading it from the start"
-            self._log.warning(event, **fields)
-            self._replace(partition, oldest)
-            self._taken.notify()
+        if offset > await call(self._cluster.log_end, self._topic, number):
+            await self._start_over(partition, await self._current_layout())
         return []
+
+    async def _current_layout(self) -> Layout:
+        return await self._client.call(self._cluster.layout, self._topic)
+
+    async def _check_logs(self, read: dict[Partition, list[Page]]) -> None:
+        """Start over in each partition whose log is no longer the one that was being read."""
+        call, cluster, topic = self._client.call, self._cluster, self._topic
+        if (layout := cluster.known_layout(topic, _LAYOUT_MAX_AGE)) is None:
+            layout = await self._current_layout()
+        for partition, pages in read.items():
+            number, origin = partition.number, partition.origin
+            if number not in layout.leaders:
+                raise MissingTopicError(f"the topic {topic!r} was deleted and made again")
+            if _rewinds.is_in_doubt(origin, layout, number):
+                if not (
+                    same := await call(_rewinds.confirmed, cluster, topic, number, origin, layout)
+                ):
+                    await self._start_over(partition, layout)
+                elif partition.origin is origin:
+                    partition.origin = same
+            if pages and self._partitions.get(number) is partition:
+                partition.origin = _rewinds.advanced(partition.origin, layout, number, pages)
+
+    async def _start_over(self, partition: Partition, layout: Layout) -> None:
+        number = partition.number
+        oldest = (await self._client.call(self._cluster.starts, self._topic, [number]))[number]
+        if self._partitions.get(number) is partition:
+            self._log.warning(
+                "the partition was made again or truncated; reading it from the start",
+                partition=number,
+                offset=partition.wanted,
+            )
+            self._withdraw_all_of(partition)
+            self._partitions[number] = self._partition(
+                number, Note(oldest, Origin(layout.topic_id))
+            )
+            self._taken.notify()
 
     async def _keep_probing(self) -> None:
         """Show outages, and follow the topic. Raises `BrokerError` if a new consumer is needed."""
         self._unserved_since = None
         while True:
-            await anyio.sleep(_PROBE_INTERVAL)
+            timeout = self._client.options.timeout
+            await anyio.sleep(RETRY.maximum if self._errors else min(timeout / 3, _PROBE_INTERVAL))
             try:
                 await self._probe()
             except MissingTopicError:
@@ -279,28 +322,27 @@ class Reader:
             except BrokerError as error:
                 self._unserved_since = None
                 self._failing("probe", error)
+                for partition in self._partitions.values():  # A backup has no new leader epoch.
+                    partition.origin = partition.origin._replace(epoch=-1)
             else:
                 self._recovered("probe")
-            if monotonic() - (self._unserved_since or math.inf) > 3 * self._client.options.timeout:
+            if monotonic() - (self._unserved_since or math.inf) > 3 * timeout:
                 raise BrokerError(f"Kafka has new records in {self._topic!r}, but sends none")
 
     async def _probe(self) -> None:
         call, topic = self._client.call, self._topic
-        leaders = await call(self._cluster.leaders, topic)
-        if len(leaders) < len(self._numbers):
+        known = len(self._layout.leaders)
+        self._layout = await self._current_layout()
+        if len(leaders := self._layout.leaders) < known:
             raise MissingTopicError(f"the topic {topic!r} was deleted and made again")
-        if len(leaders) > len(self._numbers):
-            self._numbers = list(leaders)
+        if len(leaders) > known:
             await self._on_new_partitions()
             self._taken.notify()
         offsets = {partition: partition.wanted for partition in self._partitions.values()}
-        if leaderless := [p.number for p in offsets if leaders[p.number] == NO_LEADER]:
+        if leaderless := [p.number for p in offsets if leaders.get(p.number) == NO_LEADER]:
             raise BrokerError(f"partition {leaderless[0]} of {topic!r} has no leader")
+        await self._check_logs({partition: [] for partition in offsets})
         ends = await call(self._cluster.ends, topic, [partition.number for partition in offsets])
-        for partition, offset in offsets.items():
-            # A slow reader would not fetch before a new topic had grown past its offset.
-            if offset > ends[partition.number]:
-                await self._relocate(partition, offset)
         # Nothing is read during a hand-over, and that is no fault of the consumer's.
         reading = offsets.keys() & self._giving()
         if self._wants() and any(offsets[p] < ends[p.number] and self._room_in(p) for p in reading):

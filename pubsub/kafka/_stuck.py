@@ -13,11 +13,11 @@ import anyio
 
 from headrace import BrokerError, LifecycleError
 from headrace.backend import StuckKey
+from headrace.lowlevel import Notifier
 from headrace.pubsub.kafka import _notes
 from headrace.pubsub.kafka._client import Client
-from headrace.pubsub.kafka._cluster import Marks
 from headrace.pubsub.kafka._consumer import Consumer
-from headrace.pubsub.kafka._inventory import read_page, spans
+from headrace.pubsub.kafka._inventory import notes, read_page, spans
 from headrace.pubsub.kafka._partition import Partition
 
 _MAILBOX = ".headrace-retry"
@@ -30,12 +30,12 @@ async def stuck(
 ) -> list[StuckKey]:
     """The first few of each partition. A note has only a key's digest, so each record is read."""
     stored = await spans(client, topic)
-    marks = await client.call(client.cluster.marks, group, topic, stored)
+    committed = await notes(client, topic, group, stored)
     waiting = sorted(
         (rank, number, each.offset, each.records, each.wait)
-        for number, mark in marks.items()
-        for rank, each in enumerate(_notes.read(*mark).behind)
-        if each.wait and each.wait.due and each.offset in stored[number]
+        for number, note in committed.items()
+        for rank, each in enumerate(note.behind)
+        if each.wait and each.offset in stored[number]
         if key is None or each.digest == _notes.digest_of(key)
     )
     keys = []
@@ -61,11 +61,11 @@ async def retry_now(client: Client, topic: str, group: str, position: str) -> bo
     marks = await client.call(client.cluster.marks, group, topic, await spans(client, topic))
     for number, (offset, text) in marks.items():
         note = _notes.read(offset, text)
-        for index, each in enumerate(note.behind):
+        behind = list(note.behind)
+        for index, each in enumerate(behind):
             if each.wait and f"{number}-{each.offset}" == position:
-                # A second early, since a note rounds times up.
-                note.behind[index] = each._replace(wait=each.wait._replace(due=time() - 1))
-                changed: Marks = {number: (offset, _notes.write(offset, note)[0])}
+                behind[index] = each._replace(wait=each.wait._replace(due=0))
+                changed = {number: (offset, _notes.write(note._replace(behind=behind)))}
                 try:
                     await client.call(client.cluster.overwrite, group, topic, changed)
                 except LifecycleError:
@@ -79,15 +79,20 @@ async def answer_retries(
     topic: str,
     group: str,
     partitions: dict[int, Partition],
+    handed_back: Notifier,
     wake: Callable[[], None],
 ) -> None:
     """As a member, look for requests for as long as any of its keys waits."""
     call, cluster, mailbox = client.call, client.cluster, group + _MAILBOX
+
+    def sleeping() -> list[int]:
+        return [n for n, p in partitions.items() if p.lanes and p.has_sleepers(time())]
+
     while True:
+        await handed_back.until(sleeping)
         await anyio.sleep(_LOOK_INTERVAL)
-        sleeping = [n for n, partition in partitions.items() if partition.has_sleepers(time())]
         try:
-            requests = await call(cluster.marks, mailbox, topic, sleeping) if sleeping else {}
+            requests = await call(cluster.marks, mailbox, topic, sleeping())
             for number, (offset, text) in requests.items():
                 if text == _ASKED:
                     partitions[number].make_due(offset, time())

@@ -8,7 +8,6 @@ go on while the application's loop is blocked.
 
 import asyncio
 import logging
-import struct
 import threading
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
@@ -19,11 +18,13 @@ from weakref import WeakSet
 import anyio
 
 from headrace import BrokerError
+from headrace.pubsub.kafka._internals import creating_no_topic, holds_password
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_METADATA_VERSIONS = [struct.pack(">hh", 3, version) for version in range(4, 8)]
+_OWNER_CHECK_INTERVAL = 5.0
+_CLOSED = "the connection to Kafka was closed"
 
 _logger = logging.getLogger("aiokafka")
 
@@ -46,15 +47,29 @@ class LoopThread(threading.Thread):
 
     async def call(self, function: Callable[[*Args], Coroutine[Any, Any, T]], *args: *Args) -> T:
         """Await `function(*args)` on the thread. Cancellation is passed on, and not waited for."""
-        if self.is_open:
-            call = asyncio.run_coroutine_threadsafe(function(*args), self._loop)
-            try:
-                await asyncio.wait([answer := asyncio.wrap_future(call)])
-            finally:
-                answer.cancel()
-            if not answer.cancelled():
-                return answer.result()
-        raise BrokerError("the connection to Kafka was closed")
+        if not self.is_open:
+            raise BrokerError(_CLOSED)
+        # `run_coroutine_threadsafe` would add a future with locks, which a publish can feel.
+        owner, tasks = asyncio.get_running_loop(), []
+        answer: asyncio.Future[asyncio.Task[T]] = owner.create_future()
+
+        def start() -> None:
+            tasks.append(self._loop.create_task(function(*args)))
+            tasks[0].add_done_callback(lambda task: _call_on(owner, settle, task))
+
+        def settle(task: asyncio.Task[T]) -> None:
+            if not answer.done():
+                answer.set_result(task)
+
+        self._loop.call_soon_threadsafe(start)
+        try:
+            task = await answer
+        except asyncio.CancelledError:
+            _call_on(self._loop, lambda: tasks[0].cancel())
+            raise
+        if task.cancelled():
+            raise BrokerError(_CLOSED)
+        return task.result()
 
     def end(self, last_step: Callable[[], Coroutine[Any, Any, None]], seconds: float) -> None:
         """Give `last_step` that long, and then cancel all that is left."""
@@ -71,8 +86,7 @@ class LoopThread(threading.Thread):
 
     def abort(self) -> None:
         """Cut the last step short."""
-        with suppress(RuntimeError):  # It has ended already.
-            self._loop.call_soon_threadsafe(self._ending.set)
+        _call_on(self._loop, self._ending.set)
 
     def run(self) -> None:
         try:
@@ -84,7 +98,7 @@ class LoopThread(threading.Thread):
     async def _serve(self) -> None:
         while not (self._ending.is_set() or self._owner.is_closed()):
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._ending.wait(), 1.0)
+                await asyncio.wait_for(self._ending.wait(), _OWNER_CHECK_INTERVAL)
         self.is_open = False
         # Over and over, since some of aiokafka's tasks catch a cancellation and wait again.
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
@@ -106,6 +120,13 @@ async def wait_ended(threads: Iterable[LoopThread], seconds: float) -> None:
             thread.join()
 
 
+def _call_on(
+    loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: object
+) -> None:
+    with suppress(RuntimeError):  # That loop has ended.
+        loop.call_soon_threadsafe(function, *args)
+
+
 class _Loop(asyncio.SelectorEventLoop):
     """Knows its connections, since a consumer that could not finish stopping leaves them open."""
 
@@ -119,16 +140,8 @@ class _Loop(asyncio.SelectorEventLoop):
         transport, protocol = await super().create_connection(*args, **options)
         self.transports.add(transport)
         write = transport.write
-        transport.write = lambda request: write(_creating_no_topic(request))
+        transport.write = lambda request: write(creating_no_topic(request))
         return transport, protocol
-
-
-def _creating_no_topic(request: Any) -> Any:
-    """Clear the flag that ends a request for metadata, for which aiokafka has no option.
-
-    Otherwise a client's next refresh could have the broker make a deleted topic again.
-    """
-    return request[:-1] + b"\0" if request[4:8] in _METADATA_VERSIONS else request
 
 
 def _filter_log(record: logging.LogRecord) -> bool:
@@ -139,7 +152,7 @@ def _filter_log(record: logging.LogRecord) -> bool:
     """
     if not isinstance(threading.current_thread(), LoopThread) or record.exc_info:
         return True
-    if any(type(arg).__name__.startswith("SaslAuthenticate") for arg in record.args or ()):
+    if any(map(holds_password, record.args or ())):
         return False
     record.levelno, record.levelname = logging.DEBUG, "DEBUG"
     return logging.getLogger(record.name).isEnabledFor(logging.DEBUG)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from headrace import Message
-from headrace.backend import derived_uuid
+from headrace.backend import TEXT_ERRORS, derived_uuid, encode_text
 
 UUID = "_watermill_message_uuid"
 
@@ -49,19 +49,17 @@ def size_of(message: Message) -> int:
 def encode(message: Message) -> tuple[bytes | None, bytes | None, Headers]:
     """The key, value and headers. Raises `ValueError`, saying what Kafka cannot store."""
     value: bytes | None = message.payload
-    try:
-        headers = [(UUID, message.uuid.encode("utf-8", "surrogateescape"))]
-        for name, text in message.metadata.items():
-            if name == UUID:
-                raise ValueError(f"has metadata under the reserved name {UUID}")
-            if name != TOMBSTONE:
-                name.encode()  # Unlike a value, a header's name must be UTF-8.
-                headers.append((name, text.encode("utf-8", "surrogateescape")))
-            elif not value:
-                value = None
-        key = message.key.encode("utf-8", "surrogateescape") if message.key else None
-    except UnicodeEncodeError:
-        raise ValueError("has half a surrogate pair in its text") from None
+    headers = [(UUID, encode_text(message.uuid))]
+    for name, text in message.metadata.items():
+        if name == UUID:
+            raise ValueError(f"has metadata under the reserved name {UUID}")
+        if not name.isascii() and any("\ud800" <= letter <= "\udfff" for letter in name):
+            raise ValueError("has a surrogate in a metadata name, which Kafka needs as UTF-8")
+        if name != TOMBSTONE:
+            headers.append((name, encode_text(text)))
+        elif not value:
+            value = None
+    key = encode_text(message.key) if message.key else None
     return key, value, tuple(headers)
 
 
@@ -73,7 +71,7 @@ def decode(topic: str, partition: int, records: Iterable[Any], end: int) -> Page
         offset, key, value, timestamp = record.offset, record.key, record.value, record.timestamp
         uuid, metadata = None, {}
         for name, raw in record.headers:
-            text = raw.decode("utf-8", "surrogateescape") if raw else ""
+            text = raw.decode("utf-8", TEXT_ERRORS) if raw else ""
             if name == UUID:
                 uuid = text
             else:
@@ -87,7 +85,7 @@ def decode(topic: str, partition: int, records: Iterable[Any], end: int) -> Page
             # With the time, since the offsets of a topic that is made again start over.
             uuid=uuid or derived_uuid(f"{topic}\0{partition}\0{offset}\0{timestamp}"),
             metadata=metadata,
-            key=key.decode("utf-8", "surrogateescape") if key else None,
+            key=key.decode("utf-8", TEXT_ERRORS) if key else None,
             receipt=Position(partition, offset),
             published_at=timestamp / 1000 if timestamp and timestamp > 0 else None,
         )

@@ -2,16 +2,16 @@
 
 import asyncio
 import random
+import struct
 import zlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from aiokafka.partitioner import murmur2
-
 from headrace import BrokerError, Message, PublishError
+from headrace.backend import encode_text
 from headrace.pubsub.kafka import _wire
 from headrace.pubsub.kafka._appender import LAYOUT_MAX_AGE, Appender, Call, Producers, Record
-from headrace.pubsub.kafka._cluster import NO_LEADER, Cluster, Leaders
+from headrace.pubsub.kafka._cluster import NO_LEADER, Cluster
 
 _CACHED_KEYS, _LONGEST_CACHED_KEY = 16_384, 128
 _LARGEST_RECORD = 100_000_000  # To a request over 100 MiB a broker gives no reason: it hangs up.
@@ -20,7 +20,16 @@ _FRAMING = 70  # about the bytes of a record's lengths and uuid
 
 
 def _java_hash(key: bytes) -> int:
-    return int(murmur2(key)) & 0x7FFFFFFF
+    """MurmurHash2 with Kafka's seed, less its sign bit."""
+    factor, mask = 0x5BD1E995, 0xFFFFFFFF
+    value, (words, rest) = 0x9747B28C ^ len(key), divmod(len(key), 4)
+    for word in struct.unpack_from(f"<{words}I", key):
+        mixed = word * factor & mask
+        value = (value * factor ^ (mixed ^ mixed >> 24) * factor) & mask
+    if rest:
+        value = (value ^ int.from_bytes(key[-rest:], "little")) * factor & mask
+    value = (value ^ value >> 13) * factor & mask
+    return (value ^ value >> 15) & 0x7FFFFFFF
 
 
 def _sarama_hash(key: bytes) -> int:
@@ -70,7 +79,6 @@ class Writer:
         self._cached_hash = lru_cache(_CACHED_KEYS)(self._hash)
         self._turn = random.randrange(2**16)
         self._appenders: dict[tuple[str, int], Appender] = {}
-        self._partitions: dict[str, int] = {}
         self._calls: set[Call] = set()
 
     async def publish(self, topic: str, records: list[Record]) -> None:
@@ -80,8 +88,8 @@ class Writer:
         diagnosis = asyncio.get_running_loop().call_later(timeout / 4, self._diagnose, topic, call)
         try:
             async with asyncio.timeout(timeout):
-                leaders = await call.keep_trying(self._cluster.provide, topic, LAYOUT_MAX_AGE)
-                self._dispatch(topic, records, leaders)
+                layout = await call.keep_trying(self._cluster.provide, topic, LAYOUT_MAX_AGE)
+                self._dispatch(topic, records, layout.leaders)
                 await call.ended.wait()
         except TimeoutError:
             outcome = f"gave up after {timeout:g} s"
@@ -102,9 +110,9 @@ class Writer:
 
     def partition_of(self, topic: str, key: str) -> int | None:
         """Where a key goes, as far as the topic's layout is known. Any thread may ask."""
-        if (count := self._partitions.get(topic, 1)) == 1:
+        if (layout := self._cluster.known_layout(topic)) is None or len(layout.leaders) == 1:
             return None
-        return self._hash_of(key.encode(errors="replace")) % count
+        return self._hash_of(encode_text(key)) % len(layout.leaders)
 
     async def wait_idle(self) -> None:
         """Wait for the publishes under way, each by its deadline."""
@@ -118,9 +126,8 @@ class Writer:
     def _hash_of(self, key: bytes) -> int:
         return self._cached_hash(key) if len(key) <= _LONGEST_CACHED_KEY else self._hash(key)
 
-    def _dispatch(self, topic: str, records: list[Record], leaders: Leaders) -> None:
+    def _dispatch(self, topic: str, records: list[Record], leaders: dict[int, int]) -> None:
         available = [n for n, leader in leaders.items() if leader != NO_LEADER] or list(leaders)
-        self._partitions[topic] = len(leaders)
         shares: dict[int, list[Record]] = {}
         for record in records:
             if len(leaders) == 1:
@@ -143,7 +150,7 @@ class Writer:
 
         async def diagnose() -> None:
             try:
-                leaders = await self._cluster.leaders(topic, 1.0)
+                leaders = (await self._cluster.layout(topic, 1.0)).leaders
             except BrokerError as error:
                 call.problem = str(error)
                 return

@@ -45,6 +45,11 @@ class OtherClients:
 
         await until(is_listed)
 
+    async def make_again(self, topic: str) -> None:
+        """Delete a topic of one partition, and create an empty one of its name."""
+        await self.admin.delete_topics([topic])
+        await self.create(topic)
+
     async def committed(self, topic: str, group: str, partition: int = 0) -> int | None:
         offsets = await self.admin.list_consumer_group_offsets(group)
         mark = offsets.get(TopicPartition(topic, partition))

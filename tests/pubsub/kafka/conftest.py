@@ -38,7 +38,7 @@ def own_kafka():
     """A broker that tests may break, if they mend it. Its plain listener is behind a proxy."""
     settings = {
         "auto.create.topics.enable": "true",
-        "offset.metadata.max.bytes": 20,
+        "offset.metadata.max.bytes": 1024,  # as on Azure Event Hubs
         "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-512,OAUTHBEARER",
         "listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config": (
             "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required "

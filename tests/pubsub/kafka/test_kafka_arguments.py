@@ -2,6 +2,7 @@ import ssl
 import subprocess
 import sys
 import traceback
+from datetime import timedelta
 
 import anyio
 import pytest
@@ -55,6 +56,8 @@ def test_a_malformed_url_is_refused_without_being_quoted(url):
         ({"bootstrap_servers": []}, "host:port"),
         ({"bootstrap_servers": 9092}, "list of strings"),
         ({"session_timeout": 0}, "session_timeout"),
+        ({"timeout": timedelta(0)}, "timeout"),
+        ({"rebalance_grace": timedelta(seconds=-1)}, "rebalance_grace"),
         ({"partitions": 3}, "create_topics=True"),
         ({"create_topics": "no"}, "create_topics"),
         ({"key_hash": "md5"}, "'crc32'"),
@@ -96,6 +99,14 @@ async def test_a_closed_backend_says_so(bus, topic):
     await bus.aclose()
     with pytest.raises(BrokerError, match="is closed"):
         await bus.publish(topic, Message())
+
+
+@pytest.mark.anyio
+async def test_every_duration_may_be_a_timedelta(connect, topic, group):
+    durations = dict.fromkeys(["timeout", "session_timeout", "rebalance_grace"], timedelta(0, 9))
+    async with connect(**durations) as bus, bus.subscribe(topic, group=group) as subscription:
+        await bus.publish(topic, Message("1"))
+        assert [message.payload for message in await subscription.fetch(1)] == [b"1"]
 
 
 def test_trio_is_refused_with_the_reason(connect, topic):

@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+from functools import partial
+
 import anyio
 import pytest
 
@@ -20,3 +23,7 @@ class TestKafka(PubSubConformance):
     @pytest.fixture
     def restart_broker(self, own_kafka):
         return lambda: anyio.to_thread.run_sync(lambda: (own_kafka.kill(), own_kafka.start()))
+
+    @pytest.fixture
+    def rewind(self, others):
+        return lambda topic: nullcontext(partial(others.make_again, topic))

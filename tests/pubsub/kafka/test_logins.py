@@ -22,7 +22,7 @@ PASSWORD = "sluice-gate"
 async def scram_url(own_kafka):
     """Makes a user, whose logins last a second."""
     await add_scram_user(own_kafka.port, "ada", PASSWORD)
-    options = "sasl_mechanism=SCRAM-SHA-512&create_topics=true"
+    options = "security_protocol=SASL_PLAINTEXT&sasl_mechanism=SCRAM-SHA-512&create_topics=true"
     url = f"kafka://ada:{PASSWORD}@{own_kafka.sasl_bootstrap}?{options}"
 
     async def is_known():
@@ -92,7 +92,31 @@ async def test_a_token_provider_that_fails_is_an_outage_like_any_other(own_kafka
             return "eyJhbGciOiJub25lIn0.eyJzdWIiOiJhZGEiLCJleHAiOjk5OTk5OTk5OTl9."  # unsigned
 
     login = {"sasl_mechanism": "OAUTHBEARER", "sasl_oauth_token_provider": Tokens()}
-    async with KafkaPubSub(own_kafka.sasl_bootstrap, **login) as bus:
+    async with KafkaPubSub(
+        own_kafka.sasl_bootstrap, security_protocol="SASL_PLAINTEXT", **login
+    ) as bus:
         with pytest.raises(BrokerError, match=r"could not log in.*no tokens today"):
             await bus.check_connection()
         await bus.check_connection()
+
+
+@pytest.mark.parametrize("way", ["url", "arguments", "scram"])
+async def test_a_login_turns_on_tls(way):
+    async def note(stream):
+        async with stream:
+            first_bytes.append(await stream.receive())
+
+    first_bytes = []
+    listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
+    server = f"127.0.0.1:{listener.extra(anyio.abc.SocketAttribute.local_port)}"
+    buses = {
+        "url": from_url(f"kafka://ada:{PASSWORD}@{server}"),
+        "arguments": KafkaPubSub(server, sasl_plain_username="ada", sasl_plain_password=PASSWORD),
+        "scram": from_url(f"kafka://ada:{PASSWORD}@{server}?sasl_mechanism=SCRAM-SHA-256"),
+    }
+    async with listener, buses[way] as bus, anyio.create_task_group() as tasks:
+        tasks.start_soon(listener.serve, note)
+        with pytest.raises(BrokerError, match="security_protocol SASL_SSL"):
+            await bus.check_connection()
+        tasks.cancel_scope.cancel()
+    assert {data[:2] for data in first_bytes} == {b"\x16\x03"}  # a TLS handshake

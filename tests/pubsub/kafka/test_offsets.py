@@ -1,5 +1,6 @@
 """What is committed, what comes back, and how partitions share a reader."""
 
+import logging
 from collections import Counter
 
 import anyio
@@ -37,6 +38,38 @@ async def test_only_a_new_group_is_said_to_read_its_topics_history(bus, topic, g
         async with bus.subscribe(topic, group=group):
             pass
     assert [line["messages"] for line in lines(logs, "history")] == [3]
+
+
+async def test_a_group_that_starts_at_the_end_says_how_much_it_skips(bus, topic, group, logs):
+    for _ in range(2):
+        await bus.publish(topic, *numbered(3))
+        for _ in range(2):
+            async with bus.subscribe(topic, group=group, start="latest"):
+                pass
+        await bus.delete_group(topic, group)  # as Kafka does after offsets.retention.minutes
+    assert [line["skipped"] for line in lines(logs, "starts at the end")] == [3, 6]
+
+
+async def test_an_idle_member_asks_less_and_less_often_and_still_gets_a_record(
+    bus, topic, group, caplog
+):
+    caplog.set_level(logging.DEBUG, "aiokafka.conn")
+    async with bus.subscribe(topic, group=group) as subscription:
+        await until(lambda: "max_wait_time=1600" in caplog.text)
+        assert caplog.text.count("FetchRequest") < 12
+        await bus.publish(topic, *numbered(1))
+        assert numbers(await fetch(subscription, 1)) == [0]
+
+
+async def test_a_poison_topic_is_made_to_keep_its_entries_or_is_said_not_to(
+    bus, others, topic, logs
+):
+    await bus.publish(f"{topic}.a", Message(metadata={"topic_poisoned": topic}))
+    await bus.publish(f"{topic}.a.resolved", Message())
+    await others.create(f"{topic}.expiring")
+    for name in ("a", "a.resolved", "missing", "expiring"):
+        await bus.check_topic(f"{topic}.{name}")
+    assert [line["topic"] for line in lines(logs, "will delete")] == [f"{topic}.expiring"]
 
 
 async def test_the_keys_of_one_partition_run_side_by_side_each_in_order(bus, topic, group):
@@ -205,7 +238,7 @@ async def test_a_topic_that_is_made_again_and_refilled_under_a_slow_reader_is_al
         await subscription.commit(await fetch(subscription, 300))
         await others.admin.delete_topics([topic])
         await others.create(topic)
-        await until(lambda: lines(logs, "topic was deleted") or lines(logs, "ends before"))
+        await until(lambda: lines(logs, "topic was deleted") or lines(logs, "made again"))
         await bus.publish(topic, *numbered(4000))
         first = await retry(lambda: fetch(subscription, 1), lambda *_: None)
         assert numbers(first + await fetch(subscription, 3999)) == list(range(4000))
@@ -250,7 +283,7 @@ async def test_resetting_a_groups_offsets_repeats_what_was_finished(
     async with bus.subscribe(topic, group=group) as subscription:
         await subscription.commit([m for m in await fetch(subscription, 10) if m.payload != b"5"])
     [(partition, mark)] = (await others.admin.list_consumer_group_offsets(group)).items()
-    assert mark == (5, "headrace/1 5 1+4")
+    assert mark.metadata.startswith("headrace/3 5 ")
     async with others.consumer(group_id=group) as operator:
         operator.assign([partition])
         await operator.commit({partition: (offset, mark.metadata if keeps_note else "")})
@@ -266,7 +299,7 @@ async def test_an_offset_past_the_end_goes_back_to_the_start(bus, others, topic,
     async with bus.subscribe(topic, group=group) as subscription:
         await subscription.commit(await fetch(subscription, 3))
     assert await others.committed(topic, group) == 3
-    assert lines(logs, "ends before this reader's offset")
+    assert lines(logs, "made again or truncated")
 
 
 async def test_deleting_a_group_spares_its_other_topics_and_needs_it_stopped(bus, topic, group):

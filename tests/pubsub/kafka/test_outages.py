@@ -11,7 +11,7 @@ from collections import Counter
 import anyio
 import pytest
 
-from headrace import BrokerError, CloseTimeoutError, Message, PublishError, Router
+from headrace import BrokerError, CloseTimeoutError, Message, PublishError, RetryLater, Router
 from headrace.pubsub import from_url
 from headrace.pubsub.kafka import KafkaPubSub
 from tests.support import free_port
@@ -20,6 +20,8 @@ from tests.support.kafka_messages import fetch, numbered, numbers, read
 from tests.support.waiting import drained, lines, until
 
 pytestmark = pytest.mark.anyio
+
+NO_TLS = {"security_protocol": "SASL_PLAINTEXT"}
 
 
 @pytest.fixture
@@ -31,7 +33,9 @@ def kafka_url(own_kafka):
 async def test_sasl_plain_works_and_the_password_reaches_no_log(own_kafka, topic, logs, caplog):
     caplog.set_level(logging.DEBUG)
     login = f"{own_kafka.username}:{own_kafka.password}"
-    async with from_url(f"kafka://{login}@{own_kafka.sasl_bootstrap}?create_topics=true") as bus:
+    async with from_url(
+        f"kafka://{login}@{own_kafka.sasl_bootstrap}?create_topics=true", **NO_TLS
+    ) as bus:
         await bus.publish(topic, Message("1"))
         async with bus.subscribe(topic, group=topic) as subscription:
             assert numbers(await fetch(subscription, 1)) == [1]
@@ -46,7 +50,7 @@ async def test_sasl_plain_works_and_the_password_reaches_no_log(own_kafka, topic
 async def test_a_refused_login_fails_the_start(own_kafka, topic, logs, caplog, query, reason):
     caplog.set_level(logging.DEBUG)
     url = f"kafka://{own_kafka.username}:wrong-s3cret@{own_kafka.sasl_bootstrap}{query}"
-    router = Router("r", from_url(url))
+    router = Router("r", from_url(url, **NO_TLS))
     router.add_handler("h", lambda message: None, topic=topic)
     with pytest.raises(BrokerError, match=f"{own_kafka.sasl_bootstrap}.*{reason}") as raised:
         await router.run()
@@ -103,35 +107,25 @@ async def test_a_batch_whose_reply_was_lost_is_stored_once(own_kafka, bus, other
     assert [r.value for r in await others.records(topic)] == [b"first", b"the second", b"third"]
 
 
-async def test_a_broker_that_takes_only_short_notes_still_gets_the_offset(
-    bus, others, topic, group
+@pytest.mark.parametrize("waiting", [0, 20, 200])
+async def test_a_broker_that_takes_only_short_notes_has_nothing_repeated(
+    bus, topic, group, waiting
 ):
-    await bus.publish(topic, *numbered(40))
-    async with bus.subscribe(topic, group=group) as subscription:
-        await subscription.commit((await fetch(subscription, 40))[::2])
-    assert await others.committed(topic, group) == 1
+    done, is_first = [], True
 
+    async def handle(number: int) -> None:
+        if is_first and number % 2 and number < 2 * waiting:
+            raise RetryLater(2)
+        await anyio.sleep(0.2 if is_first and number % 3 == 0 else 0)
+        done.append(number)
 
-async def test_too_many_acks_that_no_note_records_pause_their_partition_alone(
-    connect, others, topic, group, logs
-):
-    await others.create(topic, 2)
-    async with connect() as bus:
-        await bus.publish(topic, *numbered(30_000))
-        router, calls, release = Router("r", bus, close_pubsubs=False), Counter(), anyio.Event()
-
-        @router.handler("h", topic=topic, group=group, concurrency=2)
-        async def handle(message: Message) -> None:
-            calls[message.receipt.partition] += 1
-            if (message.receipt.partition, message.receipt.offset) == (0, 1000):
-                await release.wait()
-
+    await bus.publish(topic, *numbered(3000))
+    for is_first in (True, False):
+        router = Router("r", bus, close_pubsubs=False)
+        router.add_handler("h", handle, topic=topic, group=group, concurrency=200)
         async with router:
-            await until(lambda: calls[1] == 15_000 and lines(logs, "partition paused"))
-            assert 11_000 <= calls[0] <= 13_001
-            release.set()
-            await drained(bus, topic, group)
-    assert calls == {0: 15_000, 1: 15_000}
+            await (until(lambda: len(done) > 1000) if is_first else drained(bus, topic, group))
+    assert sorted(done) == list(range(3000))
 
 
 async def test_publishing_and_closing_end_though_the_broker_is_silent(

@@ -1,14 +1,15 @@
 """What a partition gives out and commits, against a plain set of finished offsets."""
 
 import math
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace import EarlierError, Message
-from headrace.pubsub.kafka._notes import Wait, read
-from headrace.pubsub.kafka._partition import MAX_LANES, Limits, Partition
+from headrace.pubsub.kafka._notes import Behind, Note, Origin, Wait, read, write
+from headrace.pubsub.kafka._partition import Limits, Partition
 from headrace.pubsub.kafka._wire import Page, Position
 
 logs = st.dictionaries(st.integers(0, 80), st.sampled_from(["a", "a", "b", "c", None]), min_size=8)
@@ -19,11 +20,13 @@ steps = st.lists(st.tuples(st.sampled_from(kinds), st.integers(1, 9)), min_size=
 class Reader:
     """Drives a partition over a log of keys by offset, and checks all that it gives out."""
 
-    def __init__(self, log, *, share=math.inf, lane_bytes=0, ordered=True, offset=0, note=""):
+    def __init__(
+        self, log, *, share=math.inf, lane_bytes=0, ordered=True, room=4000, offset=0, note=""
+    ):
         self.log, self.end = dict(sorted(log.items())), max(log) + 1
         self.key_of = lambda message: message.key if ordered else None
-        self.limits = Limits(self.key_of, share, lane_bytes)
-        self.partition = Partition(0, self.limits, offset, note)
+        self.limits = Limits(self.key_of, share, lane_bytes, room)
+        self.partition = Partition(0, self.limits, read(offset, note))
         self.held, self.finished, self.waits, self.now = {}, set(), {}, 1_800_000_000
 
     def pages(self, offset, count):
@@ -83,7 +86,7 @@ class Reader:
         self.partition.shrink()
 
     def restart(self, _=None):
-        self.partition, self.held = Partition(0, self.limits, *self.partition.mark()), {}
+        self.partition, self.held = Partition(0, self.limits, read(*self.partition.mark())), {}
 
     def drain(self):
         for _ in range(3 * len(self.log)):
@@ -106,7 +109,7 @@ def test_each_record_is_finished_once_and_in_order_through_waits_and_restarts(
         assert reader.partition.mark()[0] <= min(log.keys() - reader.finished, default=reader.end)
     reader.drain()
     assert reader.finished == log.keys()
-    assert reader.partition.mark() == (reader.end, "")
+    assert read(*reader.partition.mark()) == Note(reader.end, end=reader.end, gaps=[], behind=[])
 
 
 def given_out(log, offset, note):
@@ -127,7 +130,10 @@ def test_a_note_of_the_second_version_is_read():
     assert reader.finished == {0, 1, 2, 3, 4}
 
 
-@given(st.text() | st.sampled_from(["headrace/1 4 1+2", "headrace/2 3 1+2", "headrace/3 3 1+2"]))
+@given(
+    st.text().filter(lambda text: not text.startswith("headrace/"))
+    | st.sampled_from(["headrace/1 4 1+2", "headrace/2 3 1+2", "headrace/3 3 1+2", "headrace/4 3"])
+)
 def test_a_note_that_is_foreign_newer_or_for_another_offset_skips_nothing(note):
     assert given_out(dict.fromkeys(range(10)), 3, note) == list(range(3, 10))
 
@@ -137,22 +143,46 @@ def test_a_message_from_an_earlier_delivery_finishes_nothing():
     reader.read(1)
     reader.take(1)
     reader.partition.finish(reader.pages(0, 1)[0].messages)
-    assert reader.partition.mark() == (0, "")
+    assert reader.partition.mark()[0] == 0
 
 
-def test_a_note_that_would_be_too_long_forgets_only_finished_work():
-    reader = Reader(log := dict.fromkeys(range(5000)))
-    reader.read(5000)
-    reader.partition.finish(reader.partition.take(5000, reader.now)[1::2])
-    offset, note = reader.partition.mark()
-    assert len(note) <= 4096
-    assert set(range(0, 5000, 2)) <= set(again := given_out(log, offset, note))
-    assert 1 not in again
+@pytest.mark.parametrize("room", [250, 1000, 4000])
+@pytest.mark.parametrize(("step", "keys"), [(1, 0), (1, 150), (1000, 150), (10**6, 3000)])
+def test_whatever_is_given_out_and_finished_fits_in_the_note(room, step, keys):
+    log = {n * step: f"key-{n % keys}" if keys else None for n in range(6000)}
+    reader, chance = Reader(log, share=8, lane_bytes=10**6, room=room), random.Random(0)
+    for _ in range(6):
+        reader.read(2000)
+        heads = {}
+        for message in reader.partition.take(2000, reader.now):
+            heads.setdefault(message.key or message.receipt, message)
+            assert message.receipt.offset not in reader.finished
+        done = [message for message in heads.values() if chance.random() < 0.5]
+        reader.partition.finish(done)
+        reader.finished |= {message.receipt.offset for message in done}
+        for message in heads.values():
+            wait = Wait(999, reader.now, EarlierError(f"{message.receipt}" * 9))
+            reader.partition.hand_back(message, message.key, wait, reader.now)
+        assert len(reader.partition.mark()[1]) <= room
+        reader.restart()
+    assert reader.finished
+
+
+@given(st.sets(st.integers(0, 10**15), min_size=2, max_size=200), st.integers(0, 1500))
+def test_a_note_that_is_too_long_for_its_room_forgets_only_finished_work(offsets, room):
+    *unfinished, end = sorted(offsets)
+    behind = [Behind(offset, "", 1, Wait(2, 5, None)) for offset in unfinished[1::2]]
+    note = Note(unfinished[0], Origin(7, 0, end, 9), end, unfinished[::2], behind)
+    assert read(note.offset, write(note, 10**6)) == note
+    short = read(note.offset, text := write(note, room))
+    assert len(text) <= room
+    named = {*short.gaps, *(each.offset for each in short.behind)}
+    assert {offset for offset in unfinished if offset < short.end} <= named
 
 
 @pytest.mark.parametrize("keyed", [True, False])
 def test_a_note_holds_a_hundred_waiting_keys_and_no_more_are_taken(keyed):
-    log = {10**12 + n * 10**6: f"key-{n}" if keyed else None for n in range(MAX_LANES + 1)}
+    log = {10**12 + n * 10**6: f"key-{n}" if keyed else None for n in range(101)}
     reader = Reader(log, offset=min(log))
     reader.read(len(log))
     *messages, last = reader.take(len(log))
@@ -160,7 +190,7 @@ def test_a_note_holds_a_hundred_waiting_keys_and_no_more_are_taken(keyed):
         wait = Wait(
             1000, reader.now + 999_999 - n * 9999, EarlierError(f"{n}" * 500, hopeless=True)
         )
-        assert bool(reader.partition.hand_back(message, message.key, wait, 0)) == (n < MAX_LANES)
+        assert bool(reader.partition.hand_back(message, message.key, wait, 0)) == (n < 100)
     reader.complete([last])
     reader.restart()
     reader.wait(10**6)
@@ -175,3 +205,26 @@ def test_records_between_an_earlier_readers_runs_count_as_waiting():
     reader.read(6)
     reader.take(6)
     assert [each.records for each in read(*reader.partition.mark()).behind] == [4]
+
+
+def test_a_batch_may_be_larger_than_a_note_can_list():
+    reader = Reader(dict.fromkeys(range(0, 40_000, 2)))
+    reader.read(20_000)
+    for _ in range(2):
+        batch = reader.partition.take(10_000, reader.now)
+        assert len(batch) == 10_000
+        reader.partition.finish(batch)
+        reader.partition.mark()
+
+
+def test_on_a_broker_that_takes_no_notes_the_repeats_are_bounded():
+    reader = Reader(dict.fromkeys(range(20_000)), room=0)
+    reader.read(20_000)
+    stuck = reader.partition.take(1, reader.now)
+    while taken := reader.partition.take(1000, reader.now):
+        reader.partition.finish(taken)
+        assert reader.partition.mark() == (0, "")
+    assert 9_900 < reader.partition.position <= 10_000
+    reader.partition.finish(stuck)
+    assert reader.partition.mark() == (reader.partition.position, "")
+    assert reader.partition.take(1, reader.now)

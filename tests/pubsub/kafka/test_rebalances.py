@@ -19,8 +19,8 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def member(connect, topic, group):
     @asynccontextmanager
-    async def run(handle, *, concurrency=1, prefetch=None, **options):
-        router = Router("r", connect(**options))
+    async def run(handle, *, concurrency=1, prefetch=None, close_timeout=30, **options):
+        router = Router("r", connect(**options), close_timeout=close_timeout)
         handler = router.add_handler(
             "h", handle, topic=topic, group=group, concurrency=concurrency, prefetch=prefetch
         )
@@ -254,3 +254,19 @@ async def test_a_session_timeout_that_the_broker_forbids_fails_the_start(connect
         with pytest.raises(BrokerError, match="set session_timeout between"):
             async with bus.subscribe(topic, group=group):
                 pass
+
+
+async def test_a_rebalance_waits_for_a_call_for_as_long_as_a_close_would(bus, member, topic, group):
+    await bus.publish(topic, *numbered(2, keys=1))
+    events = []
+
+    def handle(number: int) -> None:
+        events.append(f"began {number}")
+        time.sleep(11.5 if len(events) == 1 else 0)
+        events.append(f"ended {number}")
+
+    async with member(handle, close_timeout=60):
+        await until(lambda: events)
+        async with member(handle):
+            await drained(bus, topic, group)
+    assert events == ["began 0", "ended 0", "began 1", "ended 1"]

@@ -169,10 +169,9 @@ async def test_messages_without_a_key_are_spread_evenly(connect, topic):
         (Message(bytes(2**21)), "max.message.bytes"),
         (Message(bytes(10**8)), "the most is"),
         (Message(metadata={UUID: "x"}), "reserved name"),
-        (Message(metadata={"name": "\ud800"}), "surrogate"),
         (Message(metadata={"\udcff": "value"}), "surrogate"),
     ],
-    ids=["size", "huge", "reserved", "value", "name"],
+    ids=["size", "huge", "reserved", "name"],
 )
 async def test_a_message_that_cannot_be_stored_is_a_permanent_error(bus, topic, unfit, reason):
     with pytest.raises(PublishError, match=reason) as raised:

@@ -6,11 +6,10 @@ from collections import Counter
 
 import anyio
 import pytest
-from aiokafka import TopicPartition
 
 from headrace import Backoff, Message, RetryLater, Router, consume
-from tests.support.kafka_messages import fetch, numbered, numbers
-from tests.support.waiting import drained, until
+from tests.support.kafka_messages import numbered
+from tests.support.waiting import drained, lines, until
 
 pytestmark = pytest.mark.anyio
 
@@ -163,11 +162,28 @@ async def test_keys_that_wait_in_several_partitions_all_catch_up_in_order(connec
         assert [n for n in calls if n % 40 == key] == list(range(key, 12_000, 40))
 
 
-async def test_a_note_that_the_first_release_committed_is_read(bus, others, topic, group):
-    await bus.publish(topic, *numbered(17))
-    async with others.consumer(group_id=group) as release:
-        release.assign([partition := TopicPartition(topic, 0)])
-        await release.commit({partition: (5, "headrace/1 5 1+4 2+3")})
-    assert (await bus.backlog(topic, group)).waiting == 5
-    async with bus.subscribe(topic, group=group) as subscription:
-        assert numbers(await fetch(subscription, 5)) == [5, 10, 11, 15, 16]
+@pytest.mark.parametrize(("failing", "every"), [(150, 2), (400, 5), (150, 40)])
+async def test_a_graceful_restart_repeats_nothing_though_more_keys_fail_than_can_step_aside(
+    bus, replica, topic, group, logs, failing, every
+):
+    def key_of(number):
+        return f"bad-{number // every % failing}" if number % every == 0 else f"ok-{number % 997}"
+
+    async def work(number: int):
+        if broken and number % every == 0:
+            raise RetryLater(2)
+        done.append(number)
+
+    def is_held_up():
+        return (
+            lines(logs, "paused") or lines(logs, "stalled") or len(done) == count - count // every
+        )
+
+    done, broken, count = [], True, 12_000
+    await bus.publish(topic, *(Message(str(n), key=key_of(n)) for n in range(count)))
+    async with replica(work, concurrency=20):
+        await until(is_held_up)
+    broken = False
+    async with replica(work, concurrency=20):
+        await drained(bus, topic, group)
+    assert sorted(done, key=key_of) == sorted(range(count), key=key_of)

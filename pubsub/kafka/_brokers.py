@@ -1,8 +1,4 @@
-"""The few requests that aiokafka's clients cannot make, sent on its plain connections.
-
-Those clients cannot delete a group's offsets, and say no more than "Unable to bootstrap" when a
-login or a certificate is refused.
-"""
+"""Plain connections to the brokers, with errors that say why one failed."""
 
 import asyncio
 from collections.abc import Iterator
@@ -10,13 +6,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from aiokafka import errors
-from aiokafka.conn import create_conn
-from aiokafka.protocol.api import Request, RequestStruct, Response
-from aiokafka.protocol.metadata import MetadataRequest
-from aiokafka.protocol.types import Array, Int16, Int32, Schema, String
 
 from headrace import BrokerError
 from headrace.pubsub.kafka._errors import LoginError
+from headrace.pubsub.kafka._internals import MetadataRequest, create_conn
 from headrace.pubsub.kafka._options import Address, Options
 
 
@@ -35,7 +28,7 @@ class Brokers:
 
     async def metadata(self, topics: list[str]) -> Any:
         """Kafka's description of its brokers and of `topics`, none of which it creates."""
-        request = MetadataRequest(topics, allow_auto_topic_creation=False)
+        request = MetadataRequest(topics)
         if (connection := self._connection) is not None:
             # It may have been dropped, even in silence, because it was idle or its login expired.
             with suppress(errors.KafkaError, TimeoutError):
@@ -78,7 +71,7 @@ class Brokers:
             return self._connection
 
     async def _connect(self, address: Address) -> Any:
-        return await create_conn(*address, **self._options.for_connection())
+        return await create_conn(*address, **self._options.for_client(create_conn))
 
     @contextmanager
     def _explained(self, address: Address) -> Iterator[None]:
@@ -95,46 +88,13 @@ class Brokers:
             raise BrokerError(f"could not log in at {address}: {error.args[0]}") from None
         except TimeoutError:
             reason = f"did not answer within {self._options.timeout / 2:g} s"
+        except (errors.KafkaError, ConnectionResetError) as error:
+            protocol = passed["security_protocol"]
+            reason = f"went down, or does not take the security_protocol {protocol} ({error!r})"
         except OSError as error:
             reason = f"cannot be reached: {error}"
-        except errors.KafkaError as error:
-            protocol = passed["security_protocol"]
-            reason = f"went down, or does not take the security_protocol {protocol} ({error})"
         raise kind(f"Kafka at {address} {reason}")
 
 
 def _addresses_in(metadata: Any) -> dict[int, Address]:
     return {node: Address(host, port) for node, host, port, *_ in metadata.brokers}
-
-
-class _OffsetDeleteResponse(Response):  # type: ignore[misc]
-    API_KEY = 47
-    API_VERSION = 0
-    _PARTITIONS = Array(("partition", Int32), ("error_code", Int16))
-    SCHEMA = Schema(
-        ("error_code", Int16),
-        ("throttle_time_ms", Int32),
-        ("topics", Array(("topic", String("utf-8")), ("partitions", _PARTITIONS))),
-    )
-
-
-class _OffsetDeleteStruct(RequestStruct):  # type: ignore[misc]
-    API_KEY = 47
-    API_VERSION = 0
-    RESPONSE_TYPE = _OffsetDeleteResponse
-    SCHEMA = Schema(
-        ("group", String("utf-8")),
-        ("topics", Array(("topic", String("utf-8")), ("partitions", Array(Int32)))),
-    )
-
-
-class OffsetDeleteRequest(Request[_OffsetDeleteStruct]):  # type: ignore[misc]
-    """Deletes a group's offsets on one topic, and keeps those that it has on others."""
-
-    API_KEY = 47
-
-    def __init__(self, group: str, topic: str, partitions: list[int]) -> None:
-        self._fields = (group, [(topic, partitions)])
-
-    def build(self, request_struct_class: Any) -> Any:
-        return request_struct_class(*self._fields)
