@@ -72,7 +72,7 @@ class Boxes:
             f"VALUES (?, {self._now} + ?) ON CONFLICT DO NOTHING RETURNING 1",
             [inbox_digest(marking(message)), self._inbox_ttl],
         )
-        self.sweep()
+        self._sweeper.sweep("inbox", _forget_expired)
         if not is_new:
             raise AlreadyHandled(message)
 
@@ -82,10 +82,6 @@ class Boxes:
         """Run any statement on our tables."""
         statement = _tables.with_tables(statement, self._driver.prefix)
         return await self._guest.run(await self._join(given, block), statement, values)
-
-    def sweep(self) -> None:
-        """Delete the inbox's expired records in the background, if it is time."""
-        self._sweeper.sweep("inbox", _forget_expired)
 
     async def _put(self, given: object, topic: bytes, rows: list[Row], block: bool) -> None:
         transaction = await self._join(given, block)

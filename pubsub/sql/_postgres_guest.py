@@ -55,7 +55,12 @@ class PostgresGuest:
         if "RETURNING" not in statement:
             return await transaction.run(statement, *values)
         # The statement itself says where it ran, since a second one would cost a round trip.
-        if rows := await transaction.run(f"{statement}, {_SESSION}, {self._version}", *values):
+        try:
+            rows = await transaction.run(f"{statement}, {_SESSION}, {self._version}", *values)
+        except Exception:
+            self._is_ready = False  # The tables may have been dropped.
+            raise
+        if rows:
             name, started, process, transaction_id, version = rows[0][-5:]
             await self._check_place(transaction, (name, started), process)
             _tables.version_of([(version,)], self._driver.name)

@@ -111,7 +111,7 @@ class PostgresStandby(PostgresServer):
         """Receive nothing more, so that a promotion loses what the primary commits from now on."""
         self.run("ALTER SYSTEM SET primary_conninfo = ''")
         self.run("SELECT pg_reload_conf()")
-        wait_until(lambda: not self.run("SELECT FROM pg_stat_wal_receiver"))
+        wait_until(lambda: not self.run("SELECT 1 FROM pg_stat_wal_receiver"))
 
     def promote(self) -> None:
         """Become a primary, which may have a standby of its own."""
@@ -163,13 +163,13 @@ def shared_postgres() -> Iterator[str]:
 
 
 @contextmanager
-def new_database(url: str) -> Iterator[str]:
+def new_database(url: str, options: str = "") -> Iterator[str]:
     """The URL of an empty database on the same server, which lasts for the block."""
     import psycopg
 
     name = f"test_{secrets.token_hex(6)}"
     with psycopg.connect(url, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
+        admin.execute(f"CREATE DATABASE {name} {options}")
         try:
             yield urlsplit(url)._replace(path=f"/{name}").geturl()
         finally:

@@ -6,12 +6,15 @@ import sys
 import time
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 import anyio
 import pytest
 
 from headrace import HeadraceError, Message, consume
 from headrace.pubsub import from_url
+from headrace.pubsub._poison import mark_of, unmarked
+from headrace.pubsub.sql import _retention
 from tests.support.databases import stored
 from tests.support.messages import numbered, numbers
 from tests.support.waiting import drained, until
@@ -179,3 +182,48 @@ async def test_a_backlog_counts_each_kind_and_gives_the_oldest_age(bus, query):
         backlog = await bus.backlog("t", "g")
     assert (backlog.waiting, backlog.pending) == (7, 2)
     assert 100 <= backlog.oldest_age < 160
+
+
+async def test_each_step_of_trimming_is_bounded_in_bytes(bus, query):
+    await bus.publish("t", *numbered(50))
+    query("UPDATE {}messages SET size = 1048576, published_at = 0")
+    step = partial(_retention.trim, name=b"t", retention=1.0)
+    assert await bus.run_transaction(step, lock="trim")
+    assert len(await stored(bus, "t")) == 34
+    await bus.trim("t", timedelta(seconds=1))
+    assert await stored(bus, "t") == []
+
+
+@pytest.mark.parametrize("is_resolved", [[], [0], [0, 2], [0, 1, 2]])
+async def test_a_poison_entry_and_its_mark_are_kept_until_it_is_resolved(bus, url, is_resolved):
+    for number in range(3):
+        await bus.publish("poison", Message(str(number), metadata={"topic_poisoned": "t"}))
+        await anyio.sleep(0.003)
+    entries = await stored(bus, "poison")
+    for number in is_resolved:
+        await bus.publish("poison.resolved", Message.of(mark_of(bus, entries[number])))
+    await anyio.sleep(0.003)
+    async with from_url(url) as other:
+        for topic in ("poison.resolved", "poison", "poison.resolved"):
+            await other.trim(topic, 0)
+    unresolved = [number for number in range(3) if number not in is_resolved]
+    assert [n async for batch in unmarked(bus, "poison") for n in numbers(batch)] == unresolved
+    assert numbers(await stored(bus, "poison")) == list(range(min(unresolved, default=3), 3))
+    assert len(await stored(bus, "poison.resolved")) == (len(is_resolved) if unresolved else 0)
+
+
+async def test_messages_with_no_key_count_as_held_until_they_are_acked(bus):
+    await bus.publish("t", *numbered(10))
+    async with bus.subscribe("t", group="g") as member:
+        held = await member.fetch(8)
+        await member.commit(held[:2] + held[3:6])
+        backlog, moved = (
+            await bus.backlog("t", "g"),
+            await bus.seek("t", "g", "latest", dry_run=True),
+        )
+        await bus.copy_group("t", "g", "copy")
+        await bus.trim("t", 0)
+    assert (backlog.waiting, backlog.pending, moved.skipped) == (2, 3, 5)
+    for group in ("g", "copy"):
+        async with bus.subscribe("t", group=group) as member:
+            assert sorted(numbers(await member.fetch(10))) == [2, 6, 7, 8, 9]

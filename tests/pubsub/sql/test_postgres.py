@@ -1,6 +1,7 @@
 """What goes wrong around a Postgres, and must not stop or skip a message."""
 
 import asyncio
+import secrets
 import subprocess
 import time
 from contextlib import AsyncExitStack, closing
@@ -250,3 +251,63 @@ async def test_a_close_at_any_moment_of_starting_to_listen_is_quiet(postgres_url
         async with from_url(postgres_url) as bus, bus.subscribe("t"):
             await anyio.sleep(turns * 0.0003)
     assert [record.message for record in caplog.records if "psycopg" in record.name] == []
+
+
+@pytest.mark.parametrize("limit", [1, 3])
+async def test_calls_queue_on_the_open_connections_when_no_more_are_allowed(url, query, limit):
+    role, parts = f"limited_{secrets.token_hex(4)}", urlsplit(url)
+    query(f"CREATE ROLE {role} LOGIN PASSWORD 'x' CONNECTION LIMIT {limit}")
+    query(f"GRANT CREATE ON DATABASE {parts.path[1:]} TO {role}")
+
+    async def use(topic):
+        for number in range(20):
+            await bus.publish(topic, Message(str(number)))
+            assert await bus.written(topic) == number + 1
+
+    login = f"{role}:x@{parts.hostname}:{parts.port}"
+    async with from_url(parts._replace(netloc=login).geturl()) as bus:
+        await bus.create_tables()
+        await asyncio.gather(*map(use, "abcdef"))
+    query(f"DROP OWNED BY {role}; DROP ROLE {role}")
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+async def test_a_database_of_any_encoding_works(postgres, service, encoding):
+    seen = []
+    with new_database(postgres, f"ENCODING {encoding} TEMPLATE template0") as url:
+        for _ in ("makes the tables", "finds them"):
+            async with from_url(url) as bus, service(bus, lambda message: seen.append(message)):
+                with connect(url) as connection, connection.transaction():
+                    await bus.publish_in(connection, "t", Message(key="🌊"), Message(key="🌊"))
+                await drained(bus, "t", "g")
+    assert [message.key for message in seen] == ["🌊"] * 4
+
+
+async def test_a_publish_notifies_in_a_transaction_of_its_own(bus, query):
+    """That transaction takes the next id."""
+    await bus.publish("t", Message())
+    query("ALTER TABLE {}messages ADD written_in bigint DEFAULT txid_current()")
+    await bus.publish("t", Message())
+    [(written_in, next_id)] = query("SELECT max(written_in), txid_current() FROM {}messages")
+    assert next_id - written_in >= 2
+
+
+async def test_one_poll_serves_any_number_of_private_readers(url, monkeypatch):
+    import psycopg
+
+    statements, execute = [], psycopg.Cursor.execute
+
+    def counted(cursor, statement, *args, **options):
+        statements.append(statement)
+        return execute(cursor, statement, *args, **options)
+
+    async with from_url(url) as bus, AsyncExitStack() as stack:
+        for number in range(30):
+            reader = await stack.enter_async_context(bus.subscribe(f"t{number}"))
+            await bus.publish(f"t{number}", Message())
+            await reader.fetch(1)
+            with anyio.move_on_after(0.02):
+                await reader.fetch(1)
+        monkeypatch.setattr(psycopg.Cursor, "execute", counted)
+        await until(lambda: statements.count("COMMIT") >= 10)
+        assert len(statements) <= 3 * statements.count("COMMIT") + 3
