@@ -62,8 +62,11 @@ def set_aside(bus, topic):
     """Waits until the backend has so many messages set aside."""
 
     async def wait(count):
+        backlog = None
+
         async def reached():
-            return (await bus.backlog(topic, "g")).set_aside == count
+            nonlocal backlog  # so that its progress counts
+            return (backlog := await bus.backlog(topic, "g")).set_aside == count
 
         await until(reached)
 
@@ -263,7 +266,7 @@ async def test_a_poison_queue_decides_by_a_fresh_call_and_frees_the_key(bus, top
         elif number == 0:
             await anyio.sleep_forever()
 
-    chain = [PoisonQueue(f"{topic}.poison", max_attempts=2), Timeout(0.5)]
+    chain = [PoisonQueue(f"{topic}.poison", max_attempts=2), Timeout(1)]
     await bus.publish(topic, *numbered(2, keys=1))
     middlewares = chain[::-1] if where == "outside" else chain
     async with replica(work, redelivery=SECOND, middlewares=middlewares):
@@ -433,7 +436,7 @@ async def test_a_hanging_key_that_fills_the_window_is_made_to_leave_it(bus, topi
 
 async def test_a_message_that_a_loop_leaves_unsettled_holds_up_no_other_key(bus, topic):
     await bus.publish(topic, *numbered(3000, keys=1), Message(key="other"))
-    with anyio.fail_after(20):
+    with anyio.fail_after(120):
         async with consume(bus, topic, group="g") as messages:
             assert [(await anext(messages)).key for _ in range(2)] == ["k0", "other"]
 

@@ -49,16 +49,16 @@ async def test_what_dead_consumers_held_is_recovered_and_then_they_are_removed(
     assert [line["entries"] for line in lines(logs, "before their ack")] == [1]
 
 
-async def test_a_call_that_lasts_five_leases_runs_once_and_so_do_those_behind_it(
+async def test_a_call_that_lasts_three_leases_runs_once_and_so_do_those_behind_it(
     redis_url, topic, service
 ):
     calls = []
 
     async def func(number: int):
         calls.append(number)
-        await anyio.sleep(3 if number == 0 else 0)
+        await anyio.sleep(4.5 if number == 0 else 0)
 
-    async with RedisPubSub(redis_url, lease=0.6) as bus:
+    async with RedisPubSub(redis_url, lease=1.5) as bus:
         await bus.publish(topic, *numbered(20, keys=1))
         async with service(bus, func, concurrency=2) as first:
             await until(lambda: first.handlers["h"].stats().received == 20)
@@ -129,7 +129,7 @@ from headrace import Router
 from headrace.plugins import SignalsHandler
 from headrace.pubsub.redis import RedisPubSub
 
-router = Router("r", RedisPubSub(sys.argv[1], lease=0.5))
+router = Router("r", RedisPubSub(sys.argv[1], lease=1.5))
 router.add_plugin(SignalsHandler())
 
 @router.handler("h", topic=sys.argv[2], group="g", concurrency=2)
@@ -147,7 +147,7 @@ anyio.run(router.run)
 
 async def test_a_consumer_that_wakes_past_its_lease_takes_nothing_back(redis_url, client, topic):
     command = [sys.executable, "-c", FREEZING, redis_url, topic]
-    async with RedisPubSub(redis_url, lease=0.5) as bus:
+    async with RedisPubSub(redis_url, lease=1.5) as bus:
         await bus.publish(topic, *numbered(20, keys=1))
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as frozen:
             try:

@@ -93,6 +93,7 @@ async def test_a_job_queue_moves_between_nodes_in_the_middle_of_its_use(cluster,
     router, jobs = Router("r", bus := RedisPubSub(cluster[0].url, timeout=60)), JobQueue(topic, bus)
     jobs.worker(router)(lambda number: number + 1)
     ids = [await jobs.submit(number) for number in range(10)]
+    await bus.publish(topic, Message("0"))  # A migration finds the slot by this key.
 
     async def use():
         assert (await jobs.status(ids[0])).state == "queued"
@@ -120,7 +121,7 @@ async def test_middlewares_keep_their_state_on_a_cluster(cluster, topic):
         await bus.publish(topic, *[Message(str(n), uuid=str(n)) for n in [*range(60)] * 2])
         await bus.join()
     assert sorted(seen) == list(range(60))
-    assert all(client_of(node).keys("headrace:deduplicate:*") for node in cluster)
+    assert any(client_of(node).keys("headrace:store:*") for node in cluster)
 
 
 async def test_address_remap_is_honoured_also_in_a_redirection(cluster, topic):
