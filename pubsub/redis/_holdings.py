@@ -76,7 +76,7 @@ class Holdings:
     async def commit(self, messages: Sequence[Message]) -> None:
         """Ack the entries, and free the lanes that they finish."""
         for start in range(0, len(messages), MOST_ENTRIES):
-            await self._despite_rewind(partial(self._ack, messages[start : start + MOST_ENTRIES]))
+            await self._recovering(partial(self._ack, messages[start : start + MOST_ENTRIES]))
 
     async def commit_with(
         self, inputs: Sequence[tuple[Message, object]], keys: list[str], streams: list[int]
@@ -93,18 +93,18 @@ class Holdings:
                     items.append((b"", outputs))
             await self._run("commit_with", [streams, items], [i for i, _ in items if i], keys)
 
-        await self._despite_rewind(step)
+        await self._recovering(step)
 
     async def hand_back(self, keys: Sequence[HandBack]) -> None:
         """Set the messages aside, each with what is held behind it in its key."""
         for start in range(0, len(keys), MOST_ENTRIES):
             async with self.claiming:
                 step = partial(self._hand_back, keys[start : start + MOST_ENTRIES])
-                await self._despite_rewind(step)
+                await self._recovering(step)
 
     async def renew(self) -> None:
         """Renew what is still ours, and withdraw what is not."""
-        await self._despite_rewind(self._renew)
+        await self._recovering(self._renew)
 
     async def blame(self, message: Message | None) -> None:
         """Count the present delivery of `message`, and uncount that of the others."""
@@ -119,7 +119,7 @@ class Holdings:
             if counts:
                 await self._run("recount", counts, counts, [])
 
-        await self._despite_rewind(step)
+        await self._recovering(step)
         self._suspects = suspects
 
     async def release_unheld(self) -> None:
@@ -231,7 +231,8 @@ class Holdings:
     ) -> Awaitable[Any]:
         return self._group.run(script, arguments, set(map(self._witnesses.__getitem__, ids)), keys)
 
-    async def _despite_rewind(self, step: Callable[[], Awaitable[None]]) -> None:
+    async def _recovering(self, step: Callable[[], Awaitable[None]]) -> None:
+        """Take the step, and again if it finds that the stream went back or the group is gone."""
         try:
             await step()
         except RefusedError as error:

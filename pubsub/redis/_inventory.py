@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from headrace import ArgumentError, Message
 from headrace.backend import decode_text
+from headrace.lowlevel import check_count, check_name
 from headrace.pubsub.redis import _wire
 from headrace.pubsub.redis._names import OUR_OWN, delay_keys
 from headrace.pubsub.redis._scripts import lua
@@ -50,13 +51,13 @@ async def history(
 
 async def list_delayed(server: Server, topic: str, after: str | None, limit: int) -> list[Message]:
     """A page of the delayed messages. A cursor is a due time and a serial number."""
-    if not (cursor := re.fullmatch("([0-9]{1,16}):([0-9]{1,16})", after or "0:0")):
+    after = "0:0" if after is None else check_name("after", after)
+    if not (cursor := re.fullmatch("([0-9]{1,16}):([0-9]{1,16})", after)):
         raise ArgumentError("after must be the receipt of a message that list_delayed gave")
-    arguments = *cursor.groups(), min(limit, _MOST_LISTED)
+    arguments = *cursor.groups(), min(check_count("limit", limit), _MOST_LISTED)
+    page = await server.run(lua("list_delayed"), delay_keys(topic), *arguments)
     messages = []
-    for due, number, timer, *entry in await server.run(
-        lua("list_delayed"), delay_keys(topic), *arguments
-    ):
+    for due, number, timer, *entry in page:
         message = _wire.message_of(*entry)
         message.deliver_at = datetime.fromtimestamp(due / 1000, UTC)
         message.timer, message.receipt = decode_text(timer) or None, f"{due}:{number}"

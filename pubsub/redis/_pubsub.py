@@ -99,10 +99,10 @@ class RedisPubSub:
 
     async def delete_group(self, topic: str, group: str) -> None:
         """Forget a group and its pending entries. A member that is running makes it again."""
-        check_subscription(topic, check_name("group", group), None)
+        state = self._group(topic, group).state
         if await self._server.call("EXISTS", topic, at=topic):
             await self._server.call("XGROUP", "DESTROY", topic, group, at=topic)
-        await self._server.call("UNLINK", *self._group(topic, group).state.values(), at=topic)
+        await self._server.call("UNLINK", *state.values(), at=topic)
 
     async def cancel_delayed(
         self, topic: str, uuid: str | None = None, *, timer: str | None = None
@@ -122,11 +122,8 @@ class RedisPubSub:
         self, topic: str, *, after: str | None = None, limit: int = 100
     ) -> list[Message]:
         """A page of the delayed messages, soonest first. `after` is the last one's `receipt`."""
-        cursor = None if after is None else check_name("after", after)
         check_name("topic", topic)
-        return await _inventory.list_delayed(
-            self._server, topic, cursor, check_count("limit", limit)
-        )
+        return await _inventory.list_delayed(self._server, topic, after, limit)
 
     async def read_records(
         self, space: str, keys: Sequence[str] | None = None, *, prefix: str = ""
@@ -152,7 +149,7 @@ class RedisPubSub:
         await self._server.run(lua("copy_group"), [topic], check_name("source", source), new)
 
     async def trim(self, topic: str, older_than: float | timedelta) -> None:
-        """Drop the entries that are older than so many seconds, unless a group needs them."""
+        """Drop the entries that are older than so many seconds, as `retention` does."""
         age = check_duration("older_than", older_than, allow_zero=True)
         while not await self._retention.trim_some(check_name("topic", topic), age):
             pass
@@ -234,6 +231,5 @@ class RedisPubSub:
         return PrivateReader(self._server, topic, self._retention, Log(topic=topic)).opened(after)
 
     def _group(self, topic: str, group: str) -> Group:
-        return Group(
-            self._server, check_name("topic", topic), check_name("group", group), self.lease
-        )
+        check_subscription(topic, check_name("group", group), None)
+        return Group(self._server, topic, group, self.lease)

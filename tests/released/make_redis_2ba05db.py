@@ -36,6 +36,7 @@ async def fill(url):
 if __name__ == "__main__":
     with RedisServer() as server, redis.from_url(server.url) as client:
         anyio.run(fill, server.url)
-        dumps = {key.decode(): base64.b64encode(client.dump(key)).decode() for key in client.keys()}
+        keys = client.keys("*")
+        dumps = {key.decode(): base64.b64encode(client.dump(key)).decode() for key in keys}
     text = json.dumps(dumps, indent=1, sort_keys=True)
     Path(__file__).with_name("redis_2ba05db.json").write_text(text + "\n")

@@ -49,7 +49,8 @@ async def test_a_key_that_waited_goes_on_in_order(bus):
     assert await bus.retry_now("orders", "g", stuck.position)
     async with consume(bus, "orders", group="g") as messages:
         for payload in (b"1", b"2"):
-            assert (message := await anext(messages)).payload == payload
+            message = await anext(messages)
+            assert message.payload == payload
             message.ack()
         await drained(bus, "orders", "g")
 

@@ -299,6 +299,7 @@ async def test_unread_entries_that_another_program_trims_are_counted_once(
                 await bus.publish(topic, Message("-1"))  # It ends the fetch that is under way.
                 await until(lambda: router.handlers["h"].stats().received)
                 await trim()
+                await anyio.sleep(0.1)  # It then looks first. On Redis 8, a read hides the loss.
                 router.handlers["h"].resume()
                 await until(lambda: lines(logs, "before this group read"))
         if not while_running:
