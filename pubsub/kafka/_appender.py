@@ -6,10 +6,8 @@ records wait here until their turn, and those whose caller has given up by then 
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
 from contextvars import Context
-from itertools import count
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 import msgspec
 from aiokafka import AIOKafkaProducer, errors
@@ -20,9 +18,6 @@ from headrace.pubsub.kafka._cluster import NO_LEADER, RETRY, Cluster
 from headrace.pubsub.kafka._errors import ClientError, LoginError, MissingTopicError, translated
 from headrace.pubsub.kafka._internals import refresh_metadata
 from headrace.pubsub.kafka._wire import Headers
-
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 LAYOUT_MAX_AGE = 30.0  # how long a publisher may overlook a new partition
 
@@ -53,17 +48,11 @@ class Call:
         self.ended = asyncio.Event()
         self.diagnosis: asyncio.Task[None] | None = None
 
-    async def keep_trying(self, step: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
-        """Repeat `step` while its error may well pass within seconds."""
-        failures = count(1)
-        while True:
-            try:
-                return await step(*args)
-            except BrokerError as error:
-                if not _is_worth_retrying(error):
-                    raise
-                self.problem = str(error)
-            await asyncio.sleep(RETRY.delay(next(failures)))
+    def retrying(self, error: BrokerError, _failures: int) -> None:
+        """Note an error that may well pass within seconds, and raise any other."""
+        if not _is_worth_retrying(error):
+            raise error
+        self.problem = str(error)
 
 
 class Record(msgspec.Struct, gc=False):

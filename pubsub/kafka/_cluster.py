@@ -40,10 +40,6 @@ class Layout(NamedTuple):
     epochs: dict[int, int]
 
 
-class _UncommittedConsumer(AIOKafkaConsumer):  # type: ignore[misc]
-    """Its end offsets lie beyond open transactions."""
-
-
 class Cluster:
     """Its coroutines must all run on one `LoopThread`."""
 
@@ -58,8 +54,6 @@ class Cluster:
     def client(self, kind: type, **defaults: object) -> Any:
         """A new client of one of aiokafka's classes, for the running loop."""
         servers = list(map(str, self.brokers.contacts))
-        if kind is _UncommittedConsumer:
-            defaults["isolation_level"] = "read_uncommitted"
         return kind(bootstrap_servers=servers, **self.options.for_client(kind, **defaults))
 
     async def stop(self) -> None:
@@ -114,11 +108,6 @@ class Cluster:
     async def ends(self, topic: str, numbers: Collection[int]) -> dict[int, int]:
         """The offset after each partition's newest readable record."""
         return await self._offsets(AIOKafkaConsumer.end_offsets, topic, numbers)
-
-    async def log_end(self, topic: str, number: int) -> int:
-        """The offset after a partition's newest record, even if its transaction is open."""
-        method = AIOKafkaConsumer.end_offsets
-        return (await self._offsets(method, topic, [number], _UncommittedConsumer))[number]
 
     async def offsets_at(self, topic: str, numbers: Collection[int], time: float) -> dict[int, Any]:
         """Each partition's first offset of that time or later, or None if it has none."""
@@ -202,11 +191,9 @@ class Cluster:
         leaders = {number: leader for number, leader, _ in sorted(partitions)}
         return Layout(topic_id % _TOPIC_IDS, leaders, {n: epoch for n, _, epoch in partitions})
 
-    async def _offsets(
-        self, method: Any, topic: str, numbers: Collection[int], kind: type = AIOKafkaConsumer
-    ) -> dict[int, int]:
+    async def _offsets(self, method: Any, topic: str, numbers: Collection[int]) -> dict[int, int]:
         async def ask() -> dict[int, int]:
-            consumer = await self._started(kind)
+            consumer = await self._started(AIOKafkaConsumer)
             try:
                 offsets = await method(consumer, [TopicPartition(topic, n) for n in numbers])
             except errors.KafkaTimeoutError:

@@ -7,8 +7,7 @@ over again if they prove to be still its own.
 """
 
 import math
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
 from time import monotonic, time
@@ -101,11 +100,9 @@ class Member(Reader):
             self._withdraw_unstarted(assignment)
 
     async def _prepare(self, since: float) -> None:
-        if await self._client.call(
-            self._cluster.marks, self._group, self._topic, self._layout.leaders
-        ):
-            return
         stored = await _inventory.spans(self._client, self._topic)
+        if await self._client.call(self._cluster.marks, self._group, self._topic, stored):
+            return
         history = sum(map(len, stored.values()))
         if since == math.inf:
             origin = Origin(self._layout.topic_id)
@@ -131,24 +128,19 @@ class Member(Reader):
         )
 
     async def _serve(self) -> None:
-        membership = Membership(
-            self._client, self._topic, self._group, self._grace, self._rebalanced.notify
-        )
-        async with membership.opened(), self._as_member(membership):
-            async with background(membership.take_part, self._keep_probing):
-                while True:
-                    assignment = await self._rebalanced.until(lambda: membership.assignment)
-                    await self._serve_assignment(membership, assignment)
-
-    @asynccontextmanager
-    async def _as_member(self, membership: Membership) -> AsyncIterator[None]:
-        self._membership = membership
-        try:
-            yield
-        finally:
-            membership.is_cut_off = bool(self._errors)
-            self._let_go()
-            self._membership = None
+        where = self._client, self._topic, self._group
+        membership = Membership(*where, self._grace, self._rebalanced.notify)
+        async with membership.opened():
+            self._membership = membership
+            try:
+                async with background(membership.take_part, self._keep_probing):
+                    while True:
+                        assignment = await self._rebalanced.until(lambda: membership.assignment)
+                        await self._serve_assignment(membership, assignment)
+            finally:
+                membership.is_cut_off = bool(self._errors)
+                self._let_go()
+                self._membership = None
 
     async def _serve_assignment(self, membership: Membership, assignment: Assignment) -> None:
         self._recovered("consumer")

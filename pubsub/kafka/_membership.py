@@ -7,7 +7,7 @@ this member for another session, and the thread repeats the last one while there
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import monotonic
 
@@ -26,8 +26,7 @@ from headrace.pubsub.kafka._wire import Page
 _LONGEST_BEAT = 1.0  # A rebalance lasts until every member has heard of it, by a heartbeat.
 _METADATA_AGE_MS = 6000  # The group's leader notices new partitions this soon.
 _LONGEST_INSTANCE_ID, _LONGEST_TIMEOUT_MS = 249, 2**31 - 1
-_COMMIT_BYTES = 512 * 1024  # Kafka stores a commit as one batch, of at most 1 MB by default.
-_MARK_BYTES = 300  # beside its note, mostly for the names of the group and the topic
+_MARKS_PER_COMMIT = 120  # Kafka stores a commit as one batch, of at most 1 MB by default.
 
 
 class Assignment:
@@ -183,16 +182,13 @@ class Membership(Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
         wanted, sent_at = assignment.wanted, monotonic()
         news = {n: mark for n, mark in wanted.items() if mark != assignment.stored.get(n)}
         news = news or dict([next(iter(wanted.items()))])
-        offsets = {
-            TopicPartition(self._topic, number): (
-                offset,
-                note if len(note) <= self.note_room else "",
-            )
-            for number, (offset, note) in news.items()
-        }
+        offsets = [
+            (TopicPartition(self._topic, number), (at, note if len(note) <= self.note_room else ""))
+            for number, (at, note) in news.items()
+        ]
         try:
-            for piece in _in_pieces(offsets):
-                await self._consumer.commit(piece)
+            for first in range(0, len(offsets), _MARKS_PER_COMMIT):
+                await self._consumer.commit(dict(offsets[first : first + _MARKS_PER_COMMIT]))
         except errors.OffsetMetadataTooLargeError:
             self.note_room = self.note_room // 2 if self.note_room > SHORTEST_NOTE else 0
             await self._send(assignment)
@@ -202,16 +198,3 @@ class Membership(Consumer, ConsumerRebalanceListener):  # type: ignore[misc]
         else:
             assignment.stored = assignment.stored | news
             assignment.lease.renewed(sent_at)
-
-
-def _in_pieces(offsets: dict[TopicPartition, tuple[int, str]]) -> Iterator[object]:
-    """Split the offsets into commits that are small enough for the broker."""
-    piece: dict[TopicPartition, tuple[int, str]] = {}
-    size = 0
-    for partition, (offset, note) in offsets.items():
-        if size > _COMMIT_BYTES:
-            yield piece
-            piece, size = {}, 0
-        piece[partition] = (offset, note)
-        size += _MARK_BYTES + len(note)
-    yield piece

@@ -230,9 +230,7 @@ class Reader:
 
     def _wants(self) -> tuple[dict[int, Want], int] | None:
         partitions = self._partitions.values()
-        moving = [
-            partition for partition in partitions if partition.number not in self._stuck_since
-        ]
+        moving = [p for p in partitions if p.number not in self._stuck_since]
         room = _BUFFER_BYTES - sum(partition.buffered for partition in moving)
         if 2 * room < _BUFFER_BYTES or not any(map(self._room_in, partitions)):
             return None
@@ -266,26 +264,25 @@ class Reader:
             fields = {"partition": number, "offset": offset, "oldest": oldest}
             self._log.warning("records were deleted before they were read", **fields)
             return [Page([], oldest, 0)]
-        if offset > await call(self._cluster.log_end, self._topic, number):
-            await self._start_over(partition, await self._current_layout())
+        if offset > (await call(self._cluster.ends, self._topic, [number]))[number]:
+            await self._start_over(partition, await self._recent_layout())
         return []
 
-    async def _current_layout(self) -> Layout:
-        return await self._client.call(self._cluster.layout, self._topic)
+    async def _recent_layout(self, max_age: float = 0.0) -> Layout:
+        known = self._cluster.known_layout(self._topic, max_age)
+        return known if known else await self._client.call(self._cluster.layout, self._topic)
 
     async def _check_logs(self, read: dict[Partition, list[Page]]) -> None:
         """Start over in each partition whose log is no longer the one that was being read."""
         call, cluster, topic = self._client.call, self._cluster, self._topic
-        if (layout := cluster.known_layout(topic, _LAYOUT_MAX_AGE)) is None:
-            layout = await self._current_layout()
+        layout = await self._recent_layout(_LAYOUT_MAX_AGE)
         for partition, pages in read.items():
             number, origin = partition.number, partition.origin
             if number not in layout.leaders:
                 raise MissingTopicError(f"the topic {topic!r} was deleted and made again")
             if _rewinds.is_in_doubt(origin, layout, number):
-                if not (
-                    same := await call(_rewinds.confirmed, cluster, topic, number, origin, layout)
-                ):
+                same = await call(_rewinds.confirmed, cluster, topic, number, origin, layout)
+                if same is None:
                     await self._start_over(partition, layout)
                 elif partition.origin is origin:
                     partition.origin = same
@@ -302,16 +299,14 @@ class Reader:
                 offset=partition.wanted,
             )
             self._withdraw_all_of(partition)
-            self._partitions[number] = self._partition(
-                number, Note(oldest, Origin(layout.topic_id))
-            )
+            note = Note(oldest, Origin(layout.topic_id))
+            self._partitions[number] = Partition(number, self._limits, note)
             self._taken.notify()
 
     async def _keep_probing(self) -> None:
         """Show outages, and follow the topic. Raises `BrokerError` if a new consumer is needed."""
-        self._unserved_since = None
+        self._unserved_since, timeout = None, self._client.options.timeout
         while True:
-            timeout = self._client.options.timeout
             await anyio.sleep(RETRY.maximum if self._errors else min(timeout / 3, _PROBE_INTERVAL))
             try:
                 await self._probe()
@@ -332,7 +327,7 @@ class Reader:
     async def _probe(self) -> None:
         call, topic = self._client.call, self._topic
         known = len(self._layout.leaders)
-        self._layout = await self._current_layout()
+        self._layout = await self._recent_layout()
         if len(leaders := self._layout.leaders) < known:
             raise MissingTopicError(f"the topic {topic!r} was deleted and made again")
         if len(leaders) > known:

@@ -5,13 +5,13 @@ import random
 import struct
 import zlib
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from headrace import BrokerError, Message, PublishError
-from headrace.backend import encode_text
+from headrace.backend import encode_text, retry
 from headrace.pubsub.kafka import _wire
 from headrace.pubsub.kafka._appender import LAYOUT_MAX_AGE, Appender, Call, Producers, Record
-from headrace.pubsub.kafka._cluster import NO_LEADER, Cluster
+from headrace.pubsub.kafka._cluster import NO_LEADER, RETRY, Cluster
 
 _CACHED_KEYS, _LONGEST_CACHED_KEY = 16_384, 128
 _LARGEST_RECORD = 100_000_000  # To a request over 100 MiB a broker gives no reason: it hangs up.
@@ -88,7 +88,8 @@ class Writer:
         diagnosis = asyncio.get_running_loop().call_later(timeout / 4, self._diagnose, topic, call)
         try:
             async with asyncio.timeout(timeout):
-                layout = await call.keep_trying(self._cluster.provide, topic, LAYOUT_MAX_AGE)
+                provide = partial(self._cluster.provide, topic, LAYOUT_MAX_AGE)
+                layout = await retry(provide, call.retrying, RETRY)
                 self._dispatch(topic, records, layout.leaders)
                 await call.ended.wait()
         except TimeoutError:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 import pytest
@@ -48,14 +49,16 @@ async def test_members_that_join_and_leave_under_load_lose_and_repeat_nothing(
             sent += 50
             await until(lambda: sent - len(calls) < 500)  # noqa: B023
 
+    # A session that a busy machine could outlast would rightly have messages repeated.
+    replica = partial(member, handle, session_timeout=60, heartbeat_interval_ms=300)
     enough = anyio.Event()
-    async with member(handle, concurrency=16), anyio.create_task_group() as tasks:
-        tasks.start_soon(keep_publishing)
-        for _ in range(2):
-            async with member(handle, concurrency=16) as one, member(handle) as other:
-                await until(lambda: one.stats().acked > 100 and other.stats().acked > 5)
-        enough.set()
-        await until(lambda: len(calls) >= sent)
+    async with replica(concurrency=16):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(keep_publishing)
+            for _ in range(2):
+                async with replica(concurrency=16) as one, replica() as other:
+                    await until(lambda: one.stats().acked > 100 and other.stats().acked > 5)
+            enough.set()
         await drained(bus, topic, group)
     # Each message began once, when all the earlier ones of its key had finished.
     assert sorted(calls) == [(number, number // 50) for number in range(sent)]
