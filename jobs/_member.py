@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 import msgspec
 
 from headrace import BrokerError, EarlierError, Message
@@ -32,6 +33,7 @@ _SHORTEST_INTERVAL = 0.02
 _RECONNECTING = 3.0  # After an outage, the others get this long to renew their leases.
 _MOST_UNANNOUNCED = 2000
 _SMALL_BATCH = 16
+_LONGEST_GATHERING = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +100,9 @@ class Member:
         self._owned: set[Holding] = set()  # A renewal gives back any other that the store lists.
         self._taking: set[str] = set()
         self._active: set[Taken] = set()
+        self._finished: dict[Taken, None] = {}  # Their ends have yet to be stored.
+        self._concluding = anyio.Lock(fast_acquire=True)
+        self._latency = 0.0
         self._releases: list[Command] = []  # They go with the next request.
         self._paused = self._renew_now = self._unannounced = False
         self._in_touch_since = monotonic()
@@ -128,13 +133,16 @@ class Member:
             is_held_up = self._paused or len(self._announcer.waiting) > _MOST_UNANNOUNCED
             return 0 if is_held_up else min(self._settings.concurrency - len(self._active), limit)
 
-        return await self._poller.next_batch(room, self._take)
+        return await self._poller.next_batch(room, self._take, self._gather)
 
     async def commit(self, messages: Sequence[Message]) -> None:
-        jobs: list[Taken] = [m.receipt for m in messages if m.receipt in self.lease.held]
-        for job in jobs:
-            job.acked = True
-        await self._conclude([job for job in jobs if job.call is None])
+        for message in messages:
+            if (job := message.receipt) in self.lease.held:
+                job.acked = True
+                if job.call is None:
+                    self._finished[job] = None
+        await self._gather()
+        await self._conclude()
 
     def order_by(self, key_of: object, share: object) -> None:
         """The store keeps keys in order in any case."""
@@ -166,8 +174,10 @@ class Member:
         if job.message.withdrawn and job.message.receipt:
             self._disown((job.id, job.ticket))
             self._on_event("ended")
-        elif job.acked and job in self.lease.held:  # by middleware, ahead of the call's end
-            self._tasks.start_soon(self._conclude_or_drop, job)
+        elif job in self.lease.held and (job.acked or (self.is_plain and job.result is not None)):
+            self._finished[job] = None
+            if job.acked:  # by middleware, ahead of the call's end
+                self._tasks.start_soon(self._try_to_conclude)
 
     def free_slot(self, job: Taken) -> None:
         self._active.discard(job)
@@ -192,6 +202,9 @@ class Member:
                 self._context.log.error("an observer failed", error)
 
     async def _take(self, limit: int) -> tuple[list[Message], int]:
+        if self._finished:  # Their results go first, in the same round trip.
+            self._tasks.start_soon(self._try_to_conclude)
+            await anyio.lowlevel.checkpoint()
         settings, asked_at = self._settings, monotonic()
         attempts = settings.max_attempts if self.is_plain and not self._poller.is_idle else 0
         self._taking.add(ticket := self._poller.ticket())
@@ -200,6 +213,7 @@ class Member:
             rows, wait = (await self._store.ask(*self._due_releases(), command))[-1]
         finally:
             self._taking.remove(ticket)
+        self._latency = 0 if self._poller.is_idle else monotonic() - asked_at
         if not self.lease.held:  # Any that were held may have been lost before this request.
             self.lease.renewed(asked_at)
         return [self._hold(ticket, *row) for row in rows], wait
@@ -229,25 +243,33 @@ class Member:
                 )
         await self._store.ask(*calls)
 
-    async def _conclude(self, jobs: list[Taken]) -> None:
-        """Store the results. A job that was acked with none is allowed no attempt, and so fails."""
-        commands = [
-            ("claim", job.id, job.ticket, "none", 0)
-            if job.result is None
-            else ("finish", job.id, job.result, job.ticket)
-            for job in jobs
-        ]
-        for job, ending in zip(jobs, await self._store.run(*commands) if jobs else (), strict=True):
-            if ending:
-                self.ended(job, ending)
-            else:
-                self.drop(job)
+    async def _gather(self) -> None:
+        """If the store is slow, give the other calls a moment to end, and so to share a request."""
+        if self._active and (wait := min(self._latency / 8, _LONGEST_GATHERING)) > 0.001:
+            with anyio.move_on_after(wait):
+                await self._poller.changed.until(lambda: not self._active)
 
-    async def _conclude_or_drop(self, job: Taken) -> None:
-        try:
-            await self._conclude([job])
-        except BrokerError:
-            self.drop(job)
+    async def _conclude(self) -> None:
+        """Store the results. A job that was acked with none is allowed no attempt, and so fails."""
+        async with self._concluding:
+            jobs = list(self._finished)
+            commands = [
+                ("claim", job.id, job.ticket, "none", 0)
+                if job.result is None
+                else ("finish", job.id, job.result, job.ticket)
+                for job in jobs
+            ]
+            endings = await self._store.run(*commands) if jobs else []
+            for job, ending in zip(jobs, endings, strict=True):
+                del self._finished[job]
+                if ending:
+                    self.ended(job, ending)
+                else:
+                    self.drop(job)
+
+    async def _try_to_conclude(self) -> None:
+        with suppress(BrokerError):  # The next commit, request for work or renewal tries again.
+            await self._conclude()
 
     async def _announce(self) -> None:
         await self._changed.until(lambda: self._announcer.waiting or self._unannounced)
@@ -286,6 +308,8 @@ class Member:
         except BrokerError as error:
             if error.permanent:
                 raise
+        if self._finished and not self._concluding.locked():
+            self._tasks.start_soon(self._try_to_conclude)
         await anyio.sleep(_SHORTEST_INTERVAL)
 
     async def _renew(self) -> None:
@@ -300,7 +324,7 @@ class Member:
         states = {(job_id, ticket): state for job_id, ticket, state in held}
         for job in before:
             state = states.get((job.id, job.ticket))
-            is_reporting = job.is_recording or job.result is not None
+            is_reporting = job.is_recording or job.result is not None or job in self._finished
             if (state is None or state in FINAL_STATES) and not is_reporting:
                 if job.call is not None:
                     job.call.cancelled = state == "cancelled"

@@ -75,9 +75,15 @@ class Poller:
         self.changed.notify()
 
     async def next_batch(
-        self, room: Callable[[], int], take: Callable[[int], Awaitable[tuple[list[T], int]]]
+        self,
+        room: Callable[[], int],
+        take: Callable[[int], Awaitable[tuple[list[T], int]]],
+        gather: Callable[[], Awaitable[None]] | None = None,
     ) -> list[T]:
-        """`take` gives up to so many items, and the milliseconds until there may be more."""
+        """`take` gives up to so many items, and the milliseconds until there may be more.
+
+        `gather` is awaited before each request, and may wait for more room.
+        """
         while True:
             await self.changed.until(lambda: self._failure or room() > 0)
             if self._failure is not None:
@@ -86,7 +92,11 @@ class Poller:
                 with anyio.move_on_after(wait):
                     await self.changed.until(lambda: self._look_at != look_at)
                 continue
-            self._look_at, limit = math.inf, room()
+            if gather is not None:
+                await gather()
+            if (limit := room()) < 1:
+                continue
+            self._look_at = math.inf
             try:
                 taken, milliseconds = await take(limit)
             except BaseException:

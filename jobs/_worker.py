@@ -113,7 +113,9 @@ class Worker(Observer):
             if await self._fail(taken, job, run, error):
                 raise
         else:
-            if not self._member.is_plain:
+            if message.acked is False:
+                taken.result = None
+            elif not self._member.is_plain:
                 await self._record(taken, ("finish", taken.id, taken.result, taken.ticket))
 
     async def _read_others(self, taken: Taken, job: Job) -> None:
