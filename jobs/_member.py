@@ -15,7 +15,6 @@ from time import monotonic
 from typing import Any
 
 import anyio
-import anyio.lowlevel
 import msgspec
 
 from headrace import BrokerError, EarlierError, Message
@@ -33,7 +32,8 @@ _SHORTEST_INTERVAL = 0.02
 _RECONNECTING = 3.0  # After an outage, the others get this long to renew their leases.
 _MOST_UNANNOUNCED = 2000
 _SMALL_BATCH = 16
-_LONGEST_GATHERING = 0.01
+_SLOW_STORE = 0.008
+_LONGEST_GATHERING = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +103,8 @@ class Member:
         self._finished: dict[Taken, None] = {}  # Their ends have yet to be stored.
         self._concluding = anyio.Lock(fast_acquire=True)
         self._latency = 0.0
+        # With many slots, half of them work while the store fills the other half.
+        self._batch = min(max(-(-settings.concurrency // 2), _SMALL_BATCH), settings.concurrency)
         self._releases: list[Command] = []  # They go with the next request.
         self._paused = self._renew_now = self._unannounced = False
         self._in_touch_since = monotonic()
@@ -126,8 +128,7 @@ class Member:
                 await release(self._leave)
 
     async def fetch(self, limit: int) -> list[Message]:
-        # With many slots, half of them work while the store fills the other half.
-        limit = min(limit, max(-(-self._settings.concurrency // 2), _SMALL_BATCH))
+        limit = min(limit, self._batch)
 
         def room() -> int:
             is_held_up = self._paused or len(self._announcer.waiting) > _MOST_UNANNOUNCED
@@ -141,8 +142,18 @@ class Member:
                 job.acked = True
                 if job.call is None:
                     self._finished[job] = None
-        await self._gather()
-        await self._conclude()
+
+        def are_stored() -> bool:
+            return not any(message.receipt in self._finished for message in messages)
+
+        while not are_stored():
+            if not (self._poller.is_idle or self._context.stopping):
+                # In a backlog the next request for work is about to go, and takes them along.
+                with anyio.move_on_after(_SHORTEST_INTERVAL):
+                    await self._poller.changed.until(are_stored)
+                if are_stored() or self._concluding.locked():
+                    continue
+            await self._conclude()
 
     def order_by(self, key_of: object, share: object) -> None:
         """The store keeps keys in order in any case."""
@@ -202,15 +213,15 @@ class Member:
                 self._context.log.error("an observer failed", error)
 
     async def _take(self, limit: int) -> tuple[list[Message], int]:
-        if self._finished:  # Their results go first, in the same round trip.
-            self._tasks.start_soon(self._try_to_conclude)
-            await anyio.lowlevel.checkpoint()
         settings, asked_at = self._settings, monotonic()
         attempts = settings.max_attempts if self.is_plain and not self._poller.is_idle else 0
         self._taking.add(ticket := self._poller.ticket())
         command = "take", *self._identity, ticket, limit, settings.max_per_owner, attempts
         try:
-            rows, wait = (await self._store.ask(*self._due_releases(), command))[-1]
+            if self._active or self._batch == settings.concurrency or self._poller.is_idle:
+                rows, wait = await self._conclude(*self._due_releases(), command)
+            else:  # The results go with the request for the other half, while this half works.
+                [(rows, wait)] = await self._store.ask(command)
         finally:
             self._taking.remove(ticket)
         self._latency = 0 if self._poller.is_idle else monotonic() - asked_at
@@ -245,12 +256,16 @@ class Member:
 
     async def _gather(self) -> None:
         """If the store is slow, give the other calls a moment to end, and so to share a request."""
-        if self._active and (wait := min(self._latency / 8, _LONGEST_GATHERING)) > 0.001:
-            with anyio.move_on_after(wait):
-                await self._poller.changed.until(lambda: not self._active)
+        if self._latency > _SLOW_STORE:
+            most = self._settings.concurrency - self._batch
+            with anyio.move_on_after(min(self._latency / 2, _LONGEST_GATHERING)):
+                await self._poller.changed.until(lambda: len(self._active) <= most)
 
-    async def _conclude(self) -> None:
-        """Store the results. A job that was acked with none is allowed no attempt, and so fails."""
+    async def _conclude(self, *others: Command) -> Any:
+        """Store the results, and run other commands in the same call. Returns the last reply.
+
+        A job that was acked with no result is allowed no attempt, and so fails.
+        """
         async with self._concluding:
             jobs = list(self._finished)
             commands = [
@@ -259,13 +274,16 @@ class Member:
                 else ("finish", job.id, job.result, job.ticket)
                 for job in jobs
             ]
-            endings = await self._store.run(*commands) if jobs else []
-            for job, ending in zip(jobs, endings, strict=True):
+            send = self._store.ask if others else self._store.run
+            replies = await send(*commands, *others) if jobs or others else [None]
+            for job, ending in zip(jobs, replies, strict=False):
                 del self._finished[job]
                 if ending:
                     self.ended(job, ending)
                 else:
                     self.drop(job)
+        self._poller.changed.notify()
+        return replies[-1]
 
     async def _try_to_conclude(self) -> None:
         with suppress(BrokerError):  # The next commit, request for work or renewal tries again.

@@ -28,6 +28,17 @@ _COMMANDS_ON_A_JOB = frozenset(
     {"claim", "progress", "finish", "fail", "postpone", "hand_back", "release", "cancel", "read"}
     | {"receive", "notified", "keep_notifying", "last_notified"}
 )
+# The queue, the first ready jobs, and the values that are known to be needed.
+_OPENING = """
+    SELECT :now, changes,
+        (SELECT seq FROM {job_inbox} WHERE queue = :queue ORDER BY seq LIMIT 1),
+        state, name, CAST(NULL AS text), name
+    FROM (SELECT 1) AS one LEFT JOIN {job_queues} ON name = :queue
+    UNION ALL SELECT NULL, NULL, NULL, (SELECT value FROM {jobs} WHERE digest = entry), id, sort,
+        (SELECT value FROM {jobs} WHERE digest = request AND :per_owner = 0)
+    FROM (SELECT * FROM {job_sets} WHERE name = :ready ORDER BY sort LIMIT :most) AS ready
+    UNION ALL SELECT NULL, NULL, NULL, value, digest, NULL, NULL
+    FROM {jobs} WHERE digest = ANY_BYTES(:digests)"""
 _FIRST = """SELECT sort, id FROM {job_sets} WHERE name = :name AND sort < :before
             ORDER BY sort %s LIMIT :most"""
 
@@ -61,17 +72,18 @@ class SqlRows:
         self._ends: defaultdict[str, dict[tuple[str, bool], tuple[int, list[Any]]]]
         self._ends = defaultdict(dict)
         takes = [command for command in commands if command[0] == "take"]
+        named = [("job", each[1]) for each in commands if each[0] in _COMMANDS_ON_A_JOB]
+        wanted = self._unread(named + turn_numbers(0, ""))
         rows = sql(
-            f"""SELECT :now, changes, state, sort, id,
-                    (SELECT seq FROM {{job_inbox}} WHERE queue = :queue ORDER BY seq LIMIT 1)
-                FROM (SELECT 1) AS one LEFT JOIN {{job_queues}} ON name = :queue
-                LEFT JOIN ({_FIRST % "ASC"}) AS ready ON true""",
+            _OPENING,
             queue=self._name,
-            name=digest_of(self._name, "set", "ready"),
-            before="~",
-            most=(most := sum(command[4] for command in takes)),
+            ready=digest_of(self._name, "set", "ready"),
+            most=(most := sum(take[4] for take in takes)),
+            # With a limit for each owner, most of the ready jobs may not be taken.
+            per_owner=max((take[5] for take in takes), default=0),
+            digests=list(wanted),
         )
-        now, changes, state, _, _, first_in_inbox = rows[0]
+        [(now, changes, first_in_inbox, state)] = [row[:4] for row in rows if row[0] is not None]
         self.now, self.changes = round(now * 1000), changes or 0
         self.has_inbox = first_in_inbox is not None
         self._state = msgspec.json.decode(state or b"{}", type=_State)
@@ -80,13 +92,15 @@ class SqlRows:
         self.queue: QueueEntry = self._state
         self._blocks = {n: self._state.blocks.setdefault(n, [["", 0]]) for n in COUNTED_SETS}
         self._saved = self.changes, msgspec.json.encode(self._state)
-        ready = [(row[3], decode_text(row[4])) for row in rows if row[3] is not None]
+        ready = []
+        for *_, value, name, sort, request in (row for row in rows if row[0] is None):
+            if sort is None:
+                self._read(wanted[name], value)
+            else:
+                ready.append((sort, job_id := decode_text(name)))
+                self._read(("job", job_id), value)
+                self._read(("request", job_id), request)
         self._ends["ready"]["~", False] = most, ready
-        # With a limit for each owner, most of the ready jobs may not be taken.
-        kinds = ["job"] if any(command[5] for command in takes) else ["job", "request"]
-        keys = [(kind, job_id) for _, job_id in ready for kind in kinds]
-        keys += [("job", command[1]) for command in commands if command[0] in _COMMANDS_ON_A_JOB]
-        self.load(keys + turn_numbers(0, "") * bool(ready))
 
     def get(self, kind: str, name: str) -> Any:
         if (key := (kind, name)) not in self._values:
@@ -98,12 +112,10 @@ class SqlRows:
         self._changed.add((kind, name))
 
     def load(self, keys: Iterable[tuple[str, str]]) -> None:
-        if wanted := {digest_of(self._name, *k): k for k in keys if k not in self._values}:
-            self._values |= dict.fromkeys(wanted.values())
+        if wanted := self._unread(keys):
             query = "SELECT digest, value FROM {jobs} WHERE digest = ANY_BYTES(:digests)"
             for digest, value in self._sql(query, digests=list(wanted)):
-                key = wanted[digest]
-                self._values[key] = _decode[key[0]](value)
+                self._read(wanted[digest], value)
 
     def add(self, name: str, sort: str, job_id: str) -> None:
         self._added[name][sort] = job_id
@@ -167,6 +179,16 @@ class SqlRows:
                 state=state,
             )
 
+    def _unread(self, keys: Iterable[tuple[str, str]]) -> dict[bytes, tuple[str, str]]:
+        """Those that have not been read, by digest. Until they are, they count as missing."""
+        wanted = {digest_of(self._name, *key): key for key in keys if key not in self._values}
+        self._values |= dict.fromkeys(wanted.values())
+        return wanted
+
+    def _read(self, key: tuple[str, str], value: bytes | None) -> None:
+        if value is not None:
+            self._values[key] = _decode[key[0]](value)
+
     def _block_of(self, name: str, sort: str) -> int:
         return bisect_right(self._blocks[name], sort, key=itemgetter(0)) - 1
 
@@ -202,9 +224,12 @@ class SqlRows:
                     **dict(zip(marks, cycle(some), strict=False)),
                     name=digest,
                 )
-            added += [(digest, s, encode_text(i)) for s, i in self._added.pop(name, {}).items()]
+            for sort, job_id in self._added.pop(name, {}).items():
+                kinds = ("job", "request") if name == "ready" else (None, None)
+                links = [kind and digest_of(self._name, kind, job_id) for kind in kinds]
+                added.append((digest, sort, encode_text(job_id), *links))
             self._ends.pop(name, None)
-        self._sql.insert("job_sets", "name, sort, id", added)
+        self._sql.insert("job_sets", "name, sort, id, entry, request", added)
 
 
 def digest_of(queue: bytes, kind: str, name: str) -> bytes:

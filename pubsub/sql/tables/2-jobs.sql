@@ -10,3 +10,8 @@ CREATE TABLE {p}job_inbox (
     submission {bytes} NOT NULL
 );
 CREATE INDEX {i}job_inbox_order ON {p}job_inbox (queue, seq);
+
+-- In the set "ready", the digests of a job's entry and request, so that one statement reads all.
+
+ALTER TABLE {p}job_sets ADD COLUMN entry {bytes};
+ALTER TABLE {p}job_sets ADD COLUMN request {bytes};
