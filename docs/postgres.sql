@@ -136,6 +136,10 @@ CREATE TABLE headrace.job_inbox (
 
 CREATE INDEX job_inbox_order ON headrace.job_inbox (queue, seq);
 
+ALTER TABLE headrace.job_sets ADD COLUMN entry bytea;
+
+ALTER TABLE headrace.job_sets ADD COLUMN request bytea;
+
 CREATE VIEW headrace.job_status AS
 SELECT
     CASE WHEN position(decode('00', 'hex') IN queue) = 0 THEN convert_from(queue, 'UTF8') END AS queue,

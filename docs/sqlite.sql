@@ -134,6 +134,10 @@ CREATE TABLE headrace_job_inbox (
 
 CREATE INDEX headrace_job_inbox_order ON headrace_job_inbox (queue, seq);
 
+ALTER TABLE headrace_job_sets ADD COLUMN entry blob;
+
+ALTER TABLE headrace_job_sets ADD COLUMN request blob;
+
 CREATE VIEW headrace_job_status AS
 SELECT
     CAST(queue AS text) AS queue,

@@ -7,8 +7,8 @@ the store thinks that it holds. That one comparison finds cancels, a lost lease 
 
 import os
 import socket
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -219,7 +219,8 @@ class Member:
         command = "take", *self._identity, ticket, limit, settings.max_per_owner, attempts
         try:
             if self._active or self._batch == settings.concurrency or self._poller.is_idle:
-                rows, wait = await self._conclude(*self._due_releases(), command)
+                with self._due_releases() as releases:
+                    rows, wait = await self._conclude(*releases, command)
             else:  # The results go with the request for the other half, while this half works.
                 [(rows, wait)] = await self._store.ask(command)
         finally:
@@ -310,11 +311,14 @@ class Member:
         self._releases.append(("release", *holding))
         self.measured(f"jobs_{state}")
 
-    def _due_releases(self) -> list[Command]:
+    @contextmanager
+    def _due_releases(self) -> Iterator[list[Command]]:
         """If they get lost, a renewal gives the jobs back, and their ends are published again."""
         releases, self._releases = self._releases, []
-        self._owned.difference_update([command[1:] for command in releases])
-        return releases
+        try:
+            yield releases
+        finally:
+            self._owned.difference_update([release[1:] for release in releases])
 
     async def _check(self) -> None:
         """Renew at each event and each second, which is more often than the lease needs."""
@@ -333,9 +337,10 @@ class Member:
     async def _renew(self) -> None:
         before, asked_at = list(self.lease.held), monotonic()
         evict = asked_at - self._in_touch_since > min(self._settings.lease, _RECONNECTING)
-        commands = *self._due_releases(), ("renew", *self._identity, evict), ("overview",)
+        commands = ("renew", *self._identity, evict), ("overview",)
         try:
-            *_, held, overview = await self._store.run(*commands)
+            with self._due_releases() as releases:
+                *_, held, overview = await self._store.run(*releases, *commands)
         except BrokerError:
             self._in_touch_since = monotonic()
             raise
@@ -362,7 +367,7 @@ class Member:
         if unfinished and self._announcer.waiting:
             await self._store.run(*unfinished)
         await self._announcer.publish()
-        await self._store.run(*self._due_releases(), ("leave", self._name, False))
+        await self._store.run(*self._releases, ("leave", self._name, False))
 
     def _gave_up(self, jobs: dict[Taken, Message]) -> None:
         for job in jobs:
