@@ -10,6 +10,7 @@ from headrace.jobs import IntakePaused, Job, JobError, JobQueue, UnknownJob
 from headrace.middlewares import Filter, PoisonQueue, Timeout
 from headrace.pubsub import from_url
 from tests.jobs.workers import all_announced
+from tests.support.databases import stored
 from tests.support.waiting import drained, until
 
 pytestmark = pytest.mark.anyio
@@ -355,8 +356,7 @@ async def test_a_cancel_that_races_the_finish_leaves_one_final_state(bus, jobs, 
                 tasks.start_soon(race, number)
         await all_announced(bus, jobs)
     assert {job_id: (await jobs.status(job_id)).state for job_id in expected} == expected
-    async with bus.subscribe(f"{topic}.finished", start="earliest") as subscription:
-        endings = [message.json() for message in await subscription.fetch(1000)]
+    endings = [message.json() for message in await stored(bus, f"{topic}.finished")]
     assert sorted((e["job_id"], e["state"]) for e in endings) == sorted(expected.items())
 
 
