@@ -40,13 +40,14 @@ class Call:
         ended: Set when all its records are settled, or the caller has stopped waiting.
     """
 
-    __slots__ = ("unsettled", "problem", "ended", "diagnosis")
+    __slots__ = ("unsettled", "problem", "ended", "is_overdue", "watcher")
 
     def __init__(self, records: int) -> None:
         self.unsettled = records
         self.problem = ""
         self.ended = asyncio.Event()
-        self.diagnosis: asyncio.Task[None] | None = None
+        self.is_overdue = False
+        self.watcher: asyncio.Task[None] | None = None
 
     def retrying(self, error: BrokerError, _failures: int) -> None:
         """Note an error that may well pass within seconds, and raise any other."""
@@ -82,19 +83,18 @@ class Producers:
         producer = self._current or await self._started()
         self._batches[producer] += 1
         try:
-            async with translated(f"write to partition {number}"):
-                if number not in await producer.partitions_for(topic):
-                    await refresh_metadata(producer)
-                    raise errors.StaleMetadata
-                batch = producer.create_batch()
-                for r in records:
-                    batch.append(timestamp=None, key=r.key, value=r.value, headers=[*r.headers])
-                await (await producer.send_batch(batch, topic, partition=number))
-        except ClientError as error:
-            is_broken = type(error.error) in (errors.KafkaError, *_NEEDS_NEW_PRODUCER)
+            if number not in await producer.partitions_for(topic):
+                await refresh_metadata(producer)
+                raise errors.StaleMetadata
+            batch = producer.create_batch()
+            for r in records:
+                batch.append(timestamp=None, key=r.key, value=r.value, headers=[*r.headers])
+            await (await producer.send_batch(batch, topic, partition=number))
+        except errors.KafkaError as error:
+            is_broken = type(error) in (errors.KafkaError, *_NEEDS_NEW_PRODUCER)
             if is_broken and producer is self._current:
                 self._current = None
-            raise
+            raise ClientError(f"write to partition {number}", error) from None
         finally:
             self._batches[producer] -= 1
             await self._stop_if_replaced(producer)
@@ -215,5 +215,6 @@ class Appender:
 
 def _is_worth_retrying(error: BrokerError) -> bool:
     if isinstance(error, ClientError):
-        return error.error.retriable or isinstance(error.error, _NEEDS_NEW_PRODUCER)
+        passing = (errors.KafkaTimeoutError, *_NEEDS_NEW_PRODUCER)
+        return error.error.retriable or isinstance(error.error, passing)
     return not isinstance(error, LoginError | MissingTopicError)

@@ -17,6 +17,10 @@ _CACHED_KEYS, _LONGEST_CACHED_KEY = 16_384, 128
 _LARGEST_RECORD = 100_000_000  # To a request over 100 MiB a broker gives no reason: it hangs up.
 _BATCH_BYTES, _REQUEST_BYTES = 512 * 1024, 32 * 1024 * 1024  # A request has a batch a partition.
 _FRAMING = 70  # about the bytes of a record's lengths and uuid
+_UNCONFIRMED = (
+    "Kafka answers, but has not confirmed the records: a quota may be throttling this client, a "
+    "leader may be down, or too few replicas may be in sync"
+)
 
 
 def _java_hash(key: bytes) -> int:
@@ -73,6 +77,7 @@ class Writer:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        self._timeout = cluster.options.timeout
         self._producers = Producers(cluster)
         self._hash = KEY_HASHES[cluster.options.key_hash]
         # In Python, hashing a key costs more than all the rest of publishing its message.
@@ -83,26 +88,28 @@ class Writer:
 
     async def publish(self, topic: str, records: list[Record]) -> None:
         """Store the records of one call, or raise `PublishError` by the deadline."""
-        call, timeout, outcome = records[0].call, self._cluster.options.timeout, "failed"
+        call, cluster = records[0].call, self._cluster
         self._calls.add(call)
-        diagnosis = asyncio.get_running_loop().call_later(timeout / 4, self._diagnose, topic, call)
+        timer = asyncio.get_running_loop().call_later(self._timeout / 4, self._watch, topic, call)
         try:
-            async with asyncio.timeout(timeout):
-                provide = partial(self._cluster.provide, topic, LAYOUT_MAX_AGE)
-                layout = await retry(provide, call.retrying, RETRY)
-                self._dispatch(topic, records, layout.leaders)
-                await call.ended.wait()
+            if (layout := cluster.known_layout(topic, LAYOUT_MAX_AGE)) is None:
+                async with asyncio.timeout(self._timeout):
+                    provide = partial(cluster.provide, topic, LAYOUT_MAX_AGE)
+                    layout = await retry(provide, call.retrying, RETRY)
+            self._dispatch(topic, records, layout.leaders)
+            await call.ended.wait()
         except TimeoutError:
-            outcome = f"gave up after {timeout:g} s"
+            call.is_overdue = True
         except BrokerError as error:
             call.problem = str(error)
         finally:
-            diagnosis.cancel()
+            timer.cancel()
             call.ended.set()
             self._calls.remove(call)
         if unsent := [record for record in records if not record.stored]:
             servers = ",".join(map(str, self._cluster.options.servers))
             reason = call.problem or f"Kafka at {servers} did not answer"
+            outcome = f"gave up after {self._timeout:g} s" if call.is_overdue else "failed"
             raise PublishError(
                 f"publishing to {topic!r} {outcome}: {reason}",
                 unsent=[record.message for record in unsent],
@@ -146,20 +153,23 @@ class Writer:
                 self._appenders[topic, number] = Appender(self._producers, topic, number, size)
             self._appenders[topic, number].put(share)
 
-    def _diagnose(self, topic: str, call: Call) -> None:
-        """Find out why a call is slow, since aiokafka's producer retries without a word."""
+    def _watch(self, topic: str, call: Call) -> None:
+        call.watcher = asyncio.create_task(self._end_by_deadline(topic, call))
 
-        async def diagnose() -> None:
-            try:
-                leaders = (await self._cluster.layout(topic, 1.0)).leaders
-            except BrokerError as error:
-                call.problem = str(error)
-                return
-            if leaderless := [n for n, leader in leaders.items() if leader == NO_LEADER]:
-                call.problem = f"partition {leaderless[0]} has no leader"
-            call.problem = call.problem or (
-                "Kafka answers, but has not confirmed the records: a quota may be throttling "
-                "this client, a leader may be down, or too few replicas may be in sync"
-            )
+    async def _end_by_deadline(self, topic: str, call: Call) -> None:
+        """Meanwhile find out why the call is slow, since aiokafka retries without a word."""
+        try:
+            async with asyncio.timeout(self._timeout * 3 / 4):
+                call.problem = await self._diagnose(topic) or call.problem or _UNCONFIRMED
+                await call.ended.wait()
+        except TimeoutError:
+            call.is_overdue = True
+            call.ended.set()
 
-        call.diagnosis = asyncio.create_task(diagnose())
+    async def _diagnose(self, topic: str) -> str:
+        try:
+            leaders = (await self._cluster.layout(topic, 1.0)).leaders
+        except BrokerError as error:
+            return str(error)
+        leaderless = [number for number, leader in leaders.items() if leader == NO_LEADER]
+        return f"partition {leaderless[0]} has no leader" if leaderless else ""
