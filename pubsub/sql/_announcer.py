@@ -53,19 +53,17 @@ class Announcer:
                 self._database.check_usable()
                 step = partial(_announce_ended, watched=list(watched))
                 still_open = self._database.run_blocking(step, writes=False)
-            now = time.monotonic()
+            if len(still_open) < len({transaction for transaction, _ in watched}):
+                time.sleep(_PAUSE_WHEN_BUSY)
+            else:
+                self._added.wait((time.monotonic() - max(watched.values())) / 8)
             with _lock:
                 for each, since in watched.items():
-                    if each[0] not in still_open or now > since + _LONGEST_WATCH:
+                    if each[0] not in still_open or time.monotonic() > since + _LONGEST_WATCH:
                         del self._open[each]
                 if not self._open:
                     self._thread = None
                     return
-                age = now - max(self._open.values())
-            if len(still_open) < len({transaction for transaction, _ in watched}):
-                time.sleep(_PAUSE_WHEN_BUSY)
-            else:
-                self._added.wait(age / 8)
 
 
 def _announce_ended(sql: Sql, watched: list[tuple[int, bytes]]) -> set[int]:

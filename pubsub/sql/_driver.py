@@ -34,6 +34,8 @@ class ConnectError(BrokerError):
 class Sql(Protocol):
     """An open transaction."""
 
+    vendor: Vendor
+
     def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
         """Run a statement, and return its rows."""
 

@@ -30,6 +30,13 @@ FIRST_TO_MOVE = f"""coalesce(
 )"""
 """For a statement in which `t` is a topic: null unless `empty_outbox` has something to move."""
 
+_NUMBER = f"""UPDATE {{topics}} AS t SET written = written + :count
+              WHERE name = :name AND {FIRST_TO_MOVE} IS NULL RETURNING id, written"""
+_APPEND_ONE = f"""
+    WITH numbered AS ({_NUMBER}) INSERT INTO {{messages}} (topic, position, {COLUMNS})
+    SELECT id, written, :size, :uuid, :key, :metadata, :payload FROM numbered RETURNING 1
+"""
+
 # A row that commits late takes the time of the one before it, so that times rise with positions.
 # A time from a clock that ran ahead is not passed on.
 _LATEST = "max(published_at) OVER (ORDER BY id ROWS UNBOUNDED PRECEDING)"
@@ -72,20 +79,22 @@ def append(sql: Sql, name: bytes, rows: Sequence[Row]) -> None:
         empty_outbox(sql, name)
         sql.announce(name)
         return
-    found = sql(
-        f"""UPDATE {{topics}} AS t SET written = written + :count
-            WHERE name = :name AND {FIRST_TO_MOVE} IS NULL RETURNING id, written""",
-        name=name,
-        count=len(rows),
-    )
-    if found:
-        [(topic, written)] = found
-        numbered = [(n, *row) for n, row in enumerate(rows, written - len(rows) + 1)]
-        sql.insert("messages", f"position, {COLUMNS}", numbered, topic=topic)
-    else:
+    if not _append_directly(sql, name, rows):
         sql.insert("outbox", COLUMNS, rows, topic=name)
         empty_outbox(sql, name)
     sql.announce(name)
+
+
+def _append_directly(sql: Sql, name: bytes, rows: Sequence[Row]) -> bool:
+    """Returns False, with nothing done, if the topic is new or has messages yet to be moved."""
+    if len(rows) == 1 and sql.vendor == "postgresql":  # The commonest publish is one statement.
+        values = dict(zip(COLUMNS.split(", "), rows[0], strict=True))
+        return bool(sql(_APPEND_ONE, name=name, count=1, **values))
+    for topic, written in sql(_NUMBER, name=name, count=len(rows)):
+        numbered = [(n, *row) for n, row in enumerate(rows, written - len(rows) + 1)]
+        sql.insert("messages", f"position, {COLUMNS}", numbered, topic=topic)
+        return True
+    return False
 
 
 def empty_outbox(sql: Sql, name: bytes) -> tuple[int, bool]:

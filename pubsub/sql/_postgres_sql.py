@@ -9,7 +9,7 @@ from typing import Any
 import psycopg
 
 from headrace.pubsub.sql import _tables
-from headrace.pubsub.sql._driver import Row
+from headrace.pubsub.sql._driver import Row, Vendor
 
 _TYPES = {float: "float8", int: "bigint", str: "text", bytes: "bytea"}
 
@@ -22,6 +22,8 @@ _AMONG = r"""ctid = ANY(ARRAY(
 
 class PostgresSql:
     """An `Sql` on a cursor whose transaction has begun."""
+
+    vendor: Vendor = "postgresql"
 
     def __init__(self, cursor: psycopg.Cursor[Row], schema: str, *, prepare: bool) -> None:
         self._cursor = cursor
@@ -69,15 +71,11 @@ class PostgresSql:
             self._cursor.execute("; ".join(["COMMIT", *notices]), prepare=False)
 
     def _send(self) -> None:
-        (*earlier, last), self._deferred = self._deferred, []
-        session = self._cursor.connection
-        with session.pipeline() if earlier else nullcontext():
-            for each in earlier:
-                self._execute(session.cursor(), *each)
-            self._execute(self._cursor, *last)
-
-    def _execute(self, cursor: psycopg.Cursor[Row], statement: str, values: Any) -> None:
-        cursor.execute(statement, values, prepare=self._prepare and values is not None, binary=True)
+        statements, self._deferred = self._deferred, []
+        with self._cursor.connection.pipeline() if len(statements) > 1 else nullcontext():
+            for statement, values in statements:
+                prepare = self._prepare and values is not None
+                self._cursor.execute(statement, values, prepare=prepare, binary=True)
 
 
 @lru_cache(1024)

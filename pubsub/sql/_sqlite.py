@@ -193,6 +193,8 @@ class _Connection:
 
 
 class _Sql:
+    vendor: Vendor = "sqlite"
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
