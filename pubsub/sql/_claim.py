@@ -86,7 +86,7 @@ class Claim:
                     taken.append(message)
                 last = message.receipt
             group.seen, group.changed = last, True
-            self._room -= _size_of(taken[had:])
+            self._count_bytes(taken[had:])
         group.sql.insert("pending", "position, lane, member", rows, group_id=group.id)
 
     def _take_turns(self, group: Group) -> None:
@@ -126,8 +126,14 @@ class Claim:
             if hopeless is not None:
                 message.last_error = EarlierError(decode_text(error), hopeless=bool(hopeless))
             self._add(message, lane)
-        self._room -= _size_of(messages)
+        self._count_bytes(messages)
         group.changed = True
+
+    def _count_bytes(self, messages: list[Message]) -> None:
+        if self._wanted:  # Otherwise it takes no more anyway.
+            for message in messages:
+                self._room -= len(message.payload) + len(message.key or "")
+                self._room -= sum(map(len, message.metadata.values()))
 
     def _add(self, message: Message, lane: str | None) -> None:
         self.taken.append(message)
@@ -158,8 +164,3 @@ def _first_in(group: Group, lanes: list[str], length: int) -> Iterable[int]:
     )
     for (positions,) in found:
         yield from takewhile(bool, map(int, positions.split(",")))
-
-
-def _size_of(messages: list[Message]) -> int:
-    size = sum([len(message.payload) + len(message.key or "") for message in messages])
-    return size + sum([len(value) for message in messages for value in message.metadata.values()])

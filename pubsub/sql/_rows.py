@@ -58,20 +58,12 @@ def rows_of(messages: Sequence[Message]) -> list[Row]:
 
 def messages_of(rows: Sequence[Row], deliveries: int | None) -> list[Message]:
     """Messages from their position, time, uuid, key, metadata and payload."""
-    messages = []
-    for position, published_at, *texts, payload in rows:
-        uuid, key, metadata = texts_of(*texts)
-        messages.append(
-            Message.received(
-                payload,
-                uuid=uuid,
-                metadata=metadata,
-                key=key,
-                receipt=position,
-                published_at=published_at,
-                deliveries=deliveries,
-            )
-        )
+    messages, received = [], Message.received
+    for position, published_at, stored_uuid, stored_key, stored_metadata, payload in rows:
+        uuid, key, metadata = texts_of(stored_uuid, stored_key, stored_metadata)
+        message = received(payload, uuid=uuid, metadata=metadata, key=key, receipt=position)
+        message.published_at, message.deliveries = published_at, deliveries
+        messages.append(message)
     return messages
 
 
