@@ -33,6 +33,10 @@ from headrace.pubsub.amqp._queues import Queues, inspect
 
 _MOST_PREFETCH = 65_535
 _POLL = 0.05
+# The client takes so many passes of the event loop to read a few more messages of a batch.
+_PASSES = 3
+# An ack costs as much as several messages, here and on the server. With work at hand, they gather.
+_AMPLE, _ACK_PAUSE = 100, 0.01
 
 
 class Member:
@@ -49,7 +53,7 @@ class Member:
         self._log = log
         self._deliveries = Deliveries(link.run, queues.read_notes, queues.write_notes)
         self._buffer: deque[Message] = deque()
-        self._changed = Notifier()
+        self._changed, self._hungry = Notifier(), Notifier()
         self._sources: list[str] = []
         self._channel: Channel | None = None
         self._reading: asyncio.Task[Any] | None = None
@@ -99,8 +103,12 @@ class Member:
             self._reading = self._link.start(self._read)
         if not self._buffer:
             self._wanted = limit
-            self._changed.notify()
+            self._hungry.notify()
             await self._changed.until(lambda: self._buffer or self._failure or self._has_ended)
+        gathered = 0
+        while gathered < (gathered := len(self._buffer)) < limit:
+            for _ in range(_PASSES):
+                await asyncio.sleep(0)
         if self._has_ended:
             raise anyio.EndOfStream
         batch = list(islice(self._buffer, limit))
@@ -114,6 +122,8 @@ class Member:
     async def commit(self, messages: Sequence[Message]) -> None:
         if self._channel is not None:
             await self._link.run(partial(self._ack, messages))
+        if len(messages) < _AMPLE < len(self.lease.held):
+            await anyio.sleep(_ACK_PAUSE)
 
     async def _ack(self, messages: Sequence[Message], _: Connection) -> None:
         held = self.lease.held
@@ -178,7 +188,7 @@ class Member:
                 )
                 await self._link.run(partial(_add_consumer, channel, queue, more, receive))
             elif queue == self.queues.own:
-                await self._changed.wait()
+                await self._hungry.wait()
             elif (await self._link.run(partial(inspect, queue))).waiting:
                 await anyio.sleep(_POLL)
             else:

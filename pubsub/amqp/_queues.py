@@ -118,7 +118,10 @@ class Queues:
         await declare_queue(
             connection, self.turn, _ONE_MESSAGE | {"x-single-active-consumer": True}
         )
-        await _put(connection, self.turn, b"")
+        # Only if need be: during a memory or disk alarm, RabbitMQ blocks whoever publishes.
+        counts = await inspect(self.turn, connection)
+        if not (counts.waiting or counts.consumers):
+            await _put(connection, self.turn, b"")
 
     async def read_notes(self, connection: Connection) -> bytes:
         """The record, or nothing if there is none or another member is reading it."""

@@ -9,7 +9,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from headrace import Backoff, Message, Requester, Router, consume
+from headrace import ArgumentError, Backoff, Message, Requester, Router, consume
+from headrace.jobs import JobQueue
 from headrace.middlewares import Reply
 from tests.support.waiting import drained, until
 
@@ -176,6 +177,22 @@ async def test_a_private_reader_misses_nothing_while_it_is_cut_off(bus, distant_
                     (message := await anext(messages)).ack()
                     seen[int(message.payload)] = None
     assert list(seen) == list(range(40))
+
+
+async def test_jobs_need_a_store_and_then_take_what_is_published(bus, topic, sqlite_url):
+    done = []
+
+    async def work(number: int):
+        done.append(number)
+
+    with pytest.raises(ArgumentError, match="store="):
+        JobQueue(topic, bus)
+    router = Router("jobs", bus, close_pubsubs=False)
+    async with JobQueue(topic, bus, store=sqlite_url) as jobs:
+        jobs.add_worker(router, work)
+        async with router:
+            await bus.publish(topic, Message.of(7))
+            await until(lambda: done == [7])
 
 
 async def test_a_request_gets_its_reply(bus, topic):

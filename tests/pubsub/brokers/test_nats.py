@@ -1,17 +1,20 @@
 """What is particular to NATS."""
 
 import shutil
+from contextlib import ExitStack, suppress
 
 import anyio
 import nats
 import pytest
 
-from headrace import ArgumentError, BrokerError, Message, PublishError
+from headrace import ArgumentError, BrokerError, Message, PublishError, Reject, Router
 from headrace.backend import SeekResult
+from headrace.middlewares import PoisonQueue
 from headrace.pubsub import from_url
 from tests.cli.command import HEADRACE
-from tests.support import or_skip
+from tests.support import free_port, or_skip
 from tests.support.nats_server import NatsServer
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.broker]
 
@@ -113,6 +116,60 @@ async def test_after_a_restored_backup_an_old_ack_touches_no_new_message(tmp_pat
                     await member.commit(old)
                     assert old[0].withdrawn
                     assert (await other.backlog("t", "g")).pending == 1
+
+
+async def test_a_cluster_goes_on_in_order_when_the_leader_is_lost():
+    ports = [free_port() for _ in range(3)]
+    routes = ",".join(f'"nats://127.0.0.1:{port}"' for port in ports)
+    with or_skip(), ExitStack() as stack:
+        servers = {}
+        for port in ports:
+            cluster = f"cluster {{ name: c, listen: 127.0.0.1:{port}, routes: [{routes}] }}"
+            servers[f"n{port}"] = stack.enter_context(NatsServer(f"server_name: n{port}", cluster))
+        hosts = ",".join(f"127.0.0.1:{server.port}" for server in servers.values())
+        seen = {}
+
+        async def publish(numbers):
+            with suppress(BrokerError):
+                await bus.publish("t", *(Message(str(n), key="k") for n in numbers))
+                return True
+
+        async def work(number: int):
+            seen[number] = await anyio.sleep(0.002)
+
+        async with from_url(f"nats://{hosts}", replicas=3, lease=3) as bus:
+            await until(lambda: publish(range(300)), 60)
+            router = Router("r", bus)
+            router.add_handler("work", work, topic="t")
+            async with router:
+                await until(lambda: len(seen) > 50)
+                async with await nats.connect(f"nats://{hosts.partition(',')[0]}") as client:
+                    leader = (await client.jetstream().stream_info("t")).cluster.leader
+                servers[leader].kill()
+                await until(lambda: publish(range(300, 400)), 60)
+                await until(lambda: len(seen) == 400, 60)
+    assert list(seen) == list(range(400))
+
+
+async def test_the_command_requeues_a_poisoned_message(nats_url, bus, topic):
+    calls = []
+
+    async def fail_once(payload: bytes):
+        calls.append(payload)
+        if len(calls) == 1:
+            raise Reject("not yet")
+
+    router = Router("r", bus, close_pubsubs=False)
+    router.add_middleware(PoisonQueue(f"{topic}.poison", max_attempts=1))
+    router.add_handler("work", fail_once, topic=topic)
+    async with router:
+        await bus.publish(topic, Message("twice"))
+        await until(lambda: payloads(bus, f"{topic}.poison"))
+        await bus.trim(f"{topic}.poison", 0)
+        await anyio.run_process(
+            [HEADRACE, "poison", "requeue", nats_url, f"{topic}.poison", "--all"]
+        )
+        await until(lambda: calls == [b"twice"] * 2)
 
 
 async def test_the_command_reads_a_period(nats_url, bus, topic):

@@ -8,6 +8,7 @@ import pytest
 
 from headrace import Message, PublishError, consume
 from headrace.lowlevel import task_group
+from tests.cli.command import HEADRACE
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.broker]
@@ -84,6 +85,24 @@ async def test_a_running_member_binds_a_deleted_exchange_again(bus, channel, top
 
         await until(is_routed)
         assert (await member.fetch(1))[0].payload == b"probe"
+
+
+async def test_a_new_member_works_off_a_backlog_during_an_alarm(server, bus, topic):
+    await bus.publish(topic, *(Message(str(n), key="k") for n in range(10)))
+    await take(bus, topic, 1)
+    await anyio.to_thread.run_sync(server.control, "set_vm_memory_high_watermark", "absolute", "1")
+    try:
+        assert await numbers(bus, topic, 9) == list(range(1, 10))
+    finally:
+        await anyio.to_thread.run_sync(server.control, "set_vm_memory_high_watermark", "0.6")
+
+
+@pytest.mark.parametrize("command", ["tail {} t --since 5m", "poison list {} t", "stats {}"])
+async def test_the_command_says_what_it_cannot_do(amqp_url, command):
+    result = await anyio.run_process([HEADRACE, *command.format(amqp_url).split()], check=False)
+    assert result.returncode
+    assert b"cannot" in result.stderr
+    assert b"Traceback" not in result.stderr
 
 
 async def test_a_queue_made_by_another_program_is_used_as_it_is(bus, channel, topic):
