@@ -154,6 +154,8 @@ class Member:
             await self._deliveries.excuse(self.lease.held.values())
             self._channel = None
             await self._link.run(lambda _: channel.close())  # Its acks get through first.
+            if self._takes_turns:
+                await self._wait_for_no_consumer()
 
     async def _read(self, connection: Connection) -> None:
         """Keep RabbitMQ supplied with credit, for as long as the connection lasts."""
@@ -202,11 +204,14 @@ class Member:
         await tokens.get()
         # The token can arrive before RabbitMQ has put back what its last holder had.
         with anyio.move_on_after(self.lease.seconds):
-            for queue in self._sources:
-                while (await run(partial(inspect, queue))).consumers:
-                    await anyio.sleep(_POLL)
+            await self._wait_for_no_consumer()
             return
         self._log.warning("keys may lose their order: the queue has a consumer that takes no turns")
+
+    async def _wait_for_no_consumer(self) -> None:
+        for queue in self._sources:
+            while (await self._link.run(partial(inspect, queue))).consumers:
+                await anyio.sleep(_POLL)
 
     async def _watched_channel(self, connection: Connection) -> Channel:
         def closed(closing: asyncio.Future[Any]) -> None:

@@ -57,6 +57,7 @@ class Connection:
     def __init__(self, settings: dict[str, Any], replicas: int) -> None:
         self.client = Client()
         self.sizes: dict[str, int] = {}
+        self._had_stream: set[str] = set()
         self._settings = settings
         self._replicas = replicas
 
@@ -115,14 +116,18 @@ class Connection:
     async def find_stream(self, topic: str) -> Any:
         """The description of the stream that stores the topic, whoever made it, or None."""
         names = (await self.call("STREAM.NAMES", subject=topic))["streams"]
+        self._had_stream.update([topic] if names else [])
         return await self.call(f"STREAM.INFO.{names[0]}") if names else None
 
     async def stream(self, topic: str, name: str | None = None, **config: Any) -> Any:
         """As `find_stream`, but it makes the stream if there is none."""
         if (found := await self.find_stream(topic)) is None:
+            # NATS 2.9 deletes a stream's files last, and with them those of one made too soon.
+            await asyncio.sleep(0.5 if topic in self._had_stream else 0)
             name = name or name_for("topic", topic)
             config |= {"subjects": [topic], "storage": "file", "num_replicas": self._replicas}
             found = await self.call(f"STREAM.CREATE.{name}", name=name, **config)
+            self._had_stream.add(topic)
         return found
 
     async def max_size(self, topic: str) -> int:

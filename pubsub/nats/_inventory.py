@@ -91,7 +91,8 @@ async def trim(link: Link[Connection], topic: str, before: float) -> None:
             request = f"STREAM.PURGE.{stream['config']['name']}"
             await connection.call(request, filter=topic, seq=first)
 
-    async with Reader(topic, before, False, link) as kept:
+    # A float cannot hold a time exactly, and the message at that very time must stay.
+    async with Reader(topic, before - 1e-6, False, link) as kept:
         await link.run(purge)
 
 

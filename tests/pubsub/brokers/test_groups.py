@@ -189,7 +189,7 @@ async def test_jobs_need_a_store_and_then_take_what_is_published(bus, topic, sql
         JobQueue(topic, bus)
     router = Router("jobs", bus, close_pubsubs=False)
     async with JobQueue(topic, bus, store=sqlite_url) as jobs:
-        jobs.add_worker(router, work)
+        jobs.worker(router)(work)
         async with router:
             await bus.publish(topic, Message.of(7))
             await until(lambda: done == [7])

@@ -99,6 +99,13 @@ async def test_a_trim_spares_what_a_group_needs(bus, topic):
     assert await payloads(bus, topic) == [b"held", b"acked too"]
 
 
+async def test_a_trim_spares_unresolved_poison_entries(bus, topic):
+    for name in (f"{topic}.{n}" for n in range(10)):  # Their times round up as often as down.
+        await bus.publish(name, Message("old"), Message("entry", metadata={"topic_poisoned": "t"}))
+        await bus.trim(name, 0)
+        assert (await payloads(bus, name))[-1:] == [b"entry"]
+
+
 async def test_after_a_restored_backup_an_old_ack_touches_no_new_message(tmp_path):
     with or_skip(), NatsServer() as server:
         async with from_url(server.url, lease=20) as bus, from_url(server.url, lease=20) as other:
