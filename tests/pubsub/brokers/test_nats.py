@@ -144,7 +144,7 @@ async def test_a_cluster_goes_on_in_order_when_the_leader_is_lost():
         async def work(number: int):
             seen[number] = await anyio.sleep(0.002)
 
-        async with from_url(f"nats://{hosts}", replicas=3, lease=3) as bus:
+        async with from_url(f"nats://{hosts}", replicas=3, lease=3, timeout=4) as bus:
             await until(lambda: publish(range(300)), 60)
             router = Router("r", bus)
             router.add_handler("work", work, topic="t")
