@@ -28,7 +28,7 @@ from headrace.jobs._store import Command, JobStore, milliseconds
 from headrace.lowlevel import REQUEUED_FOR, HandlerContext, Notifier, background
 
 _RENEWAL_INTERVAL = 1.0
-_SHORTEST_INTERVAL = 0.02
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.25
 _RECONNECTING = 3.0  # After an outage, the others get this long to renew their leases.
 _MOST_UNANNOUNCED = 2000
 _SMALL_BATCH = 16
@@ -291,6 +291,7 @@ class Member:
             await self._conclude()
 
     async def _announce(self) -> None:
+        """One round. To share a publish, rounds are spaced, and more so if the store is slow."""
         await self._changed.until(lambda: self._announcer.waiting or self._unannounced)
         if self._unannounced:
             self._unannounced = False
@@ -305,7 +306,7 @@ class Member:
         self._poller.changed.notify()
         if self._poller.is_idle or self._paused:
             self._on_event("ended")
-        await anyio.sleep(_SHORTEST_INTERVAL)
+        await anyio.sleep(min(max(5 * self._latency, _SHORTEST_INTERVAL), _LONGEST_INTERVAL))
 
     def _announced(self, holding: Holding, state: str) -> None:
         self._releases.append(("release", *holding))

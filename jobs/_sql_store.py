@@ -125,16 +125,22 @@ class SqlStore(JobStore):
 
     def _events(self, sql: Any, channel: Channel, seen: int | None) -> tuple[int, set[str | None]]:
         """The number of the last change, and the events after `seen`."""
-        sql = partial(sql, queue=encode_text(self.queue))
-        [(last, first_in_inbox)] = sql(
-            """SELECT coalesce((SELECT changes FROM {job_queues} WHERE name = :queue), 0),
-               (SELECT seq FROM {job_inbox} WHERE queue = :queue ORDER BY seq LIMIT 1)"""
+        rows = sql(
+            """SELECT changes, events,
+                   (SELECT seq FROM {job_inbox} WHERE queue = :queue ORDER BY seq LIMIT 1)
+               FROM (SELECT 1) AS one LEFT JOIN {job_queues} ON name = :queue LEFT JOIN (
+                   SELECT events FROM {job_events} WHERE queue = :queue AND change > :seen
+                   ORDER BY change LIMIT :most
+               ) AS later ON true""",
+            queue=encode_text(self.queue),
+            seen=seen or 0,
+            most=0 if seen is None else _EVENTS_KEPT // 2,
         )
+        last, first_in_inbox = rows[0][0] or 0, rows[0][2]
         if first_in_inbox or seen is None or not seen <= last < seen + _EVENTS_KEPT // 2:
             return last, {None}
-        query = "SELECT events FROM {job_events} WHERE queue = :queue AND change > :seen"
-        rows = sql(query, seen=seen) if last > seen else []
-        return last, {each for (row,) in rows for each in msgspec.json.decode(row).get(channel, ())}
+        found = [msgspec.json.decode(events) for _, events, _ in rows if events]
+        return last, {event for events in found for event in events.get(channel, ())}
 
 
 def _admit(sql: Any, queue: bytes, commands: Commands) -> int:

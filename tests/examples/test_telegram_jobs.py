@@ -196,3 +196,11 @@ def test_without_a_token_the_bot_talks_to_the_fake():
     assert "chat 2 < In short: Water turns the wheel." in output
     assert "chat 1 < Reminder: send the other reports" in output
     assert "chat 2 < Summaries since yesterday: 1" in output
+
+
+async def test_while_the_intake_is_paused_a_text_gets_one_reply_that_says_so(telegram, bot, memory):
+    await (jobs := JobQueue("summaries", memory)).pause_intake("repairs")
+    async with bot(memory):
+        await send(telegram, 1, "text")
+        assert await jobs.list() == []
+    assert telegram.texts(1) == ["I take no new texts for now: repairs", HELP]
