@@ -27,7 +27,7 @@ from headrace.jobs._status import FINAL_STATES
 from headrace.jobs._store import Command, JobStore, milliseconds
 from headrace.lowlevel import REQUEUED_FOR, HandlerContext, Notifier, background
 
-_RENEWAL_INTERVAL = 1.0
+_LONGEST_UNCHECKED = 4.0
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.25
 _RECONNECTING = 3.0  # After an outage, the others get this long to renew their leases.
 _MOST_UNANNOUNCED = 2000
@@ -322,8 +322,8 @@ class Member:
             self._owned.difference_update([release[1:] for release in releases])
 
     async def _check(self) -> None:
-        """Renew at each event and each second, which is more often than the lease needs."""
-        with anyio.move_on_after(_RENEWAL_INTERVAL):
+        """Renew at each event, and each second unless that would cost a slow store dear."""
+        with anyio.move_on_after(min(max(200 * self._latency, 1.0), _LONGEST_UNCHECKED)):
             await self._changed.until(lambda: self._renew_now)
         self._renew_now = False
         try:
