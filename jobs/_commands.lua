@@ -36,12 +36,12 @@ local function supersede(key)
   table.sort(found, function(job, other) return job.number > other.number end)
   for _, job in ipairs(found) do
     if cancel(job) and #kept < MOST_SUPERSEDED and size <= LARGEST_REQUEST then
-      local requests = job.superseded and lines_of(part(job.id, 'superseded'), 0) or {}
-      requests[#requests + 1] = part(job.id, 'request')
-      for i = #requests, 1, -1 do
-        size = size + #requests[i]
+      local lines = job.superseded and lines_of(part(job.id, 'superseded'), 0) or {}
+      lines[#lines + 1] = part(job.id, 'request')
+      for i = #lines, 1, -1 do
+        size = size + #lines[i]
         if #kept == 0 or (#kept < MOST_SUPERSEDED and size <= LARGEST_REQUEST) then
-          table.insert(kept, 1, requests[i])
+          table.insert(kept, 1, lines[i])
         end
       end
       set_part(job.id, 'superseded', '')

@@ -15,7 +15,7 @@ if (queue.version or 2) > VERSION then return redis.error_reply('ERR ' .. TOO_NE
 queue.version = VERSION
 local events, readied, reads_requests = {changes = {}, work = {}}, 0, false
 local jobs, changed_jobs, numbers, changed_numbers, changed_sets = {}, {}, {}, {}, {}
-local listed, parts, changed_parts, NONE = {}, {}, {}, {}
+local listed, requests, changed_parts, NONE = {}, {}, {}, {}
 
 -- Lua's stack holds only so many arguments.
 local function call_in_parts(command, key, arguments)
@@ -100,14 +100,15 @@ local function relist_by_time(name, before, after, tail)
   if after > 0 then change_set(name, format('%014d', after) .. tail, true) end
 end
 
--- The fields that say which sets a job is in.
-local function listing(job, at, tail)
-  return {job.pool, job.state, job.place, job.since, job.holder, job.awaits, at, job.notify_at, tail}
+-- The fields that say which sets a job is in. `relist` adds its number and id, as members end.
+local function listing(job, at)
+  return {job.pool, job.state, job.place, job.since, job.holder, job.awaits, at, job.notify_at, false}
 end
 
 -- `JobEntry.listings`, but only for what has changed.
 local function relist(job, at)
-  local pool, state, place, since, holder, awaits, checked, notify_at, tail = unpack(listed[job])
+  local was = listed[job]
+  local pool, state, place, since, holder, awaits, checked, notify_at, tail = unpack(was)
   tail = tail or format('%012d ', job.number) .. job.id
   local before = pool ~= '' and (NOT_DUE[pool] and 'delayed' or state)
   local after = job.pool ~= '' and (NOT_DUE[job.pool] and 'delayed' or job.state)
@@ -125,17 +126,22 @@ local function relist(job, at)
   if awaits ~= job.awaits then relist_by_name('after:', awaits, job.awaits, tail) end
   if checked ~= at then relist_by_time('checks', checked, at, tail) end
   if notify_at ~= job.notify_at then relist_by_time('news', notify_at, job.notify_at, tail) end
-  listed[job] = listing(job, at, tail)
+  was[1], was[2], was[3], was[4], was[5] = job.pool, job.state, job.place, job.since, job.holder
+  was[6], was[7], was[8], was[9] = job.awaits, at, job.notify_at, tail
 end
 
 local function part(id, name)
-  return (parts[id] or NONE)[name] or call('HGET', prefix .. 'job:' .. id, name) or ''
+  local changed = changed_parts[id] or NONE
+  for i = #changed - 1, 1, -2 do
+    if changed[i] == name then return changed[i + 1] end
+  end
+  return name == 'request' and requests[id] or call('HGET', prefix .. 'job:' .. id, name) or ''
 end
 
 local function set_part(id, name, text)
-  local known, changed = parts[id] or {}, changed_parts[id] or {}
-  known[name], changed[#changed + 1], changed[#changed + 2] = text, name, text
-  parts[id], changed_parts[id] = known, changed
+  local changed = changed_parts[id]
+  if changed then changed[#changed + 1], changed[#changed + 2] = name, text
+  else changed_parts[id] = {name, text} end
 end
 
 local function get(id, with_request)
@@ -143,13 +149,13 @@ local function get(id, with_request)
   if job == nil then
     if with_request then
       local found = call('HMGET', prefix .. 'job:' .. id, 'entry', 'request')
-      entry, parts[id] = found[1], {request = found[2]}
+      entry, requests[id] = found[1], found[2]
     else entry = call('HGET', prefix .. 'job:' .. id, 'entry') end
     -- Without its header the array comes as separate values, and so fills a table of the right size.
     job = entry and {cmsgpack.unpack(entry:sub(4))}
     if job then
       for i = #job + 1, #DEFAULTS do job[i] = DEFAULTS[i] end
-      listed[job] = listing(job, check_at(job), false)
+      listed[job] = listing(job, check_at(job))
     end
     jobs[id] = job
   end
@@ -180,7 +186,7 @@ local function forget(job)
   local id = job.id
   job.pool, job.holder, job.awaits, job.notify_at = '', '', '', 0
   relist(job, 0)
-  jobs[id], changed_jobs[id], parts[id], changed_parts[id] = false, nil, nil, nil
+  jobs[id], changed_jobs[id], requests[id], changed_parts[id] = false, nil, nil, nil
   call('DEL', prefix .. 'job:' .. id)
 end
 
@@ -192,7 +198,7 @@ end
 local function new_job(id, since)
   local job = {unpack(DEFAULTS)}
   job.id, job.number, job.since = id, next_number(), since
-  listed[job] = listing(job, 0, false)
+  listed[job] = listing(job, 0)
   return job
 end
 
