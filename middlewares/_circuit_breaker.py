@@ -2,10 +2,11 @@
 
 import random
 from collections.abc import Sequence
+from datetime import timedelta
 from time import monotonic
 
 from headrace import HandlerFunc, Message, RetryLater
-from headrace.lowlevel import check_count, check_seconds, handler_context, is_hopeless
+from headrace.lowlevel import check_count, check_duration, handler_context, is_hopeless
 from headrace.middlewares._attempts import keep_here
 from headrace.middlewares._callbacks import ErrorChoice, error_test
 
@@ -22,10 +23,14 @@ class CircuitBreaker:
     """
 
     def __init__(
-        self, failures: int = 5, reset_after: float = 30.0, *, on: ErrorChoice = Exception
+        self,
+        failures: int = 5,
+        reset_after: float | timedelta = 30.0,
+        *,
+        on: ErrorChoice = Exception,
     ) -> None:
         self._limit = check_count("failures", failures)
-        self._reset_after = check_seconds("reset_after", reset_after)
+        self._reset_after = check_duration("reset_after", reset_after)
         self._counts = error_test(on)
         self._failed: set[str] = set()  # uuids, since the last success
         self._openings = 0
@@ -41,7 +46,8 @@ class CircuitBreaker:
                 succeeded = message.acked is not False
                 return outputs
             except Exception as error:
-                if isinstance(error, RetryLater) or is_hopeless(error) or not self._counts(error):
+                is_put_off = isinstance(error, RetryLater) and not error.counts
+                if is_put_off or is_hopeless(error) or not self._counts(error):
                     succeeded = None
                 raise
             finally:

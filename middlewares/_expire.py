@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 
 from headrace import HandlerFunc, Message
-from headrace.lowlevel import check_seconds, handler_context
+from headrace.lowlevel import check_duration, handler_context
 
 
 class Expire:
@@ -13,8 +14,8 @@ class Expire:
     One whose backend gives no `published_at` is handled.
     """
 
-    def __init__(self, max_age: float) -> None:
-        self._max_age = check_seconds("max_age", max_age)
+    def __init__(self, max_age: float | timedelta) -> None:
+        self._max_age = check_duration("max_age", max_age)
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
         log = handler_context().log

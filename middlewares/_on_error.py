@@ -10,7 +10,7 @@ from headrace.middlewares._callbacks import ErrorHook, Hook
 class OnError:
     """Calls `callback(message, error)`, plain or async, when a call raises; the error goes on.
 
-    `RetryLater` is not a failure, and is not reported.
+    A `RetryLater` is reported only if it `counts`.
     """
 
     def __init__(self, callback: ErrorHook) -> None:
@@ -22,7 +22,7 @@ class OnError:
             try:
                 return await handle(message)
             except Exception as error:
-                if not isinstance(error, RetryLater):
+                if not isinstance(error, RetryLater) or error.counts:
                     await self._callback(message, error)
                 raise
 

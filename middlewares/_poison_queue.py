@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 from headrace import (
     ArgumentError,
     BrokerError,
     EarlierError,
     HandlerFunc,
-    HandlerInfo,
     HeadraceError,
     Message,
     Publisher,
     RetryLater,
 )
-from headrace.backend import ChecksTopics, DeclaresStorage
+from headrace.backend import ChecksTopics, ReadsHistory
 from headrace.lowlevel import (
     HandlerContext,
     check_backend,
@@ -24,13 +24,17 @@ from headrace.lowlevel import (
     describe,
     handler_context,
     is_hopeless,
+    traceback_of,
 )
 from headrace.middlewares._attempts import is_undecided, keep_here
 from headrace.middlewares._callbacks import ErrorChoice, ErrorHook, Hook, error_test
 from headrace.middlewares._quarantine import quarantined
 from headrace.middlewares._retry import Retry
 
-_LONGEST_REASON = 2000  # characters, so that an error's text cannot make the entry too large
+# In characters, so that an error cannot make the entry too large.
+_LONGEST_REASON, _LONGEST_TRACEBACK = 2000, 4000
+# These it has only if they are known. It may have others' from an earlier poisoning.
+_OPTIONAL = ("group_poisoned", "position_poisoned", "published_at_poisoned")
 
 
 class PoisonQueue:
@@ -112,8 +116,7 @@ class PoisonQueue:
 
     def _publisher_for(self, context: HandlerContext) -> Publisher:
         for publisher in (self._publisher, context.router_publisher, context.info.publisher):
-            stores = not isinstance(publisher, DeclaresStorage) or publisher.stores_messages
-            if publisher is not None and stores:
+            if publisher is not None and getattr(publisher, "stores_messages", True):
                 return publisher
         raise ArgumentError(
             f"the PoisonQueue of handler {context.info.name!r} has no broker to publish to: "
@@ -129,7 +132,7 @@ class PoisonQueue:
             )
 
     def _is_final(self, error: Exception, attempts: int) -> bool:
-        if isinstance(error, RetryLater):
+        if isinstance(error, RetryLater) and not error.counts:
             return False
         return is_hopeless(error) or (attempts >= self._max_attempts and self._covers(error))
 
@@ -150,14 +153,14 @@ class PoisonQueue:
         self, message: Message, error: Exception, attempts: int, publisher: Publisher
     ) -> Sequence[Message]:
         context = handler_context()
-        entry = _entry_for(message, context.info, error, attempts)
+        entry = _entry_for(message, context, error, attempts)
         try:
             await publisher.publish(self._topic, entry)
         except Exception as failure:
             keep_here(message)
             raise _NotStoredError(self, (error, attempts), failure) from failure
         if (delivery := delivery_of(message)) is not None:
-            delivery.poisoned = True
+            delivery.poisoned, delivery.last_error = True, error
         context.log.error(
             "message poisoned", error, uuid=message.uuid, attempts=attempts, moved_to=self._topic
         )
@@ -166,10 +169,7 @@ class PoisonQueue:
 
 
 class _NotStoredError(BrokerError):
-    """Carries a verdict to the next attempt, which then has only to store the entry.
-
-    It is a `BrokerError` so that a backend that gives up on failing messages sees the outage.
-    """
+    """Carries a verdict to the next attempt, which then has only to store the entry."""
 
     def __init__(
         self, queue: PoisonQueue, verdict: tuple[Exception, int], failure: Exception
@@ -182,16 +182,23 @@ class _NotStoredError(BrokerError):
         self.verdict = verdict
 
 
-def _entry_for(message: Message, handler: HandlerInfo, error: Exception, attempts: int) -> Message:
-    entry = (message if (delivery := delivery_of(message)) is None else delivery.fetched).copy()
-    entry.metadata.pop("group_poisoned", None)  # It may have been poisoned elsewhere before.
+def _entry_for(
+    message: Message, context: HandlerContext, error: Exception, attempts: int
+) -> Message:
+    fetched = message if (delivery := delivery_of(message)) is None else delivery.fetched
+    entry, handler, source = fetched.copy(), context.info, cast(object, context.subscriber)
     entry.metadata |= {
-        "reason_poisoned": describe(error)[:_LONGEST_REASON].encode(errors="replace").decode(),
+        "reason_poisoned": describe(error)[:_LONGEST_REASON],
         "topic_poisoned": handler.subscribe_topic,
         "handler_poisoned": handler.name,
         "subscriber_poisoned": handler.subscriber_name,
         "attempts_poisoned": str(attempts),
+        "traceback_poisoned": traceback_of(error)[-_LONGEST_TRACEBACK:],
     }
-    if handler.group is not None:
-        entry.metadata["group_poisoned"] = handler.group
+    position = source.position_of(fetched) if isinstance(source, ReadsHistory) else None
+    published_at = f"{fetched.published_at:.3f}" if fetched.published_at else None
+    for name, value in zip(_OPTIONAL, (handler.group, position, published_at), strict=True):
+        entry.metadata.pop(name, None)
+        if value:
+            entry.metadata[name] = value
     return entry

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from headrace import HandlerFunc, Message, Reject
-from headrace.lowlevel import ReplyMetadata, check_name, handler_context
+from headrace.lowlevel import (
+    ReplyMetadata,
+    check_name,
+    delivery_of,
+    describe,
+    handler_context,
+    printable,
+)
 
 _NOTHING = b"null"  # Go decodes every reply as JSON, and only null fits every type.
 _LONGEST_ERROR = 2000
@@ -41,9 +48,10 @@ class Reply:
                 return ()
             try:
                 outputs = context.fill_in(await handle(request), request)
-                name = request.metadata.get("name")
-                if name and context.events and name not in context.events:
-                    return outputs  # It was skipped, and is for another handler to answer.
+                if not outputs and (delivery := delivery_of(request)) and not delivery.returned:
+                    if not delivery.poisoned or delivery.last_error is None:
+                        return ()  # Middleware skipped the call, or hid its error.
+                    raise Reject(_reason_of(delivery.last_error))
                 answer, *more = [output for output in outputs if output.to is None] or [_nothing()]
                 if more:
                     raise Reject(f"the function returned {len(more) + 1} replies to one request")
@@ -53,7 +61,7 @@ class Reply:
                 context.log.info("rejected a request", uuid=request.uuid, error=str(error))
                 details = {
                     ReplyMetadata.HAS_ERROR: "1",
-                    ReplyMetadata.ERROR: str(error)[:_LONGEST_ERROR],
+                    ReplyMetadata.ERROR: printable(str(error), keep="\n")[:_LONGEST_ERROR],
                 }
                 outputs, answer = [], Message(_NOTHING, metadata=details)
             answer.to, answer.key = topic, ""
@@ -63,6 +71,10 @@ class Reply:
             return [*outputs, answer]
 
         return reply
+
+
+def _reason_of(error: Exception) -> str:
+    return str(error) if isinstance(error, Reject) else describe(error)
 
 
 def _nothing() -> Message:

@@ -1,6 +1,7 @@
 """Calling again at once, without handing the message back."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from time import monotonic
 
 import anyio
@@ -8,7 +9,7 @@ import anyio
 from headrace import ArgumentTypeError, Backoff, HandlerFunc, Message, RetryLater
 from headrace.lowlevel import (
     check_count,
-    check_seconds,
+    check_duration,
     delivery_of,
     describe,
     handler_context,
@@ -38,14 +39,14 @@ class Retry:
         max_retries: int = 3,
         *,
         backoff: Backoff = _DEFAULT_BACKOFF,
-        max_elapsed: float | None = None,
+        max_elapsed: float | timedelta | None = None,
         on: ErrorChoice = Exception,
         on_retry: ErrorHook | None = None,
     ) -> None:
         if not isinstance(backoff, Backoff):
             raise ArgumentTypeError(f"backoff must be a Backoff, not {backoff!r}")
         if max_elapsed is not None:
-            check_seconds("max_elapsed", max_elapsed)
+            max_elapsed = check_duration("max_elapsed", max_elapsed)
         self._max_retries = check_count("max_retries", max_retries, minimum=0)
         self._backoff = backoff
         self._max_elapsed = max_elapsed

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from datetime import timedelta
 from functools import partial
 
 from headrace import HandlerFunc, Message
 from headrace.lowlevel import (
     Log,
+    check_duration,
     check_name,
-    check_seconds,
     delivery_of,
     fork_safe_lock,
     handler_context,
@@ -35,8 +36,8 @@ class SlowLog:
     is reported at the threshold, and again each time that its age doubles.
     """
 
-    def __init__(self, threshold: float = 2.0) -> None:
-        self._threshold = check_seconds("threshold", threshold, allow_zero=True)
+    def __init__(self, threshold: float | timedelta = 2.0) -> None:
+        self._threshold = check_duration("threshold", threshold, allow_zero=True)
         self._running: dict[_Call, None] = {}
         self._watcher: threading.Thread | None = None
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from functools import partial
 
 import anyio
@@ -15,7 +16,7 @@ from headrace.lowlevel import (
     HandlerContext,
     Log,
     background,
-    check_seconds,
+    check_duration,
     handler_context,
     router_context,
 )
@@ -33,8 +34,8 @@ class LoopMonitor:
     that thread was held up too, and no CPU time was used, it logs that the process was frozen.
     """
 
-    def __init__(self, threshold: float = 0.25) -> None:
-        self._threshold = check_seconds("threshold", threshold)
+    def __init__(self, threshold: float | timedelta = 0.25) -> None:
+        self._threshold = check_duration("threshold", threshold)
 
     @asynccontextmanager
     async def __call__(self, router: Router) -> AsyncIterator[None]:

@@ -7,6 +7,7 @@ from headrace._calling.batches import in_batches
 from headrace._calling.by_type import by_type
 from headrace._calling.processes import in_processes
 from headrace._calling.signature import Depends
+from headrace._codec import Codec
 from headrace._consume import consume
 from headrace._context import HandlerFunc, Middleware, current_handler
 from headrace._errors import (
@@ -30,6 +31,7 @@ from headrace._message import Message
 from headrace._observer import HandlerInfo, HandlerState, Observer
 from headrace._requester import Requester
 from headrace._router import Router
+from headrace._steps import step
 from headrace.backend._contract import Publisher, PublishError, Subscriber, Subscription
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "Blueprint",
     "BrokerError",
     "CloseTimeoutError",
+    "Codec",
     "Depends",
     "EarlierError",
     "Handler",
@@ -70,4 +73,5 @@ __all__ = [
     "event",
     "in_batches",
     "in_processes",
+    "step",
 ]

@@ -2,13 +2,19 @@
 
 import importlib
 import sys
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
-from structlog.contextvars import get_contextvars
+from structlog.contextvars import bind_contextvars, get_contextvars
 
 running_message: ContextVar[Any] = ContextVar("headrace.message", default=None)
-"""The message whose function is running. A batch has none."""
+"""The message whose function is running. In a batch, which has no one message, it is True."""
+
+call_failed = ContextVar[bool]("headrace.call_failed")
+"""Set when a call has raised, even if middleware goes on to hide that."""
+
+# Setting structlog's variable directly costs a tenth of `bind_contextvars`.
+set_uuid = Context().run(bind_contextvars, uuid=None)["uuid"].var.set
 
 
 def carried_metadata() -> dict[str, str]:

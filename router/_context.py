@@ -1,7 +1,16 @@
 """A handler's settings, and the state that its parts share."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import (
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,14 +20,15 @@ from typing import Any, TypedDict, cast
 
 from headrace._backoff import DEFAULT_REDELIVERY, Backoff
 from headrace._checks import check_backend, check_callable, check_count, check_subscription
+from headrace._codec import Codec, check_codec
 from headrace._errors import ArgumentTypeError, LifecycleError, RetryLater
 from headrace._log import Log
 from headrace._message import Message
 from headrace._observer import HandlerInfo, Observer
 from headrace._resources import RouterScope
 from headrace._tasks import Deadline
-from headrace._uuids import derived_uuid
-from headrace.backend import ChecksTopicNames, Publisher, Start, Subscriber, Subscription
+from headrace._uuids import derived_uuid, random_uuid
+from headrace.backend import ChecksTopicNames, Publisher, Start, Store, Subscriber, Subscription
 
 HandlerFunc = Callable[[Message], Awaitable[Sequence[Message]]]
 Middleware = Callable[[HandlerFunc], HandlerFunc]
@@ -35,6 +45,10 @@ def by_key(message: Message) -> str | None:
     return message.key
 
 
+def _no_store(needer: str) -> Store:
+    raise LifecycleError(f"{needer} needs a running router")
+
+
 class ReadingOptions(TypedDict, total=False):
     """The options of `Router.add_handler` that have nothing to do with outputs."""
 
@@ -47,6 +61,7 @@ class ReadingOptions(TypedDict, total=False):
     redelivery: Backoff
     middlewares: Iterable[Middleware]
     on_failure: OnFailure | None
+    codec: Codec | None
 
 
 class Options(ReadingOptions, total=False):
@@ -65,6 +80,7 @@ class Context:
 
     Attributes:
         identity: The group, or for a private reader the name that its group would have had.
+        spawn: Starts a task that is cancelled when the handler has drained.
         events: The names of the events that its functions take. Empty if they take any message.
         skipped: How many events were acked because no function takes them.
         closing: Passes when the handler begins to stop.
@@ -91,7 +107,13 @@ class Context:
     middlewares: list[Middleware] = field(default_factory=list)
     observers: list[Observer] = field(default_factory=list)
     start_checks: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
+    loops: list[Callable[[], Coroutine[Any, Any, None]]] = field(default_factory=list)
+    spawn: Callable[..., object] | None = None
     subscription: Subscription | None = None
+    codec: Codec | None = None
+    find_store: Callable[[str], Store] = _no_store
+    steps_for: Callable[[Message], Any] | None = None
+    in_batches: bool = False
     router_scope: RouterScope = field(default_factory=RouterScope)
     events: Collection[str] = ()
     skipped: int = 0
@@ -112,6 +134,11 @@ class Context:
             publisher=self.publisher,
         )
 
+    @cached_property
+    def private_id(self) -> str:
+        """Tells this reader from every other of its name."""
+        return random_uuid()
+
     @property
     def stopping(self) -> bool:
         """Whether the handler has begun to stop."""
@@ -123,6 +150,7 @@ class Context:
         check_subscription(self.topic, self.group, self.start)
         if isinstance(subscriber := cast(object, self.subscriber), ChecksTopicNames):
             subscriber.check_topic_name(self.topic)
+        check_codec(self.codec)
         check_count("concurrency", self.concurrency)
         if self.order_by is not None:
             check_callable("order_by, unless None,", self.order_by)
@@ -173,9 +201,11 @@ class Context:
             result.append(output)
         return result
 
-    def skip_event(self, name: str) -> None:
+    def skip_event(self, message: Message, name: str) -> None:
         """Count an event that no function takes, and log the first of each name."""
         self.skipped += 1
+        if message._delivery is not None:
+            message._delivery.is_skipped = True
         names, name = self.skipped_names, name[:_LONGEST_NAME]
         if name not in names and len(names) < _MOST_SKIPPED_NAMES:
             names.add(name)

@@ -8,6 +8,8 @@ from datetime import timedelta
 
 from headrace._text import printable
 
+_LONGEST_TEXT = 10_000
+
 
 class HeadraceError(Exception):
     """The root of headrace's errors."""
@@ -121,7 +123,7 @@ class Limited(RetryLater):
 def describe(error: BaseException) -> str:
     """An error's type and text, as in a traceback's last line, and fit to show or store."""
     try:
-        text = printable(str(error))
+        text = printable(str(error), limit=_LONGEST_TEXT)
     except Exception:
         text = "(its text cannot be shown)"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
@@ -129,7 +131,8 @@ def describe(error: BaseException) -> str:
 
 def traceback_of(error: BaseException) -> str:
     """An error's traceback, fit to show or store. It has no local variables."""
-    return printable("".join(traceback.format_exception(error)).rstrip(), keep="\n")
+    parts = traceback.format_exception(error)
+    return "".join(printable(part, keep="\n", limit=_LONGEST_TEXT) for part in parts).rstrip()
 
 
 @contextmanager

@@ -1,24 +1,28 @@
 """Events: classes whose instances travel under a name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from typing import Annotated, Any, TypeVar, get_args, get_origin, is_typeddict
 
-from headrace import _json
 from headrace._checks import check_name
-from headrace._errors import ArgumentError, ArgumentTypeError, Reject
+from headrace._errors import ArgumentError, ArgumentTypeError
+from headrace._values import fields_of, members_of
 
 T = TypeVar("T")
 
 NAME = "name"
 """In metadata: the event's name, where Watermill's CQRS has it."""
 
+# Where CloudEvents has it, on Kafka, NATS and AMQP.
+_OTHER_NAMES = ("ce_type", "ce-type", "cloudEvents_type", "cloudEvents:type")
+
 
 def event(name: str, *, key: str | None = None) -> Callable[[type[T]], type[T]]:
-    """Marks a dataclass, a msgspec Struct or a pydantic model as an event, but not its subclasses.
+    """Marks a dataclass, a msgspec Struct or a pydantic model as an event.
 
-    An instance arrives equal to what was sent, or is refused when it is sent.
+    A subclass is the same event, unless it is marked itself.
 
     Args:
         name: What it is published under, so that the class can be renamed.
@@ -36,19 +40,20 @@ def event(name: str, *, key: str | None = None) -> Callable[[type[T]], type[T]]:
                 f"event {name!r} must be a class whose instances compare with ==: put @event "
                 "above @dataclass, a msgspec Struct or a pydantic model"
             )
-        if key is not None and key not in _fields_of(kind) and not hasattr(kind, key):
+        if key is not None and key not in (fields_of(kind) or ()) and not hasattr(kind, key):
             raise ArgumentError(f"event {name!r} has no field {key!r} to take its key from")
-        marked[kind] = Event(kind, name, key)
+        # On the class, so that a decorator which makes it anew, as for slots, keeps the mark.
+        kind.__headrace_event__ = Event(name, key)  # type: ignore[attr-defined]
+        _cached_event_of.cache_clear()
         return kind
 
     return mark
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Event:
     """What `event` was told of a class."""
 
-    kind: type
     name: str
     key_field: str | None
 
@@ -59,61 +64,64 @@ class Event:
         key = getattr(value, self.key_field)
         return "" if key is None else str(key.value if isinstance(key, Enum) else key)
 
-    def encode(self, value: object) -> bytes:
-        """The value as JSON, provided that it would arrive equal."""
-        payload = _json.encode_quietly(value)
-        try:
-            if (arrived := _json.decoder_for(self.kind)(payload)) == value:
-                return payload
-            fields = _fields_of(self.kind)
-            changed = [f for f in fields if getattr(arrived, f, None) != getattr(value, f, None)]
-            reason = f"{', '.join(changed) or 'it'} would change on the way"
-        except Reject as error:
-            reason = str(error)
-        raise ArgumentError(f"event {self.name!r} would not arrive as it is sent: {reason}")
+
+# Cached, since a missing attribute is slow to look for on a pydantic class.
+_cached_event_of = lru_cache(maxsize=4096)(lambda kind: getattr(kind, "__headrace_event__", None))
+event_of: Callable[[Any], Event | None] = _cached_event_of
+"""What `event` was told of a class, if it is an event."""
 
 
-marked: dict[type, Event] = {}
+def name_in(metadata: Mapping[str, str]) -> str | None:
+    """Which event a message says that it is."""
+    return metadata.get(NAME) or next(filter(None, map(metadata.get, _OTHER_NAMES)), None)
 
 
-def events_in(annotation: Any) -> dict[str, type]:
-    """The event classes anywhere in an annotation, by name. Two of one name are an error."""
-    found: dict[str, type] = {}
+def events_in(annotation: Any) -> dict[str, Any]:
+    """The event types anywhere in an annotation, by name. Two classes of one name are an error."""
+    found: dict[str, Any] = {}
     add_events(found, *_marked_in(annotation))
     return found
 
 
-def add_events(found: dict[str, type], *kinds: type) -> None:
-    """Add event classes under their names, unless another class has one."""
+def add_events(found: dict[str, Any], *kinds: Any) -> None:
+    """Add event types under their names, unless another event has one."""
     for kind in kinds:
-        if (other := found.setdefault(name := marked[kind].name, kind)) is not kind:
+        mark = _mark_of(kind)
+        assert mark is not None
+        if _mark_of(other := found.setdefault(mark.name, kind)) is not mark:
             raise ArgumentError(
-                f"{other.__qualname__} and {kind.__qualname__} are both named {name!r}: give "
+                f"{other.__qualname__} and {kind.__qualname__} are both named {mark.name!r}: give "
                 "each event a name of its own"
             )
 
 
-def taken_by(annotation: Any) -> dict[str, type]:
-    """As `events_in`, if the annotation is an event class or a union of them. Otherwise empty."""
-    members = [_bare(member) for member in _json.members_of(_bare(annotation))]
-    others = [kind for kind in members if not (isinstance(kind, type) and kind in marked)]
-    return events_in(annotation) if others in ([], [type(None)]) else {}
+def taken_by(annotation: Any) -> dict[str, Any]:
+    """As `events_in`, if the annotation is an event type or a union of them. Otherwise empty."""
+    members = [bare(member) for member in members_of(bare(annotation))]
+    events = [kind for kind in members if _mark_of(kind)]
+    found: dict[str, Any] = {}
+    if all(kind in events or kind is type(None) for kind in members):
+        add_events(found, *events)
+        if len(found) < len(events):
+            raise ArgumentError(f"{annotation} has one event twice, and no name tells them apart")
+    return found
 
 
-def _bare(annotation: Any) -> Any:
-    annotation = getattr(annotation, "__value__", annotation)  # of a `type` statement
-    return get_args(annotation)[0] if get_origin(annotation) is Annotated else annotation
+def bare(annotation: Any) -> Any:
+    """The type, without the alias of a `type` statement or `Annotated` around it."""
+    annotation = getattr(annotation, "__value__", annotation)
+    return bare(get_args(annotation)[0]) if get_origin(annotation) is Annotated else annotation
 
 
-def _marked_in(annotation: Any) -> Iterator[type]:
-    if isinstance(annotation := _bare(annotation), type) and annotation in marked:
+def _mark_of(annotation: Any) -> Event | None:
+    return (
+        event_of(kind) if isinstance(kind := get_origin(annotation) or annotation, type) else None
+    )
+
+
+def _marked_in(annotation: Any) -> Iterator[Any]:
+    if _mark_of(annotation := bare(annotation)):
         yield annotation
-    for part in get_args(annotation):
-        yield from _marked_in(part)
-
-
-def _fields_of(kind: type) -> list[str]:
-    for listing in ("__dataclass_fields__", "__struct_fields__", "model_fields", "_fields"):
-        if hasattr(kind, listing):
-            return list(getattr(kind, listing))
-    return []
+    else:
+        for part in get_args(annotation):
+            yield from _marked_in(part)

@@ -3,7 +3,10 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
 
 from structlog.contextvars import bind_contextvars
 
@@ -19,7 +22,7 @@ from headrace._loops import EventLoop, Notifier
 from headrace._message import Message
 from headrace._observer import HandlerState
 from headrace._resources import Resources
-from headrace._tasks import CatchUnexpectedCancel
+from headrace._tasks import CatchUnexpectedCancel, background
 from headrace.backend import Backlog, ChecksConnection, ReportsBacklog, Subscription
 
 # Once calls are out of time, clean-up gets five more seconds. Each step must end by its own mark,
@@ -197,13 +200,13 @@ class Handler:
             context, subscription, on_runnable=lambda: workers.wake(), on_health=self._update_state
         )
         outputs = (AtomicOutputs if context.atomic else Outputs)(flow, context)
-        uses_threads = any(f._runs_here and not f.is_async for f in functions_in(self._function))
-        workers: Workers = Workers(flow, handle, outputs, context.log, uses_threads=uses_threads)
+        workers: Workers = Workers(flow, handle, outputs, context.log)
         self._workers, self._flow = workers, flow
         self._changed.notify()
         await self._changed.until(lambda: self._started or self._stopping)
         self._pause(self._paused)
-        async with AsyncExitStack() as stages:
+        async with background(*context.loops) as tasks, AsyncExitStack() as stages:
+            context.spawn = partial(cast(Any, copy_context().run), tasks.start_soon)
             for stage, grace in ((flow, COMMIT_GRACE), (outputs, PUBLISH_GRACE), (workers, 0.0)):
                 stages.enter_context(context.overdue.scope(grace))
                 await stages.enter_async_context(stage.running())
@@ -293,8 +296,10 @@ class Handler:
 
 def _compose(handle: HandlerFunc, middlewares: Sequence[Middleware]) -> HandlerFunc:
     """Wrap `handle` in the middlewares, the first outermost. The result is an `async def`."""
+    is_users = False  # The function notes its own failures, and built-ins leave nothing on a task.
     for middleware in reversed(middlewares):
-        handle = middleware(noting_failures(handle))
+        handle = middleware(noting_failures(handle) if is_users else handle)
+        is_users = not type(middleware).__module__.startswith("headrace.")
         if not callable(handle):
             raise ArgumentTypeError(
                 f"the middleware {middleware!r} must take a handler function and return one, "

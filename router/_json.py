@@ -1,41 +1,52 @@
-"""JSON for any type that msgspec or pydantic knows.
-
-A type is read by the library that owns it. msgspec writes all that it can, and keeps doing so for a
-dataclass that pydantic owns, unless only pydantic's own JSON would arrive equal.
-"""
+"""JSON for any type that msgspec or pydantic knows, written and read by the one that owns it."""
 
 import codecs
 import json
-from collections.abc import Callable
+import marshal
+import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
-from functools import lru_cache
-from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from functools import lru_cache, partial
+from types import NoneType
+from typing import Any, get_origin
 
 import msgspec
 
 from headrace import _pydantic
-from headrace._errors import ArgumentTypeError, HeadraceError, Reject
-from headrace._log import Log
+from headrace._errors import ArgumentError, ArgumentTypeError, HeadraceError, Reject
+from headrace._values import UNKNOWN, changes, fields_of, leaves, members_of, parts_if_exact
 
 Decoder = Callable[[bytes], Any]
 
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _UNWRITABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
-_HIDDEN = b"**********"  # how pydantic writes a secret
-_MOST_SHAPES = 100
-_SAMPLE = 100
+_SURROGATE = re.compile(rb"(?i)(?:\\ud[89ab]..\\ud[c-f]..|\\\\)|(\\ud[89a-f]..)")
+_SAFE = {str, int, bool, NoneType}
+_AS_BASE_TYPE: dict[type, Callable[[Any], object]] = {
+    str: str.__str__,
+    float: float,
+    int: int,
+    bytes: bytes,
+    Decimal: Decimal,
+    datetime: lambda value: value.isoformat(),
+    date: date.isoformat,
+    time: time.isoformat,
+    timedelta: lambda value: timedelta(value.days, value.seconds, value.microseconds),
+}
 
 
 def encode(value: object) -> bytes:
-    """The value as JSON. The first time that a type loses part of a value, that is logged."""
-    return _writer_for(type(value)).write(value)
-
-
-def encode_quietly(value: object) -> bytes:
-    """As `encode`, for a caller that checks the result itself."""
-    return _writer_for(type(value)).dump(value)
+    """The value as JSON. Raises `ArgumentError`, naming the field, if it would not arrive equal."""
+    try:
+        return _writer_for(type(value))(value)
+    except HeadraceError:
+        raise
+    except _UNWRITABLE as error:
+        raise ArgumentTypeError(
+            f"cannot encode {type(value).__name__} as JSON: {_first_unwritable(value) or error}"
+        ) from None
 
 
 def decoder_for(kind: Any) -> Decoder:
@@ -59,97 +70,139 @@ def json_schema(kind: Any) -> dict[str, Any]:
         return schema
 
 
-def members_of(kind: Any) -> tuple[Any, ...]:
-    """The types in a union, or else the one type."""
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+def _make_writer(kind: type) -> Callable[[Any], bytes]:
+    if (fields := fields_of(kind)) is None:
+        return _write_untyped
+    dumps: list[Callable[..., bytes]] = _pydantic.dumpers_for(kind) if _pydantic.owns(kind) else []
+    if is_msgspecs := not dumps or _pydantic.fields_of(kind) is None:
+        dumps.insert(0, _encode)  # For a plain dataclass, pydantic would write base64 as for URLs.
+    if (parts := parts_if_exact(kind)) is None or not fields:
+        return partial(_write_checked, dumps=dumps)
+    has_floats = float in parts
+    inner_records = [part for part in parts if isinstance(part, type) and fields_of(part)]
+    dump = _flat_dumper(fields) if is_msgspecs else partial(dumps[0], warnings="error")
 
-
-class _Writer:
-    """Writes the values of one type."""
-
-    def __init__(self, kind: type) -> None:
-        self._kind = kind
-        self._is_pydantics = _pydantic.owns(kind)
-        self._is_container = kind in (list, tuple, dict)
-        self._checked_shapes: set[tuple[int, bool]] | None = set()  # None after the warning
-        self._suspects = 0
-
-    def write(self, value: object) -> bytes:
-        payload = self.dump(value)
-        # What is lost is written as null or as asterisks. So each count of those is checked. As
-        # a None looks the same, so are the first values, and a sample of the rest.
-        if (checked := self._checked_shapes) is not None and (
-            self._is_pydantics or b"null" in payload or _HIDDEN in payload
-        ):
-            shape = payload.count(b"null"), _HIDDEN in payload
-            self._suspects += 1
-            if is_new := shape not in checked and len(checked) < _MOST_SHAPES:
-                checked.add(shape)
-            if is_new or self._suspects < _SAMPLE or self._suspects % _SAMPLE == 0:
-                self._check(value, payload)
+    def write(value: object) -> bytes:
+        try:
+            payload = dump(value)
+        except _UNWRITABLE:  # as when a field does not hold what its annotation says
+            return _write_checked(value, dumps)
+        # A field may hold an instance of a subclass, whose own fields would be lost.
+        if (has_floats and b"null" in payload) or any(map(type.__subclasses__, inner_records)):
+            return _write_checked(value, dumps)
         return payload
 
-    def dump(self, value: Any) -> bytes:
+    return write
+
+
+_writer_for: Callable[[Any], Callable[[Any], bytes]] = lru_cache(maxsize=1024)(_make_writer)
+
+
+def _flat_dumper(fields: dict[str, Any]) -> Callable[[Any], bytes]:
+    """msgspec checks no types when it writes. That is quick to do for fields without parts."""
+    allowed = [(name, members_of(annotation)) for name, annotation in fields.items()]
+    if any(get_origin(kind) or fields_of(kind) for _, kinds in allowed for kind in kinds):
+        return partial(_write_checked, dumps=[_encode])
+
+    def dump(value: object) -> bytes:
+        for name, kinds in allowed:
+            if type(getattr(value, name)) not in kinds:
+                raise TypeError(name)
+        return _encode(value)
+
+    return dump
+
+
+def _write_checked(value: object, dumps: list[Callable[..., bytes]]) -> bytes:
+    """The first of the ways to write a record that its class reads back equal."""
+    errors = []
+    for dump in dumps:
         try:
-            if self._is_container and value:
-                first = next(iter(value.values())) if self._kind is dict else value[0]
-                if is_dataclass(first) and _writer_for(type(first))._is_pydantics:
-                    return _encode(_each_as_json(value))
-            elif self._is_pydantics and is_dataclass(value):
-                return self._dump_dataclass(value)
-            return _encode(value)
+            payload = dump(value)
+            if (arrived := _read_back(value, payload)) != value:
+                _refuse_changes(value, arrived)
         except _UNWRITABLE as error:
-            name = self._kind.__name__
-            raise ArgumentTypeError(f"cannot encode {name} as JSON: {error}") from None
-
-    def _dump_dataclass(self, value: object) -> bytes:
-        try:
-            payload = _encode(value)
-        except _UNWRITABLE:
-            return _pydantic.dump(value)
-        with suppress(Exception):  # It runs users' validators, and must not fail the publish.
-            if self._read(payload) != value and self._read(other := _pydantic.dump(value)) == value:
-                return other
-        return payload
-
-    def _read(self, payload: bytes) -> object:
-        try:
-            return decoder_for(self._kind)(payload)
-        except HeadraceError:
-            return None
-
-    def _check(self, value: object, payload: bytes) -> None:
-        with suppress(Exception):  # It runs users' validators, and must not fail the publish.
-            if self._read(payload) == value if self._is_pydantics else _is_whole(value):
-                return
-            self._checked_shapes = None
-            Log().warning(
-                "a value will not arrive as it was sent",
-                type=self._kind.__qualname__,
-                hint="JSON has no inf or nan, and pydantic hides secrets and adds computed fields",
-            )
+            errors.append(error)
+        else:
+            return payload
+    raise errors[0]
 
 
-_writer_for: Callable[[Any], _Writer] = lru_cache(maxsize=1024)(_Writer)
-_encode = msgspec.json.Encoder(enc_hook=lambda value: msgspec.Raw(_pydantic.dump(value))).encode
-
-
-def _each_as_json(values: Any) -> object:
-    if isinstance(values, dict):
-        return {name: msgspec.Raw(encode(value)) for name, value in values.items()}
-    return [msgspec.Raw(encode(value)) for value in values]
-
-
-def _is_whole(value: object) -> bool:
-    """Whether msgspec's part of a value has no inf or nan. Pydantic's parts warn for themselves."""
-    plain = msgspec.to_builtins(
-        value, str_keys=True, enc_hook=lambda part: part is value or bool(encode(part))
-    )
+def _read_back(value: object, payload: bytes) -> object:
+    kind = getattr(value, "__orig_class__", type(value))
     try:
-        json.dumps(plain, allow_nan=False)
+        return decoder_for(kind)(payload)
+    except Reject as error:
+        if _pydantic.has_users_serializer(kind):
+            return UNKNOWN
+        _refuse_changes(value, UNKNOWN)
+        raise _refusal(value, f"its own class cannot read it: {error}") from None
+    except Exception:  # Only the receiver can read it: with a class, or a context, of its own.
+        return UNKNOWN
+
+
+def _write_untyped(value: Any) -> bytes:
+    try:
+        marshal.dumps(value)  # The quickest way to learn that it has only built-in types in it.
     except ValueError:
-        return False
-    return True
+        return _encode(_with_records_written(value, ""))
+    payload = _encode(value)
+    if b"null" in payload and msgspec.json.decode(payload) != value:
+        _refuse_changes(value, UNKNOWN)
+    return payload
+
+
+def _with_records_written(value: Any, path: str) -> object:
+    if type(value) in _SAFE:
+        return value
+    if isinstance(value, Mapping):
+        return {key: _with_records_written(v, f"{path}[{key!r}]") for key, v in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_with_records_written(part, f"{path}[{i}]") for i, part in enumerate(value)]
+    if isinstance(value, datetime) and (value.utcoffset() or timedelta()).seconds % 60:
+        return value.astimezone(UTC)  # JSON's offsets have no seconds.
+    if fields_of(type(value)) is None:
+        if change := next(changes(value, UNKNOWN, path), None):
+            raise ArgumentError(f"a value would not arrive as it is sent: {change}")
+        return value
+    try:
+        return msgspec.Raw(encode(value))
+    except HeadraceError as error:
+        raise type(error)(f"at `{path}`, {error}") from None
+
+
+def _refuse_changes(value: object, arrived: object) -> None:
+    if change := next(changes(value, arrived), None):
+        raise _refusal(value, change)
+
+
+def _refusal(value: object, reason: str) -> ArgumentError:
+    return ArgumentError(f"{type(value).__name__} would not arrive as it is sent: {reason}")
+
+
+def _first_unwritable(value: object) -> str | None:
+    with suppress(RecursionError):
+        for path, leaf in leaves(value):
+            try:
+                _encode(leaf)
+                if isinstance(leaf, bytes) and _pydantic.owns(type(value)):
+                    _pydantic.dumpers_for(bytes)[0](leaf)  # It takes bytes for text.
+            except _UNWRITABLE as error:
+                reason = "half a surrogate pair" if isinstance(error, UnicodeError) else error
+                return f"at `{path}`: {reason}" if path else str(reason)
+    return None
+
+
+def _as_known_type(value: object) -> object:
+    for base, convert in _AS_BASE_TYPE.items():
+        if isinstance(value, base):
+            return convert(value)
+    if not (dumps := _pydantic.dumpers_for(type(value))):
+        raise TypeError(f"{type(value).__name__} is not a type that JSON can hold")
+    return msgspec.Raw(dumps[0](value))
+
+
+_encode = msgspec.json.Encoder(enc_hook=_as_known_type).encode
 
 
 def _make_decoder(kind: Any) -> Decoder:
@@ -165,10 +218,12 @@ def _make_decoder(kind: Any) -> Decoder:
             return None
         if payload.startswith(codecs.BOM_UTF8) and not payload.startswith(codecs.BOM_UTF8 * 2):
             return decode(payload.removeprefix(codecs.BOM_UTF8))
-        if b"\\udc" in payload and not _pydantic.owns(kind):
-            # Bytes that are not UTF-8, as a foreign Redis entry has them. msgspec refuses those.
+        if half := next(filter(None, _SURROGATE.findall(payload)), None):
+            # A foreign Redis entry has them for bytes that are not UTF-8. Only `json` reads them.
             with suppress(*_UNREADABLE, TypeError):
-                return msgspec.convert(json.loads(payload), kind, str_keys=True)
+                if not _pydantic.owns(kind):
+                    return msgspec.convert(json.loads(payload), kind, str_keys=True)
+            raise Reject(f"the payload has half a surrogate pair, {half.decode()}, in a string")
         raise Reject(f"the payload is not JSON for {name}: {_explain(cause, payload)}")
 
     return decode

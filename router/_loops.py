@@ -3,10 +3,10 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple, cast
 
 import anyio
 import anyio.lowlevel
@@ -26,12 +26,37 @@ def fork_safe_lock() -> "threading.RLock":
     return lock
 
 
+class Signal(Protocol):
+    """A wake-up for one task, at a fraction of an event's cost. asyncio's future is one."""
+
+    def done(self) -> bool: ...
+
+    def set_result(self, result: None, /) -> None: ...
+
+    def __await__(self) -> Generator[Any, None, None]: ...
+
+
+class _EventSignal:
+    def __init__(self) -> None:
+        self._event = event = anyio.Event()
+        self.done = event.is_set
+
+    def set_result(self, _result: None, /) -> None:
+        self._event.set()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._event.wait().__await__()
+
+
 class EventLoop:
     """A way back to the running event loop, for plain calls that may come from any thread."""
 
     def __init__(self) -> None:
         self.native: Any = anyio.lowlevel.current_token().native_token
         self.is_asyncio = isinstance(self.native, asyncio.AbstractEventLoop)
+        self.new_signal: Callable[[], Signal] = (
+            cast(Any, self.native).create_future if self.is_asyncio else _EventSignal
+        )
         self._thread = threading.get_ident()
 
     def call(self, function: Callable[[*Args], object], *args: *Args) -> None:
@@ -46,11 +71,18 @@ class EventLoop:
         async def in_task() -> None:
             function(*args)
 
+        if self.is_asyncio:
+            self.call_soon(lambda: self.native.create_task(in_task()))
+        else:
+            self.call_soon(lambda: function(*args))
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Call `function` on the loop, outside any task."""
         with suppress(RuntimeError):  # The loop has ended, and all that the call could affect.
             if self.is_asyncio:
-                self.native.call_soon_threadsafe(lambda: self.native.create_task(in_task()))
+                self.native.call_soon_threadsafe(function)
             else:
-                self.native.run_sync_soon(function, *args)
+                self.native.run_sync_soon(function)
 
 
 class Notifier:
@@ -60,6 +92,11 @@ class Notifier:
 
     def __init__(self) -> None:
         self._waiting: dict[object, tuple[EventLoop, anyio.Event]] = {}
+
+    @property
+    def has_waiters(self) -> bool:
+        """Whether `notify` would wake anything."""
+        return bool(self._waiting)
 
     def notify(self) -> None:
         """Wake every task that is waiting now. It is cheap when none is."""

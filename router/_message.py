@@ -10,7 +10,7 @@ from headrace import _json
 from headrace._call import carried_metadata, running_message
 from headrace._checks import check_callable, check_duration, check_name, check_text
 from headrace._errors import ArgumentError, ArgumentTypeError
-from headrace._events import NAME, marked
+from headrace._events import NAME, event_of
 from headrace._loops import fork_safe_lock
 from headrace._text import encode_text
 from headrace._uuids import random_uuid
@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 REQUEUED_FOR = "_headrace_requeued_for"
 """In metadata: the one group that is to handle the message. Every other acks it unseen."""
+
+IS_TEXT = "_headrace_text"
+"""In metadata: the payload is the text or bytes that a function returned, and not JSON."""
 
 _LONGEST_DELAY = timedelta(days=36_500)
 
@@ -33,6 +36,10 @@ class Delivery(Protocol):
         fetched: The message as the backend gave it. Copy it before changing it.
         retries: How many calls middleware has repeated in place. Add to it to be in the metrics.
         poisoned: Set it when the message is acked only because it was moved to a poison topic.
+        failures: How many attempts have failed.
+        hopeless: Whether the last of them showed that no retry can help.
+        last_error: Why the last attempt failed. Set it with `poisoned`.
+        returned: Whether the function has returned in this attempt, and was not skipped.
         failure: Set it to a word for why, when a call returns although its work failed for good.
         outlook: Set it to what the log should say of the next attempts, if this one fails.
         stays: Set it in an attempt to spend the wait after it here, and not with the backend.
@@ -42,7 +49,11 @@ class Delivery(Protocol):
 
     fetched: Message
     retries: int
+    failures: int
+    hopeless: bool
     poisoned: bool
+    last_error: Exception | None
+    returned: bool
     failure: str
     outlook: str | None
     stays: bool
@@ -54,6 +65,8 @@ class Delivery(Protocol):
 
 class _Holder(Delivery, Protocol):
     """A delivery, with the ways in which its messages reach the engine."""
+
+    is_skipped: bool
 
     def decided(self, message: Message) -> None: ...
 
@@ -99,6 +112,7 @@ class Message:
         "_marks",
         "_random_uuid",
         "_carried",
+        "_step_names",
     )
 
     def __init__(
@@ -134,6 +148,7 @@ class Message:
         self._marks = 0
         self._random_uuid: str | None = None
         self._carried: dict[str, str]  # set by `_carry`
+        self._step_names: tuple[str, ...]  # set by each call
 
     @classmethod
     def of(
@@ -149,11 +164,13 @@ class Message:
         timer: str | None = None,
     ) -> Message:
         """A message whose payload is `value` as JSON. An event also gives its name and its key."""
-        if (event := marked.get(type(value))) is not None:
+        if metadata and IS_TEXT in metadata:  # It was copied from an input.
+            metadata = {name: text for name, text in metadata.items() if name != IS_TEXT}
+        if (event := event_of(type(value))) is not None:
             metadata = {**_checked(metadata or {}), NAME: event.name}
             key = event.key_of(value) if key is None else key
         return cls(
-            _json.encode(value) if event is None else event.encode(value),
+            _json.encode(value),
             uuid=uuid,
             metadata=metadata,
             key=key,
@@ -338,8 +355,7 @@ def delivery_of(message: Message) -> Delivery | None:
 
 def current_message() -> Message | None:
     """The message whose function is running, or None outside a call and in a batch."""
-    message: Message | None = running_message.get()
-    return message
+    return message if isinstance(message := running_message.get(), Message) else None
 
 
 def size_of(message: Message) -> int:

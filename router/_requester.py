@@ -13,8 +13,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from headrace._call import carried_metadata
-from headrace._calling.codec import reader_for
+from headrace._calling.payloads import bare_message, encoded, reader_for
 from headrace._checks import check_backend, check_duration, check_name
+from headrace._codec import Codec, check_codec
 from headrace._errors import BrokerError, LifecycleError, Reject, RemoteError
 from headrace._log import Log
 from headrace._loops import EventLoop
@@ -58,12 +59,17 @@ class Requester:
     Args:
         bus: Where requests and replies travel. It stays yours to close.
         reply_topic: The topic of all replies, in place of `<topic>.replies`.
+        codec: The format of requests and replies, in place of JSON.
     """
 
-    def __init__(self, bus: Publisher, *, reply_topic: str | None = None) -> None:
+    def __init__(
+        self, bus: Publisher, *, reply_topic: str | None = None, codec: Codec | None = None
+    ) -> None:
         for method in ("publish", "subscribe"):
             check_backend("bus", bus, method)
+        check_codec(codec)
         self._bus = bus
+        self._codec = codec
         self._reply_topic = None if reply_topic is None else check_name("reply_topic", reply_topic)
         self._readers: dict[tuple[object, str], _Reader] = {}
         self._exits = AsyncExitStack()
@@ -118,11 +124,18 @@ class Requester:
         """
         seconds = check_duration("timeout", timeout)
         reply_topic = reply_topic or self._reply_topic or f"{check_name('topic', topic)}.replies"
-        read = (lambda _: None) if reply is None else reader_for(reply)
-        request = _request_of(value, key, seconds)
+        codec = None if reply in (None, Message, bytes) else self._codec
+        read = (lambda _: None) if reply is None or codec else reader_for(reply)
         with anyio.move_on_after(seconds):
+            if self._codec is not None:
+                value = await encoded(value, self._codec, topic)
+            request = _request_of(value, key, seconds)
             reader = self._reader_of(check_name("reply_topic", reply_topic))
-            return _result_of(await reader.ask(request, partial(self._bus.publish, topic)), read)
+            answer = await reader.ask(request, partial(self._bus.publish, topic))
+            result = _result_of(answer, read)
+            if codec is None or ReplyMetadata.NO_RESULT in answer.metadata:
+                return result
+            return await codec.decode(answer, reply, reply_topic)
         raise TimeoutError(f"no reply to a request on {topic!r} came in {seconds:g} s")
 
     async def aclose(self) -> None:
@@ -246,12 +259,10 @@ def _request_of(value: object, key: str | None, timeout: float) -> Message:
     if isinstance(value, Message):
         request = value.copy()
         request.key = request.key if key is None else key
+    elif isinstance(value, bytes | str):
+        request = bare_message(value, None, key)
     else:
-        request = (
-            Message(value, key=key)
-            if isinstance(value, bytes | str)
-            else Message.of(value, key=key)
-        )
+        request = Message.of(value, key=key)
     request.metadata = carried_metadata() | request.metadata
     request.metadata[ReplyMetadata.ID] = random_uuid()
     request.metadata[ReplyMetadata.DEADLINE] = f"{time.time() + timeout:.3f}"

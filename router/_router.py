@@ -23,6 +23,7 @@ from headrace._backoff import DEFAULT_REDELIVERY, Backoff
 from headrace._blueprint import Blueprint
 from headrace._calling.function import Function, functions_in
 from headrace._checks import check_backend, check_duration, check_instances, check_name
+from headrace._codec import Codec, check_codec
 from headrace._context import (
     DEFAULT_CLOSE_TIMEOUT,
     Context,
@@ -47,7 +48,7 @@ from headrace._loops import Notifier
 from headrace._observer import Observer
 from headrace._resources import Resources, RouterScope
 from headrace._tasks import Deadline, raise_all, supervised, task_group
-from headrace.backend import Publisher, Start, Subscriber
+from headrace.backend import Publisher, Start, Store, StoreLink, Subscriber, link_store
 from headrace.backend._sharing import Share
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -79,10 +80,13 @@ class Router:
     Args:
         name: Begins each handler's default group, so keep it the same across restarts.
         pubsub: The backend of every handler that names no other.
+        store: A bus or a URL, for the results of steps. By default `pubsub` if it can keep
+            records, or else a handler's subscriber or a bot's spool.
         close_timeout: How long a close waits for running calls.
         close_when_idle: Close when the last handler has stopped.
         close_pubsubs: At the end of a close, close each backend that no other router is using.
         logger: A structlog logger for it and its backends, in place of the default one.
+        codec: The format of payloads, in place of JSON, for every handler that names no other.
     """
 
     def __init__(
@@ -90,17 +94,22 @@ class Router:
         name: str,
         pubsub: Subscriber | Publisher | None = None,
         *,
+        store: Store | str | None = None,
         close_timeout: float | timedelta = DEFAULT_CLOSE_TIMEOUT,
         close_when_idle: bool = True,
         close_pubsubs: bool = True,
         logger: Logger | None = None,
+        codec: Codec | None = None,
     ) -> None:
         self._name = check_name("the router's name", name)
         if pubsub is not None:
             check_backend("pubsub", pubsub, "publish" if _publishes(pubsub) else "subscribe")
         if logger is not None and not hasattr(logger, "bind"):
             raise ArgumentTypeError("logger must be a structlog logger: see structlog.wrap_logger")
+        check_codec(codec)
         self._pubsub = pubsub
+        self._codec = codec
+        self._store = link_store("Router", store, default=pubsub)
         self._publisher = cast(Publisher, pubsub) if _publishes(pubsub) else None
         self._close_timeout = check_duration("close_timeout", close_timeout, allow_zero=True)
         self._close_when_idle = close_when_idle
@@ -164,6 +173,7 @@ class Router:
         middlewares: Iterable[Middleware] = (),
         atomic: bool = False,
         on_failure: OnFailure | None = None,
+        codec: Codec | None = None,
     ) -> Handler:
         """Call `func` for each message of `topic`. On a running router, follow with `run_handlers`.
 
@@ -189,6 +199,7 @@ class Router:
                 exactly once. Only within one Redis, SQLite file or Postgres schema.
             on_failure: Called with the handler and the error, if the handler cannot start or its
                 backend fails for good. Then only this handler stops, and not the router.
+            codec: The format of its payloads, if not the router's.
         """
         self._require_open("add a handler")
         if check_name("a handler's name", name) in self._handlers:
@@ -222,6 +233,8 @@ class Router:
             publish_to=publish_to,
             atomic=atomic,
             on_failure=on_failure,
+            find_store=self._store_for(subscriber).get,
+            codec=self._codec if codec is None else codec,
             close_timeout=self._close_timeout,
             router_publisher=self._publisher,
             log=self._sink.log(router=self.name, handler=name, topic=topic),
@@ -230,7 +243,10 @@ class Router:
         )
         context.check()
         function = Function(func)
+        for each in functions_in(function) if context.codec is None else ():
+            each._reader  # noqa: B018  It refuses a type that JSON cannot hold.
         context.events = {name for each in functions_in(function) for name in each.events}
+        context.in_batches = any(each.reads == "batch" for each in functions_in(function))
         handler = Handler(function, context, on_end=self._handler_ended)
         handler.add_middleware(*middlewares)
         self._check_event_names(handler)
@@ -497,6 +513,7 @@ class Router:
             with anyio.CancelScope(shield=True), self._overdue.scope(CLEAN_UP_GRACE) as scope:
                 async with task_group() as tasks:
                     self._take_shares()
+                    tasks.start_soon(self._close_backend, self._store)
                     for share in self._shares.values():
                         tasks.start_soon(self._close_backend, share)
             if scope.cancelled_caught:
@@ -513,7 +530,7 @@ class Router:
             if self._has_run:
                 self._context.log.info("router closed")
 
-    async def _close_backend(self, share: Share) -> None:
+    async def _close_backend(self, share: Share | StoreLink) -> None:
         try:
             await share.aclose()
         except Exception as error:
@@ -544,11 +561,15 @@ class Router:
             )
         return publisher
 
+    def _store_for(self, subscriber: object) -> StoreLink:
+        default = getattr(subscriber, "store", subscriber)
+        return self._store or link_store("Router", default=default)
+
     def _check_event_names(self, new: Handler) -> None:
         """Two classes of one name on a topic would each be given the other's events."""
         if not any(events for _, events in _events_of(new)):
             return
-        by_topic: defaultdict[str, dict[str, type]] = defaultdict(dict)
+        by_topic: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for handler in (*self._handlers.values(), new):
             for topic, events in _events_of(handler):
                 add_events(by_topic[topic], *events.values())
@@ -579,7 +600,7 @@ def _publishes(backend: object) -> bool:
     return hasattr(backend, "publish")
 
 
-def _events_of(handler: Handler) -> Iterator[tuple[str, Mapping[str, type]]]:
+def _events_of(handler: Handler) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for function in functions_in(handler._function):
         yield handler._context.topic, function.events
         if handler._context.publish_to is not None:

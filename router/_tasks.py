@@ -2,14 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+import types
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from headrace._errors import HeadraceError
+from headrace._errors import HeadraceError, describe
 
 
 class Deadline:
@@ -145,14 +146,37 @@ class CatchUnexpectedCancel:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, asyncio.CancelledError) and not is_cancelled():
-            raise unexpected_cancel(error)
+            raise as_failure(error)
 
 
-def unexpected_cancel(cancellation: BaseException) -> HeadraceError:
-    """The error that stands for a `CancelledError` that no scope asked for."""
-    error = HeadraceError("CancelledError was raised, though nothing here was cancelled")
-    error.__cause__ = cancellation
+def as_failure(raised: BaseException) -> Exception:
+    """What a user's code raised, as an error that fails its attempt and nothing else."""
+    if isinstance(raised, Exception) and not isinstance(raised, StopIteration):
+        return raised
+    error: Exception = RuntimeError(f"the function raised {describe(raised)}")
+    if isinstance(raised, asyncio.CancelledError):
+        error = HeadraceError("CancelledError was raised, though nothing here was cancelled")
+    error.__cause__ = raised
     return error
+
+
+@types.coroutine
+def stepped(
+    call: Coroutine[Any, Any, Any], run: Callable[..., Any], awaited: object
+) -> Generator[Any, Any, Any]:
+    """Await the rest of a call that has yielded `awaited`. `run(step, value)` takes each step."""
+    step: Any
+    while True:
+        try:
+            step, value = call.send, (yield awaited)
+        except BaseException as thrown:
+            step, value = call.throw, thrown
+        try:
+            awaited = run(step, value)
+        except StopIteration as returned:
+            return returned.value
+        finally:
+            value = None
 
 
 def raise_all(errors: list[Exception]) -> None:

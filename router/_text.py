@@ -13,6 +13,7 @@ TEXT_ERRORS = "surrogateescape"
 """The error handler of `encode_text` and `decode_text`, for a library that converts by itself."""
 
 _MASK = "***"
+_LONGEST_SECRET = 2500
 _SECRET_NAME = (
     r"[\w.-]{0,40}?(?:passw(?:or)?d|pwd|secret|token|api[_-]?key|access[_-]?key|signature"
     r"|credentials?)"
@@ -61,8 +62,11 @@ def escaped(text: str, *, keep: str = "") -> str:
     return _UNSAFE.sub(lambda c: c[0] if c[0] in keep else ascii(c[0])[1:-1], text)
 
 
-def printable(text: str, *, keep: str = "") -> str:
-    """As `escaped`, and with passwords, tokens and keys masked."""
+def printable(text: str, *, keep: str = "", limit: int | None = None) -> str:
+    """As `escaped`, with passwords, tokens and keys masked, and cut after `limit` characters."""
+    if limit is not None and len(text) > limit:
+        # Masking comes first, since a secret that is cut in two is not recognised.
+        return printable(text[: limit + _LONGEST_SECRET], keep=keep)[:limit] + "…"
     for secret in _SECRETS:
         text = secret.sub(rf"\1{_MASK}", text)
     return escaped(text, keep=keep)

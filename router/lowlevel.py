@@ -4,9 +4,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from headrace._calling.function import Function, functions_in
 from headrace._calling.process_parent import on_worker_start
@@ -18,6 +18,7 @@ from headrace._checks import (
     check_name,
     check_seconds,
 )
+from headrace._codec import as_event
 from headrace._context import Middleware, OrderBy, current_context, running_function
 from headrace._engine.held import Held
 from headrace._errors import describe, needs_extra, traceback_of
@@ -30,6 +31,7 @@ from headrace._message import REQUEUED_FOR, Delivery, Message, current_message, 
 from headrace._observer import HandlerInfo, Observer
 from headrace._requester import ReplyMetadata
 from headrace._router import Router, RouterContext
+from headrace._steps import Steps
 from headrace._tasks import background, task_group
 from headrace._text import escaped, printable
 from headrace.backend._contract import Publisher, Subscriber, Subscription, is_hopeless
@@ -43,7 +45,9 @@ __all__ = [
     "Notifier",
     "ReplyMetadata",
     "RouterContext",
+    "Steps",
     "abandon_threads_at_exit",
+    "as_event",
     "background",
     "check_backend",
     "check_callable",
@@ -74,17 +78,19 @@ _EXIT_GRACE = 1.0
 
 
 class HandlerContext(Protocol):
-    """What middleware may know of its handler. It may add to `observers` and `start_checks`.
+    """What middleware may know of its handler. It may add to its lists.
 
     Attributes:
         close_timeout: For how many seconds a close waits for its running calls.
         events: The names of the events that it takes. Empty if it takes any message.
         log: Writes to the router's logger, with the handler's name and topic.
+        loops: Each runs in a task of its own, until the handler has drained.
         middlewares: Outermost first. The router's are added when the handler starts.
         observers: Those that are told of this handler.
         order_by: As given to `add_handler`, with the default filled in.
         router_publisher: The router's own backend, if it can publish.
         start_checks: Awaited before it subscribes. An error from one fails its start.
+        steps_for: Set it to say where a message's steps are kept. Deleting them is then yours.
         subscriber: The backend that it reads from.
         subscription: Its subscription, once it has one.
     """
@@ -92,11 +98,13 @@ class HandlerContext(Protocol):
     close_timeout: float
     events: Collection[str]
     log: Log
+    loops: list[Callable[[], Coroutine[Any, Any, None]]]
     middlewares: list[Middleware]
     observers: list[Observer]
     order_by: OrderBy | None
     router_publisher: Publisher | None
     start_checks: list[Callable[[], Awaitable[object]]]
+    steps_for: Callable[[Message], Steps] | None
     subscriber: Subscriber | None
     subscription: Subscription | None
 

@@ -22,11 +22,12 @@ settings.load_profile("seeded")
 
 _BROKER_FIXTURES = {"redis_url", "kafka_url", "own_redis", "own_kafka", "postgres", "own_postgres"}
 # A parameter with one of these values has its fixture looked up only when the test runs.
-_BROKER_PARAMETERS = ("redis", "kafka", "postgres")
+_BROKER_PARAMETERS = ("redis", "kafka", "postgres", "amqp", "nats")
 # How the ids of tests begin, below this folder.
 _MARKED = {
     "broker": (
         "chaos/test_short_runs.py",
+        "pubsub/brokers/",
         "pubsub/kafka/",
         "pubsub/redis/",
         "pubsub/test_conformance.py::TestRedis",
@@ -44,7 +45,9 @@ _MARKED = {
         "pubsub/telegram/test_crashes.py",
         "pubsub/telegram/test_faults.py",
         "pubsub/telegram/test_handlers.py",
+        "pubsub/telegram/test_live.py",
         "pubsub/telegram/test_polling.py",
+        "pubsub/telegram/test_ptb.py",
         "pubsub/telegram/test_publisher.py",
         "pubsub/test_keys.py",
         "router/test_lifecycle_model.py",

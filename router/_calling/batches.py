@@ -1,33 +1,39 @@
 """Calling a function with many messages at once."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from datetime import timedelta
+from time import time
+from typing import Any, cast
 
 import anyio
 from structlog.contextvars import unbind_contextvars
 
 from headrace._call import running_message
 from headrace._calling.function import Function
-from headrace._calling.wrapper import Wrapper
-from headrace._checks import check_count, check_seconds
+from headrace._calling.wrapper import WrappedFunction
+from headrace._checks import check_count, check_duration
 from headrace._context import Context, current_context
-from headrace._errors import HeadraceError, RetryLater
-from headrace._loops import Notifier
+from headrace._engine.early_starts import OutOfTurn
+from headrace._engine.held import Held
+from headrace._errors import HeadraceError, Reject, RetryLater
+from headrace._loops import EventLoop, Signal
 from headrace._message import Message
-from headrace._tasks import CatchUnexpectedCancel, background
+from headrace._tasks import as_failure, background, is_cancelled
 
+_QUIET = 0.025
 _UNLIMITED = 10_000  # threads; a handler's concurrency limits how many batches run
 
 
 def in_batches(
-    func: Callable[..., Any], size: int = 100, wait: float = 1.0
+    func: Callable[..., Any], size: int = 100, wait: float | timedelta = 1.0
 ) -> Callable[[Message], Awaitable[Any]]:
     """A handler function that gathers messages and calls `func` with a list of them.
 
     A batch goes when it has `size` messages, `wait` seconds after its first, or at a close.
     Middleware, acks and retries stay per message. `concurrency` counts messages and defaults to
-    `size`, and keys are ignored unless the handler is given `order_by`.
+    `size`. A key's messages are in order, and when one fails, its later ones come again.
 
     Args:
         func: Takes a `list[T]`, for any `T` that a handler can take. It returns None, or one
@@ -35,24 +41,63 @@ def in_batches(
         size: The most messages in a batch.
         wait: The longest that a message waits for others.
     """
-    check_seconds("wait", wait, allow_zero=True)
-    return _InBatches(Function(func, reads="batch"), check_count("size", size), wait)
+    seconds = check_duration("wait", wait, allow_zero=True)
+    return _InBatches(Function(func, reads="batch"), check_count("size", size), seconds)
+
+
+class _Member:
+    """An input, and what became of it."""
+
+    __slots__ = ("value", "keys", "ended", "result", "traceback")
+
+    def __init__(self, value: object, keys: tuple[Hashable, ...], ended: Signal) -> None:
+        self.value = value
+        self.keys = keys
+        self.ended = ended
+
+    def end(self, result: object) -> None:
+        self.result = result
+        # Many inputs may raise one error, and each raise would make its traceback longer.
+        self.traceback = result.__traceback__ if isinstance(result, Exception) else None
+        if not self.ended.done():
+            self.ended.set_result(None)
 
 
 class _Batch:
     def __init__(self) -> None:
-        self.inputs: dict[Message, object] = {}
-        self.results: dict[Message, object] | None = None
+        self.members: list[_Member] = []
+        self.is_open = True
         self.started = False
         self.cancelled = 0
-        self.changed = Notifier()
-        self.filled = anyio.Event()
+        self.newest_keyed = math.inf  # when its latest message with a key was published
+        self.filled, self.ended = anyio.Event(), anyio.Event()
         self.scope = anyio.CancelScope()
 
+    def remove(self, member: _Member) -> None:
+        """Take out an input, and the later ones of its keys."""
+        if member in self.members:
+            later = self.members[self.members.index(member) + 1 :]
+            self.members.remove(member)
+            for each in later:
+                if not set(each.keys).isdisjoint(member.keys):
+                    self.members.remove(each)
+                    each.end(OutOfTurn())
 
-class _InBatches(Wrapper):
+    def end(self, results: Sequence[object]) -> None:
+        """Give each input its result. Of a key's failures, only the first spends an attempt."""
+        failed: set[Hashable] = set()
+        for member, result in zip(self.members, results, strict=True):
+            if isinstance(result, Exception):
+                result = result if failed.isdisjoint(member.keys) else OutOfTurn()
+                failed.update(member.keys)
+            member.end(result)
+        self.members = []
+        self.ended.set()
+
+
+class _InBatches(WrappedFunction):
     def __init__(self, function: Function, size: int, wait: float) -> None:
-        self.handler_defaults = {"concurrency": size, "order_by": None}
+        self.handler_defaults = {"concurrency": size}
         self.handler_functions = [function]
         self._function = function
         self._size = size
@@ -62,84 +107,107 @@ class _InBatches(Wrapper):
     @asynccontextmanager
     async def _run(self) -> AsyncIterator[None]:
         self._caller = self._function.caller(threads=_UNLIMITED)
+        self._new_signal = EventLoop().new_signal
         async with background() as self._tasks:
             yield
 
     async def __call__(self, message: Message) -> Any:
         self._require_entered()
-        if self._function._skips(message):
+        function, context = self._function, current_context()
+        held = cast(Held, message._delivery)
+        if function.events and function._skips(message):
             return None
-        value = self._function.decode(message)
-        context = current_context()
-        if (batch := self._gathering.get(context)) is None:
+        try:
+            if context.codec is None:
+                value = function.decode(message)
+            else:
+                value = await function.read(message)
+        except Reject:
+            if held.early is None:
+                raise
+            raise OutOfTurn from None  # It is poisoned in its turn, and so only once.
+        batch = self._gathering.get(context)
+        if (early := held.early) is not None and (early.batch is not batch or early.is_void):
+            raise OutOfTurn
+        if batch is None:
             batch = self._gathering[context] = _Batch()
             # In a task of its own, so that one member's timeout does not fail the others.
             self._tasks.start_soon(self._gather_and_call, batch, context)
-        batch.inputs[message] = value
+        batch.members.append(member := _Member(value, held.keys, self._new_signal()))
+        if held.keys and message.published_at:
+            batch.newest_keyed = message.published_at
         # No more can come when every worker is waiting here.
-        if len(batch.inputs) >= min(self._size, context.concurrency):
+        if (count := len(batch.members)) >= self._size or count >= context.concurrency:
             self._close(batch, context)
+        held.flow.joined(held, batch)
         try:
-            await batch.changed.until(lambda: batch.results is not None)
+            await member.ended
         except anyio.get_cancelled_exc_class():
-            await self._leave(batch, message, context)
+            held.batch = None
+            await self._leave(batch, member, context)
             raise
-        assert batch.results is not None
-        if isinstance(result := batch.results[message], _Failure):
-            raise result.error.with_traceback(result.traceback)
+        if isinstance(result := member.result, Exception):
+            raise result.with_traceback(member.traceback)
         return result
 
     def _close(self, batch: _Batch, context: Context) -> None:
-        if self._gathering.get(context) is batch:
+        if batch.is_open:
+            batch.is_open = False
             del self._gathering[context]
-        batch.filled.set()
+            batch.filled.set()
 
-    async def _leave(self, batch: _Batch, message: Message, context: Context) -> None:
+    async def _leave(self, batch: _Batch, member: _Member, context: Context) -> None:
         if not batch.started:
-            del batch.inputs[message]
-            return
-        batch.cancelled += 1
-        if batch.cancelled == len(batch.inputs):
-            batch.scope.cancel()
-        # The function is still at work on this message, so it must not come back yet.
-        with anyio.CancelScope(shield=True), context.overdue.scope():
-            await batch.changed.until(lambda: batch.results is not None)
+            batch.remove(member)
+        elif member in batch.members:
+            batch.cancelled += 1
+            if batch.cancelled == len(batch.members):
+                batch.scope.cancel()
+            # The function is still at work on this message, so it must not come back yet.
+            with anyio.CancelScope(shield=True), context.overdue.scope():
+                await batch.ended.wait()
 
     async def _gather_and_call(self, batch: _Batch, context: Context) -> None:
         unbind_contextvars("uuid")
-        running_message.set(None)
+        running_message.set(True)
         results: Sequence[object] = ()
         try:
             with context.closing.scope(), anyio.move_on_after(self._wait):
-                await batch.filled.wait()
+                await self._gather(batch)
             self._close(batch, context)
             batch.started = True
             with batch.scope:
-                results = await self._call(list(batch.inputs.values())) if batch.inputs else ()
+                results = await self._call(batch.members) if batch.members else ()
         finally:
-            results = results or [_Failure(RetryLater(0))] * len(batch.inputs)
-            batch.results = dict(zip(batch.inputs, results, strict=True))
-            batch.changed.notify()
+            batch.end(results or [RetryLater(0)] * len(batch.members))
 
-    async def _call(self, values: list[object]) -> Sequence[object]:
+    async def _gather(self, batch: _Batch) -> None:
+        """Wait until it is full. A backlog's batch goes once nothing more comes.
+
+        A backend gives no more of a busy key until what it gave is acked, so waiting out `wait`
+        each time would let that key fall ever further behind.
+        """
+        while batch.is_open:
+            count = len(batch.members)
+            until_old = batch.newest_keyed + self._wait - time()
+            with anyio.move_on_after(max(until_old, _QUIET)):
+                await batch.filled.wait()
+            if len(batch.members) == count and until_old <= 0:
+                return
+
+    async def _call(self, members: list[_Member]) -> Sequence[object]:
         try:
-            with CatchUnexpectedCancel():
-                results = await self._caller(values, None, None)
-            if results is None:
-                return [None] * len(values)
-            if not isinstance(results, list | tuple) or len(results) != len(values):
-                raise HeadraceError(
-                    f"{self._function.name} was given {len(values)} inputs: it must return None, "
-                    "or a list with one result for each"
-                )
-        except Exception as error:
-            results = [error] * len(values)
-        return [_Failure(r) if isinstance(r, Exception) else r for r in results]
-
-
-class _Failure:
-    """An error that many inputs may raise, each with the traceback that it began with."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-        self.traceback = error.__traceback__
+            results = await self._caller([member.value for member in members], None, None)
+        except BaseException as error:
+            if is_cancelled() and not isinstance(error, Exception):
+                raise
+            return [as_failure(error)] * len(members)
+        if results is None:
+            return [None] * len(members)
+        if isinstance(results, list | tuple) and len(results) == len(members):
+            return results
+        mistake = HeadraceError(
+            f"{self._function.name} was given {len(members)} inputs: it must return None, or a "
+            "list with one result for each"
+        )
+        return [mistake] * len(members)

@@ -6,9 +6,11 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from headrace._calling.function import Function, as_handler
+from headrace._calling.payloads import NAMELESS
+from headrace._codec import event_name_of
 from headrace._context import Context, HandlerFunc, current_context, running_function
 from headrace._errors import ArgumentError, ArgumentTypeError, Reject
-from headrace._events import NAME, add_events
+from headrace._events import add_events
 from headrace._message import Message
 
 _Routes = dict[str, list[tuple[str, HandlerFunc]]]
@@ -38,7 +40,7 @@ class _ByType:
         self.handler_functions = functions
         self._unknown = unknown
         self._routes: WeakKeyDictionary[Context, _Routes] = WeakKeyDictionary()
-        self._events: dict[str, type] = {}
+        self._events: dict[str, Any] = {}
         for function in functions:
             if not function.events:
                 raise ArgumentTypeError(
@@ -51,14 +53,14 @@ class _ByType:
         context = current_context()
         if (routes := self._routes.get(context)) is None:
             routes = self._routes[context] = self._routes_in(context)
-        if not (name := message.metadata.get(NAME)):
+        if not (name := event_name_of(message, context.codec)):
             if len(routes) > 1:
-                raise Reject("the message has no `name` in its metadata to say which event it is")
+                raise Reject(NAMELESS)
             [name] = routes
         if name not in routes:
             if self._unknown == "reject":
                 raise Reject(f"no function takes the event {name[:200]!r}")
-            context.skip_event(name)
+            context.skip_event(message, name)
         outputs: list[Message] = []
         for function, handle in routes.get(name, ()):
             running_function.set(function)

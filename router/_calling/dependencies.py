@@ -6,6 +6,8 @@ if it has one, since a connection may belong to the thread that opened it.
 """
 
 import inspect
+import math
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -21,7 +23,7 @@ from headrace._calling.threads import in_threads
 from headrace._context import current_context
 from headrace._errors import ArgumentError, ArgumentTypeError
 from headrace._resources import RouterScope
-from headrace._tasks import is_cancelled
+from headrace._tasks import is_cancelled, stepped
 
 _CLEAN_UP_GRACE = 1.0  # for generators, after their call is cancelled
 
@@ -41,6 +43,7 @@ class Step:
     scope: Scope
     is_async: bool
     is_generator: bool
+    is_lambda: bool  # which may stand for a factory of any kind
     sources: dict[str, "Step | None"]
 
     @property
@@ -48,14 +51,17 @@ class Step:
         """Equal for steps that would make the same thing."""
         return self.factory, *(step and step.identity for step in self.sources.values())
 
-    def call(self, values: Values) -> Any:
-        """The factory's result. For a generator, it is a context manager."""
+    def call(self, values: Values) -> tuple[Any, bool]:
+        """The factory's result, and whether that is a context manager, as for a generator."""
         result = self.factory(**{name: values[step] for name, step in self.sources.items()})
-        if self.is_generator and inspect.isasyncgen(result):
-            return _async_context(result)
-        if self.is_generator and inspect.isgenerator(result):
-            return _context(result)
-        return result
+        if self.is_generator or self.is_lambda:
+            if inspect.isasyncgen(result):
+                return _async_context(result), True
+            if inspect.isgenerator(result) and result.__name__ != "<genexpr>":
+                return _as_async(_context(result)), True
+        if self.is_generator:  # and was made a context manager by its own decorator
+            return result if self.is_async else _as_async(result), True
+        return result, False
 
 
 class Plan:
@@ -101,7 +107,10 @@ class Plan:
                 map(inspect.iscoroutinefunction, [inner, signature.target])
             )
             is_generator = yields_async or inspect.isgeneratorfunction(inner)
-            self._steps[need] = Step(factory, need.scope, is_async, is_generator, sources)
+            is_lambda = getattr(inner, "__name__", "") == "<lambda>"
+            self._steps[need] = Step(
+                factory, need.scope, is_async, is_generator, is_lambda, sources
+            )
         return self._steps[need]
 
 
@@ -137,7 +146,9 @@ class Caller:
                 on_loop |= {step, *step.sources.values()}
         self._on_loop = [step for step in each_call if step in on_loop]
         self._with_function = [step for step in each_call if step not in on_loop]
-        self._awaits_clean_up = any(step.is_async and step.is_generator for step in each_call)
+        self._awaits_clean_up = any(
+            (step.is_async and step.is_generator) or step.is_lambda for step in self._on_loop
+        )
         self._sources, self._shared = plan.sources, shared
         self._prepared_for = scope, overrides
 
@@ -152,17 +163,17 @@ class Caller:
 
         async def call_plain() -> Any:
             result = call()  # A lambda may hide an async function, which must end inside them too.
-            return (
-                anyio.from_thread.run(_awaited, result) if inspect.isawaitable(result) else result
-            )
+            return await _on_loop(result) if inspect.isawaitable(result) else result
 
         if self._in_thread is not None:
-            in_thread = partial(self._in_thread, partial(_within, rest, values, call_plain))
+            in_thread = partial(
+                self._in_thread, partial(_within, rest, values, call_plain, _on_loop)
+            )
         run = call if self._in_thread is None else in_thread
         if not self._awaits_clean_up:
-            return await _within(self._on_loop, values, run)
+            return await _within(self._on_loop, values, run, _awaited)
         with anyio.CancelScope() as clean_up:
-            return await _within(self._on_loop, values, run, clean_up)
+            return await _within(self._on_loop, values, run, partial(_with_grace, clean_up))
         await anyio.lowlevel.checkpoint()  # The clean-up ran out of time: be cancelled after all.
         raise TimeoutError("a dependency did not end in time after its call was cancelled")
 
@@ -171,30 +182,69 @@ async def _within(
     steps: Sequence[Step],
     values: Values,
     run: Callable[[], Awaitable[Any]],
-    clean_up: anyio.CancelScope | None = None,
+    wait: Callable[[Any], Awaitable[Any]],
 ) -> Any:
-    """The result of `run`, inside the steps. It suspends only if they or `run` do."""
+    """The result of `run`, inside the steps. What is async in them is awaited through `wait`."""
     for done, step in enumerate(steps, 1):
-        made = step.call(values)
-        if not step.is_generator:
-            values[step] = await made if step.is_async else made
+        made, is_context = step.call(values)
+        if not is_context:
+            values[step] = await wait(made) if step.is_async or inspect.iscoroutine(made) else made
             continue
-        async with made if step.is_async else _as_async(made) as values[step]:
-            try:
-                return await _within(steps[done:], values, run, clean_up)
-            except BaseException as error:
-                failure = error
-                # Once a call is cancelled, so would every `await` be with which a generator ends.
-                if clean_up is not None and not clean_up.shield and is_cancelled():
-                    clean_up.shield = True
-                    clean_up.deadline = anyio.current_time() + _CLEAN_UP_GRACE
-                raise
-        raise failure  # If a generator could swallow it, the message would be acked.
+        waiter = _awaited if isinstance(made, _as_async) else wait
+        values[step] = await waiter(made.__aenter__())
+        try:
+            result = await _within(steps[done:], values, run, wait)
+        except BaseException as error:
+            # Its answer is ignored: if a generator could swallow this, the message would be acked.
+            await waiter(made.__aexit__(type(error), error, error.__traceback__))
+            raise
+        await waiter(made.__aexit__(None, None, None))
+        return result
     return await run()
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
+
+
+async def _on_loop(result: Awaitable[Any]) -> Any:
+    """In a thread, for what a plain factory turns out to hide."""
+    return anyio.from_thread.run(_awaited, result)
+
+
+async def _with_grace(clean_up: anyio.CancelScope, part: Any) -> Any:
+    """Await a part of a factory. If the call is cancelled, it goes on unhindered for a second.
+
+    Otherwise every `await` in its `finally` would be cancelled too.
+    """
+
+    def shield_if_cancelled() -> None:
+        if not clean_up.cancel_called:
+            clean_up.shield = False  # or it would hide the answer
+            clean_up.shield = is_cancelled()
+            limit = anyio.current_time() + _CLEAN_UP_GRACE
+            clean_up.deadline = min(clean_up.deadline, limit) if clean_up.shield else math.inf
+
+    def run(step: Callable[[object], object], value: object) -> object:
+        shield_if_cancelled()
+        awaited = step(value)
+        if clean_up.shield:  # It may have been for a timeout of the factory's own, now left.
+            shield_if_cancelled()
+        return awaited
+
+    if sys.exception() is not None:  # The function has ended with the cancellation itself.
+        shield_if_cancelled()
+    call = part if inspect.iscoroutine(part) else _awaited(part)
+    try:
+        try:
+            awaited = call.send(None)
+        except StopIteration as returned:
+            return returned.value
+        return await stepped(call, run, awaited)
+    finally:
+        if clean_up.shield:
+            shield_if_cancelled()
+            clean_up.shield = False
 
 
 class _as_async(AbstractAsyncContextManager[Any]):  # noqa: N801
@@ -210,12 +260,12 @@ class _as_async(AbstractAsyncContextManager[Any]):  # noqa: N801
 
 @asynccontextmanager
 async def _opened(step: Step, values: Values) -> AsyncIterator[Any]:
-    made = step.call(values)
-    if step.is_generator:
-        async with made if step.is_async else _as_async(made) as value:
+    made, is_context = step.call(values)
+    if is_context:
+        async with made as value:
             yield value
     else:
-        yield await made if step.is_async else made
+        yield await made if step.is_async or inspect.iscoroutine(made) else made
 
 
 def _run_to_end(function: Callable[[], Any]) -> Any:

@@ -6,25 +6,41 @@ is worked out once, when the function is added, so that a mistake shows before t
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cached_property
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 import anyio.lowlevel
 
-from headrace._call import running_message
-from headrace._calling.codec import (
+from headrace._call import call_failed, running_message
+from headrace._calling.dependencies import Caller, Plan
+from headrace._calling.payloads import (
+    NAMELESS,
     Reader,
+    encoded_outputs_of,
     json_reader_for,
     outputs_of,
     reader_for,
 )
-from headrace._calling.dependencies import Caller, Plan
 from headrace._calling.signature import POSITIONAL, Needs, Parameter, Signature
 from headrace._calling.threads import in_threads
+from headrace._codec import event_name_of
 from headrace._context import Context, HandlerFunc, current_context
-from headrace._errors import AlreadyHandled, ArgumentTypeError, Reject
-from headrace._events import NAME, taken_by
+from headrace._engine.held import Held
+from headrace._errors import (
+    AlreadyHandled,
+    ArgumentTypeError,
+    BrokerError,
+    Reject,
+    RetryLater,
+    describe,
+)
+from headrace._events import taken_by
 from headrace._message import Message
-from headrace._tasks import is_cancelled
+from headrace._tasks import as_failure, is_cancelled
+from headrace._values import members_of
+
+_WAIT_FOR_CODEC = 0.5
 
 
 class Function:
@@ -67,12 +83,9 @@ class Function:
         kind, self._takes_second, self._needs = self._read_parameters(second)
         self._plan({})
         self.takes: Any = self._element_of(kind) if self._is_batch else kind
-        self.events: Mapping[str, type] = taken_by(self.takes)
-        self._reader: Reader | None
+        self.events: Mapping[str, Any] = taken_by(self.takes)
         if reads == "json":
-            self._reader = json_reader_for(Any if kind is Message else kind)
-        else:
-            self._reader = reader_for(self.takes)
+            self._reader  # noqa: B018  No codec applies, so a wrong type can be refused now.
 
     def returns(self) -> Any:
         """The return annotation, or `Any` if there is none that can be resolved."""
@@ -81,6 +94,21 @@ class Function:
     def decode(self, message: Message) -> Any:
         """The first argument, or for a batch one element of it. Raises `Reject`."""
         return message if self._reader is None else self._reader(message)
+
+    async def read(self, message: Message) -> Any:
+        """As `decode`, through the running handler's codec if it has one."""
+        context, kind = current_context(), self.takes
+        if (codec := context.codec) is None or kind in (Message, bytes) or self.reads == "json":
+            return self.decode(message)
+        members = [member for member in members_of(kind) if member is not NoneType]
+        if len(members) < len(members_of(kind)) and not message.payload:
+            return None  # as a Kafka tombstone is
+        kind = self.events.get(event_name_of(message, codec) or "") or kind
+        if kind is self.takes and len(members) == 1:
+            [kind] = members
+        elif kind is self.takes and self.events:
+            raise Reject(NAMELESS)
+        return await _riding_out_outages(codec.decode(message, kind, context.topic), message)
 
     def caller(self, threads: int) -> Callable[[Any, Any, Message | None], Awaitable[Any]]:
         """Takes both arguments and the message, and calls the function with what it asks for.
@@ -96,6 +124,13 @@ class Function:
         if self._takes_second:
             return lambda first, second, message: caller(message, first, second)
         return lambda first, _, message: caller(message, first)
+
+    @cached_property
+    def _reader(self) -> Reader | None:
+        """Made when it is added, since with a codec it may take a type that JSON cannot hold."""
+        if self.reads == "json":
+            return json_reader_for(Any if self.takes is Message else self.takes)
+        return reader_for(self.takes)
 
     def _caller(self, call: Callable[..., Any], threads: int) -> Caller:
         # A plain decorator may hide an async function, which must be awaited inside them all.
@@ -113,9 +148,10 @@ class Function:
 
     def _skips(self, message: Message) -> bool:
         """Whether the message is an event that it does not take. If so, that is counted."""
-        name = message.metadata.get(NAME) if self.events else None
+        context = current_context()
+        name = event_name_of(message, context.codec) if self.events else None
         if skips := bool(name) and name not in self.events:
-            current_context().skip_event(name or "")
+            context.skip_event(message, name or "")
         return skips
 
     def _element_of(self, kind: Any) -> Any:
@@ -158,34 +194,63 @@ def functions_in(function: Function) -> list[Function]:
 
 def as_handler(function: Function, context: Context) -> HandlerFunc:
     """Decode, call, and turn the result into messages."""
-    call, read = function.caller(context.concurrency), function._reader
+    call, codec = function.caller(context.concurrency), context.codec
+    read = function._reader if codec is None else None
     skips = function._skips if function.events else None
-    set_message = running_message.set
 
     async def handle(message: Message) -> Sequence[Message]:
-        if skips is not None and skips(message):
+        held: Held | None = message._delivery  # type: ignore[assignment]
+        if (held is not None and held.unsent) or (skips is not None and skips(message)):
             return ()
-        message._marks = 0
-        set_message(message)
+        message._marks, message._step_names = 0, ()
+        running_message.set(message)
         try:
-            result = await call(message if read is None else read(message), message, message)
-        except Exception as error:
-            if is_cancelled() and (message.withdrawn or context.overdue.passed):
-                # Middleware must see the cancellation: it could hide an error, and so ack.
-                context.log.warning("a cancelled call failed in its clean-up", error)
-                await anyio.lowlevel.checkpoint()
-            # A record of a batch's other input, or one that this call made, says nothing of it.
-            is_ours = isinstance(error, AlreadyHandled) and error.message is message
-            if is_ours and message._marks == 1:
-                return ()
-            raise
+            if codec is not None:
+                result = await call(await function.read(message), message, message)
+            else:
+                result = await call(message if read is None else read(message), message, message)
+        except (Exception, SystemExit) as error:
+            await _raise_unless_handled(error, message, context)
+            result = None
         if result is None:
-            return ()
-        if (outputs := outputs_of(result, message, context)) and message._marks:
+            outputs: Sequence[Message] = ()
+        elif codec is None:
+            outputs = outputs_of(result, message, context)
+        else:
+            encoding = encoded_outputs_of(result, message, context, codec)
+            outputs = await _riding_out_outages(encoding, message)
+        if outputs and message._marks:
             raise Reject(
                 "the function marked its message as handled and returned a result, which a crash "
                 "would lose: give the result to publish_in, in the same transaction"
             )
+        if held is not None:
+            held.returned = not held.is_skipped
         return outputs
 
     return handle
+
+
+async def _raise_unless_handled(error: BaseException, message: Message, context: Context) -> None:
+    call_failed.set(True)
+    if message._delivery is not None:
+        message._delivery.returned = False  # Under `by_type`, an earlier function may have.
+    if is_cancelled() and (message.withdrawn or context.overdue.passed):
+        # Middleware must see the cancellation: it could hide an error, and so ack.
+        context.log.warning("a cancelled call failed in its clean-up", error)
+        await anyio.lowlevel.checkpoint()
+    # A record of a batch's other input, or one that this call made, says nothing of it.
+    if not (isinstance(error, AlreadyHandled) and error.message is message and message._marks == 1):
+        raise as_failure(error)
+
+
+async def _riding_out_outages(coding: Awaitable[Any], message: Message) -> Any:
+    try:
+        return await coding
+    except BrokerError as error:
+        if error.permanent:
+            raise
+        current_context().log.warning("the codec is waiting out an outage", error=describe(error))
+        if message._delivery is not None:
+            message._delivery.stays = True
+        raise RetryLater(_WAIT_FOR_CODEC) from error

@@ -42,8 +42,8 @@ from headrace._tasks import CatchUnexpectedCancel, task_group
 EXIT_GRACE = 1.0
 """How long a worker gets to end by itself once its parent has hung up."""
 
-Caller = tuple[HandlerInfo, str, int]
-"""A handler's info, identity and concurrency."""
+Caller = tuple[HandlerInfo, str, int, bytes]
+"""A handler's info, identity and concurrency, and its pickled codec."""
 
 
 def main(
@@ -152,11 +152,13 @@ class _Worker:
 
     def _handler_for(self, caller: Caller) -> tuple[Context, HandlerFunc]:
         if caller not in self._handlers:
-            info, identity, concurrency = caller
+            info, identity, concurrency, codec = caller
             context = Context(
                 identity=identity, concurrency=concurrency, router_scope=self._router_scope
             )
-            context.info = info
+            context.info, context.spawn = info, self._tasks.start_soon
+            context.topic, context.publish_to = info.subscribe_topic, info.publish_topic
+            context.codec = pickle.loads(codec)
             self._handlers[caller] = context, as_handler(self._function, context)
         return self._handlers[caller]
 

@@ -15,7 +15,7 @@ from headrace._backoff import Backoff
 from headrace._calling.function import Function
 from headrace._calling.process_frames import pack_error, pack_message
 from headrace._calling.process_parent import Call, WorkerProcess
-from headrace._calling.wrapper import Wrapper
+from headrace._calling.wrapper import WrappedFunction
 from headrace._checks import check_count
 from headrace._context import current_context
 from headrace._errors import ArgumentError, describe
@@ -44,7 +44,7 @@ def in_processes(
     return _Pool(Function(func), check_count("workers", workers))
 
 
-class _Pool(Wrapper):
+class _Pool(WrappedFunction):
     def __init__(self, function: Function, size: int) -> None:
         each = _ASYNC_CALLS_PER_WORKER if function.is_async else 1
         self.handler_defaults = {"concurrency": size * each}
@@ -83,7 +83,8 @@ class _Pool(Wrapper):
             self._waiting_to_run_alone -= call.alone
             self._changed.notify()
         worker = min(self._workers_for(call), key=lambda worker: len(worker.calls))
-        caller = (replace(context.info, publisher=None), context.identity, context.concurrency)
+        info = replace(context.info, publisher=None)
+        caller = (info, context.identity, context.concurrency, pickle.dumps(context.codec))
         given = context.router_scope.overrides
         overrides = pickle.dumps(self._function._plan(given).overridden) if given else None
         last_error = message.last_error and pack_error(message.last_error)

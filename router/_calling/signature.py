@@ -1,7 +1,8 @@
 """Reading what a user's function or factory asks for."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -9,14 +10,17 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from headrace._checks import check_callable
 from headrace._errors import ArgumentError, ArgumentTypeError
-from headrace._log import Log
 from headrace._message import Message
+from headrace._values import members_of
 
 Parameter = inspect.Parameter
 Scope = Literal["call", "router"]
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+# Their markers stand for a value, as `Depends` does, and only their own frameworks fill them.
+_OTHER_FRAMEWORKS = ("fastapi.", "fast_depends.", "taskiq_dependencies.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +65,12 @@ class Signature:
         self._func = func
         while isinstance(func, partial):
             func = func.func
+        if isinstance(origin := get_origin(func), type):  # `Repository[int]` hides its signature.
+            given: Any = self._func
+            is_bound = isinstance(given, partial)
+            self._func = partial(origin, *given.args, **given.keywords) if is_bound else origin
+            func = origin
+        self._class = func if isinstance(func, type) else None
         is_plain = inspect.isroutine(func) or inspect.iscoroutinefunction(func)
         runs = "__init__" if isinstance(func, type) else "__call__"
         self.target: Any = func if is_plain else getattr(func, runs)
@@ -113,10 +123,10 @@ class Signature:
         """What these parameters ask for. One that nothing fills is an error."""
         needs: Needs = {}
         for parameter in parameters:
-            if parameter.kind in VARIADIC:
+            if parameter.kind in VARIADIC and not self.dependency_of(parameter):
                 continue
             annotation, name = self.annotation(parameter), parameter.name
-            by_keyword = parameter.kind != Parameter.POSITIONAL_ONLY and self.accepts(**{name: 0})
+            by_keyword = parameter.kind in _BY_KEYWORD and self.accepts(**{name: 0})
             if (dependency := self.dependency_of(parameter)) and by_keyword:
                 needs[name] = dependency
             elif annotation is Message and parameter.default is parameter.empty and by_keyword:
@@ -139,22 +149,44 @@ class Signature:
 
     def dependency_of(self, parameter: Parameter) -> Dependency | None:
         """What the parameter's `Depends` was given, if it has one."""
-        annotation = self.annotation(parameter)
-        annotation = getattr(annotation, "__value__", annotation)  # of a `type` statement
-        marks = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
-        for mark in (parameter.default, *reversed(marks)):
-            if isinstance(mark, Dependency):
-                return mark
-            if type(mark).__module__.startswith("fastapi") and hasattr(mark, "dependency"):
-                Log().warning(
-                    "FastAPI's Depends fills nothing here: use headrace.Depends",
-                    function=self.name,
-                    parameter=parameter.name,
+        annotation, where = self.annotation(parameter), f"{parameter.name!r} in {self.name}"
+        marks = [parameter.default, *_marks_of(annotation)]
+        if dependency := next((mark for mark in marks if isinstance(mark, Dependency)), None):
+            return dependency
+        for mark in marks:
+            is_foreign = type(mark).__module__.startswith(_OTHER_FRAMEWORKS)
+            if is_foreign and not self._may_supply(parameter.name):
+                raise ArgumentTypeError(
+                    f"{where} has {type(mark).__module__.partition('.')[0]}'s "
+                    f"{type(mark).__name__}, which fills nothing here: use headrace.Depends"
                 )
+        if any(mark is Depends for mark in marks) or _has_dependency_inside(annotation):
+            raise ArgumentTypeError(
+                f"{where} has a Depends that cannot fill it: write Annotated[T, Depends(factory)] "
+                "around its whole type"
+            )
         return None
 
     def _resolve(self, annotation: object) -> Any:
         # One at a time: the function's other annotations may exist only for type checkers.
         holder = SimpleNamespace(__annotations__={"it": annotation})
         namespace = getattr(self.inner, "__globals__", {})
+        if self._class is not None:  # Its `__init__` may have been generated.
+            namespace = vars(sys.modules.get(self._class.__module__, sys)) | namespace
         return get_type_hints(holder, namespace, include_extras=True)["it"]
+
+
+def _marks_of(annotation: Any) -> Iterator[object]:
+    """What `Annotated` says of the type, or of a member of its union. The outermost is first."""
+    annotation = getattr(annotation, "__value__", annotation)  # of a `type` statement
+    if get_origin(annotation) is Annotated:
+        inner, *marks = get_args(annotation)
+        yield from (*reversed(marks), *_marks_of(inner))
+    elif len(members := members_of(annotation)) > 1:
+        for member in members:
+            yield from _marks_of(member)
+
+
+def _has_dependency_inside(annotation: Any) -> bool:
+    parts = get_args(getattr(annotation, "__value__", annotation))
+    return isinstance(annotation, Dependency) or any(map(_has_dependency_inside, parts))

@@ -6,7 +6,7 @@ from typing import Any
 from headrace._errors import LifecycleError
 
 
-class Wrapper:
+class WrappedFunction:
     """A handler function with tasks of its own, which run while its router has it entered.
 
     Attributes:

@@ -12,16 +12,18 @@ so too with those that are handed back to it.
 """
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from typing import cast
 
 import anyio
-from structlog.contextvars import bound_contextvars
 
+from headrace._call import set_uuid
 from headrace._context import Context, by_key
 from headrace._engine.broker import Broker
-from headrace._engine.held import Held
+from headrace._engine.early_starts import EarlyStarts
+from headrace._engine.held import Gathering, Held
 from headrace._engine.lanes import Lanes
 from headrace._engine.redelivery import Redelivery
 from headrace._engine.tasks import Tasks
@@ -29,7 +31,7 @@ from headrace._engine.window import Window
 from headrace._loops import EventLoop, Notifier
 from headrace._message import REQUEUED_FOR, Message
 from headrace._tasks import CatchUnexpectedCancel
-from headrace.backend import HoldsLeases, ReportsStalls, SharesKeys, SharesWindow, Subscription
+from headrace.backend import HoldsLeases, SharesKeys, SharesWindow, Subscription
 from headrace.backend._batching import Batcher
 
 _LEASE_CHECK_INTERVAL = 0.01
@@ -37,6 +39,10 @@ _SMALL_BATCH = 64
 # A commit costs as much as ten quick calls, so under a backlog small ones are spaced out.
 _COMMIT_INTERVAL = 0.001
 _STALL_AFTER = 0.5
+_RATION_CHECK_INTERVAL = 0.1
+_CALLBACK_FAILED = "an on_settled callback failed"
+
+_Callbacks = Iterator[Callable[[bool], Awaitable[object] | None]]
 
 _WITHDRAWN = Message()  # Takes a withdrawn message's place in the lanes, so that it can be freed.
 _WITHDRAWN.withdraw()
@@ -71,7 +77,9 @@ class Flow:
         self.redelivery = Redelivery(
             context, subscription, self.window, self._lanes, on_runnable, on_leaving
         )
+        self.early_starts = EarlyStarts(self._lanes, on_runnable, self.settle)
         self._context = context
+        self._variables = copy_context()
         self._on_runnable = on_runnable
         self._on_health = on_health
         self._settles_nacks = settles_nacks
@@ -84,7 +92,6 @@ class Flow:
         self._open = True
         if isinstance(subscription, SharesWindow):
             subscription.share_window(self.window.free)
-        if isinstance(subscription, ReportsStalls):
             subscription.report_stalls(self._source_stalled)
         if shares_keys and context.order_by is not None:
             cast(SharesKeys, subscription).order_by(context.shared_key_of, self._key_share)
@@ -97,7 +104,10 @@ class Flow:
     @property
     def runnable(self) -> int:
         """How many messages may start now."""
-        return self._lanes.runnable if self.window.outputs_fit and not self.paused else 0
+        if self.paused:
+            return 0
+        # What is urgent only sends outputs that are counted already, and so makes room.
+        return self._lanes.runnable if self.window.outputs_fit else len(self._lanes.urgent)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -117,10 +127,11 @@ class Flow:
             if was_filled and self.window.over_half and self._has_idle_worker():
                 self.redelivery.make_room()
             if limit := 0 if self.paused else self.window.room(self._lanes.runnable):
-                # In an outage, room for one more to be tried is no recovery.
-                if not (
-                    self.redelivery.in_outage and self.window.held >= self.window.capacity // 2
-                ):
+                if self.redelivery.is_poisoning and not (limit := await self._ration(limit)):
+                    continue
+                # During an outage, a free slot does not clear the stalled state.
+                is_held_up = self.redelivery.is_poisoning or self.window.over_half
+                if not (self.redelivery.in_outage and is_held_up):
                     self._set_stalled(False)
                 if (fetched := await self.broker.fetch(limit)) is None:
                     break
@@ -142,7 +153,8 @@ class Flow:
 
     def recheck(self) -> None:
         """See whether a fetch or a call can start, since the window or the pause has changed."""
-        if self.window.full or self.window.room(self._lanes.runnable):
+        window = self.window
+        if self._changed.has_waiters and (window.full or window.room(self._lanes.runnable)):
             self._changed.notify()
         self._on_runnable()
 
@@ -152,8 +164,11 @@ class Flow:
             self._next_lease_check = now + _LEASE_CHECK_INTERVAL
             self._leases.withdraw_expired()
         lanes = self._lanes
-        while lanes.runnable and not self.paused and self.window.outputs_fit:
+        while lanes.runnable and not self.paused and (self.window.outputs_fit or lanes.urgent):
             held = lanes.pop()
+            if held.blockers and not self.early_starts.begin(held):
+                self._changed.notify()
+                continue
             if held.is_for_others and held.unacked:
                 self._queue_commit(held)
             if not held.unacked:
@@ -162,8 +177,10 @@ class Flow:
                 continue
             held.started = True
             held.current = message = held.fetched._for_attempt()
-            held.stays, held.includes = False, 0
+            held.stays = held.returned = False
+            held.includes = 0
             if held.failures:
+                held.stays = held.unsent is not None
                 message.attempt = held.failures + 1
                 message.last_error = held.last_error
             return message
@@ -172,7 +189,11 @@ class Flow:
     def decided(self, message: Message) -> None:
         """Act on a call of `ack` or `nack`, from any thread."""
         if message._acked or self._settles_nacks:
-            self._loop.call(self.settle, message)
+            self._loop.call(self._settle_in_turn, message)
+
+    def joined(self, held: Held, batch: Gathering) -> None:
+        """The message waits in a batch, which the next of its key may then join."""
+        self.early_starts.joined(held, batch)
 
     def settle(self, message: Message, error: Exception | None = None) -> None:
         """End an attempt: acked unless there is an `error`, or the message decided otherwise."""
@@ -185,12 +206,20 @@ class Flow:
         if first := held.current is message:
             held.current = None
         if message._callbacks:
-            self._tasks.start(self._call_back, message, held if first else None, error)
-        elif first:
+            callbacks, message._callbacks = iter(message._callbacks), None
+            variables = self._variables.copy()
+            variables.run(set_uuid, message._uuid)
+            if (pending := variables.run(self._call_back, message, callbacks)) is not None:
+                to_conclude = held if first else None
+                self._tasks.start(self._await_all, pending, callbacks, message, to_conclude, error)
+                return
+        if first:
             self._conclude(held, message, error)
 
-    def withdraw(self, held: Held, cancel: bool) -> None:
+    def withdraw(self, held: Held, unless_started: bool, cancel: bool) -> None:
         """Give up a message. Its keys stay blocked until a call that is running has ended."""
+        if unless_started and (held.started or held in self.redelivery.leaving):
+            return
         held.fetched._withdrawn = True
         if not held.unacked:
             return
@@ -199,6 +228,7 @@ class Flow:
         if not held.started:
             held.fetched = _WITHDRAWN
         self.window.withdraw(held.size)
+        self._drop_unsent(held)
         self.redelivery.end(held)
         if cancel and held.call is not None and held.current and not held.current._acked:
             self._loop.call(held.call.cancel)
@@ -206,11 +236,13 @@ class Flow:
 
     def _key_share(self) -> int:
         # Past its share a key's messages are overtaken, which would cost their other keys' order.
-        return self.window.key_share() if self._context.order_by is by_key else self.window.capacity
+        # And batches work off one key as fast as many.
+        is_shared = self._context.order_by is by_key and not self._context.in_batches
+        return self.window.key_share() if is_shared else self.window.capacity
 
     def _admit(self, fetched: Sequence[Message]) -> int:
         keys_of, group, add = self._context.keys_of, self._context.group, self._lanes.add
-        count = size = 0
+        count, size, in_batches = 0, 0, self._context.in_batches
         for message in fetched:
             if message._withdrawn:
                 continue
@@ -226,29 +258,60 @@ class Flow:
                 log = self._context.log
                 log.error("order_by failed; using the message's key", error, uuid=message.uuid)
                 add(held, (message.key,) if message.key else ())
+            if in_batches and held.blockers:
+                self.early_starts.admitted(held)
         self.received += count
         self.window.admit(count, size)
         self._on_runnable()
         return count
 
-    async def _call_back(
-        self, message: Message, held: Held | None, error: Exception | None
+    def _settle_in_turn(self, message: Message) -> None:
+        if cast(Held, message._delivery).early is None:  # Otherwise its call's end settles it.
+            self.settle(message)
+
+    def _call_back(self, message: Message, callbacks: _Callbacks) -> Awaitable[object] | None:
+        """Call `on_settled` callbacks, up to one that returns something to await."""
+        for callback in callbacks:
+            try:
+                with CatchUnexpectedCancel():
+                    result = callback(bool(message._acked))
+                if result is not None and inspect.isawaitable(result):
+                    return result
+            except Exception as error:
+                self._context.log.error(_CALLBACK_FAILED, error, uuid=message.uuid)
+        return None
+
+    async def _await_all(
+        self,
+        pending: Awaitable[object] | None,
+        callbacks: _Callbacks,
+        message: Message,
+        held: Held | None,
+        error: Exception | None,
     ) -> None:
-        callbacks, message._callbacks = message._callbacks, None
-        with bound_contextvars(uuid=message.uuid):
-            for callback in callbacks or ():
-                try:
-                    with CatchUnexpectedCancel():
-                        if inspect.isawaitable(result := callback(bool(message._acked))):
-                            await result
-                except Exception as failure:
-                    log = self._context.log
-                    log.error("an on_settled callback failed", failure, uuid=message.uuid)
+        set_uuid(message._uuid)
+        while pending is not None:
+            try:
+                with CatchUnexpectedCancel():
+                    await pending
+            except Exception as failure:
+                self._context.log.error(_CALLBACK_FAILED, failure, uuid=message.uuid)
+            pending = self._call_back(message, callbacks)
         if held is not None:
             self._conclude(held, message, error)
 
+    def _drop_unsent(self, held: Held) -> None:
+        if held.unsent is not None:
+            self.window.count_outputs(0, -held.unsent.size)
+            held.unsent = None
+
     def _conclude(self, held: Held, message: Message, error: Exception | None) -> None:
-        if acked := held.unacked and message._acked is True:
+        followers = held.followers
+        if held.early is not None:  # It was void.
+            held.early, held.started, acked = None, False, False
+            self._lanes.put_back(held)
+            self._on_runnable()
+        elif acked := held.unacked and message._acked is True:
             self.acked += 1
             self._queue_commit(held)
             if held.includes and not held.poisoned:
@@ -256,23 +319,32 @@ class Flow:
                     self.acked += 1
                     each.started = True
                     self._queue_commit(each)
-            if self.stalled:
+            if held.poisoned:
+                self.redelivery.poisoned(held)
+            elif self.redelivery.failing:
+                self.redelivery.succeeded()
+                self._changed.notify()
+            if self.stalled and not self.redelivery.is_poisoning:
                 self._set_stalled(False)
-            if self.redelivery.failing and not held.poisoned:
-                self.redelivery.failing.clear()
         elif held.unacked:
             self.nacked += 1
             held.started = False
             self.redelivery.schedule(held, message, error)
-        if held.keys and not held.unacked:
+        if held.keys and held.started and not held.unacked:
             self._lanes.release(held)
-            self._on_runnable()
+            if followers:
+                self._on_runnable()
         if self._context.observers:
             self._context.tell_observers("settled", message, acked)
+        if followers and self._context.in_batches:
+            self.early_starts.ahead_ended(held, followers, acked)
+        held.batch = None
 
     def _queue_commit(self, held: Held) -> None:
         held.unacked = False
         self.window.ack()
+        if held.unsent is not None:
+            self._drop_unsent(held)
         self._commits.add(None, held)
 
     async def _commit(self, _key: None, queued: list[Held | None]) -> None:
@@ -289,11 +361,29 @@ class Flow:
         for held in batch:
             size += held.size
             # Breaks the cycles, so that payloads do not wait for the garbage collector.
-            held.fetched._delivery = held.last_error = None
+            held.fetched._delivery = held.last_error = held.batch = None
+            if held.steps is not None and not (held.poisoned or held.fetched._withdrawn):
+                self._tasks.start(held.steps._committed)
         self.window.commit(len(batch), size)
         self._changed.notify()
         if self.runnable and len(batch) < _SMALL_BATCH:
             await anyio.sleep(_COMMIT_INTERVAL)
+
+    async def _ration(self, limit: int) -> int:
+        """How many to fetch while messages are poisoned and none succeeds. It waits if none."""
+        redelivery = self.redelivery
+        if not redelivery.in_outage:
+            untried = self._lanes.runnable + self.window.running
+            if (left := self.window.capacity - len(redelivery.failing) - untried) > 0:
+                return min(limit, left)
+        elif redelivery.take_probe():
+            return 1
+        elif not self.stalled:
+            self._context.log.warning("stalled: every message fails, so one is taken each second")
+            self._set_stalled(True)
+        with anyio.move_on_after(_RATION_CHECK_INTERVAL):
+            await self._changed.until(lambda: not redelivery.is_poisoning)
+        return 0
 
     async def _watch_for_stall(self) -> None:
         window, acked = self.window, self.acked

@@ -1,8 +1,9 @@
 """A fetched message's stay in this process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
 
 import anyio
 
@@ -11,13 +12,38 @@ from headrace._engine.lanes import Ticket
 from headrace._message import Message, size_of
 
 
+class Gathering(Protocol):
+    """A batch, which takes more messages while it `is_open`."""
+
+    is_open: bool
+
+
+@dataclass(slots=True)
+class EarlyStart:
+    """An attempt that began before its turn, behind a message in `batch`.
+
+    Attributes:
+        finish: Once its call has ended, what publishes its outputs and settles it.
+    """
+
+    batch: Gathering
+    is_void: bool = False
+    finish: Callable[[], None] | None = None
+
+
+class _Unsent(Protocol):
+    size: int
+
+
 class _Flow(Protocol):
     @property
     def context(self) -> Context: ...
 
     def decided(self, message: Message) -> None: ...
 
-    def withdraw(self, held: "Held", cancel: bool) -> None: ...
+    def joined(self, held: "Held", batch: Gathering) -> None: ...
+
+    def withdraw(self, held: "Held", unless_started: bool, cancel: bool) -> None: ...
 
 
 class Held(Ticket):
@@ -26,15 +52,19 @@ class Held(Ticket):
     Attributes:
         current: The attempt that has not been settled yet, if any.
         call: What cancels that attempt, while its call waits.
+        batch: The batch that this attempt has joined.
+        early: Set while this attempt is ahead of its turn.
+        unsent: The outputs that a failed publish left. The next attempt sends these, with no call.
         started: Whether an attempt is under way or has been acked.
         is_for_others: Whether it was requeued for another group, and is acked in its turn, unseen.
+        is_skipped: Whether it is an event that no function takes.
         unacked: Whether it is neither acked nor withdrawn.
     """
 
     __slots__ = (
-        *("flow", "fetched", "size", "current", "call", "started", "unacked"),
-        *("failures", "last_error", "retries", "poisoned", "stays", "is_for_others", "includes"),
-        *("failure", "outlook"),
+        *("flow", "fetched", "size", "current", "call", "batch", "early", "unsent", "steps"),
+        *("started", "unacked", "returned", "poisoned", "stays", "is_for_others", "is_skipped"),
+        *("failures", "last_error", "retries", "includes", "failure", "outlook", "hopeless"),
     )
 
     def __init__(self, flow: _Flow, fetched: Message) -> None:
@@ -43,13 +73,18 @@ class Held(Ticket):
         self.size = size_of(fetched)
         self.current: Message | None = None
         self.call: anyio.CancelScope | None = None
-        self.started = self.poisoned = self.stays = self.is_for_others = False
+        self.batch: Gathering | None = None
+        self.early: EarlyStart | None = None
+        self.unsent: _Unsent | None = None
+        self.steps: Any = None
+        self.started = self.returned = self.poisoned = self.stays = self.is_for_others = False
         self.unacked = True
-        self.failure = ""
-        self.outlook: str | None = None
-        self.retries = self.includes = 0
+        self.is_skipped = self.hopeless = False
         self.failures = fetched.attempt - 1
         self.last_error = fetched.last_error
+        self.retries = self.includes = 0
+        self.failure = ""
+        self.outlook: str | None = None
         fetched._delivery = self
 
     def behind(self) -> list[Message]:
@@ -57,13 +92,15 @@ class Held(Ticket):
 
     def same_key(self) -> list[Message]:
         """All the later messages that the backend keeps in order with this one."""
-        key_of, found = self.flow.context.shared_key_of, []
-        key, held = key_of(self.fetched), self
-        while key and (in_lane := [each for each in held.followers or () if key in each.keys]):
-            held = in_lane[0]
-            if held.unacked and key_of(held.fetched) == key:
-                found.append(held.fetched)
-        return found
+        key_of = self.flow.context.shared_key_of
+        key = key_of(self.fetched)
+        return [m.fetched for m in self.lane(key) if m.unacked and key_of(m.fetched) == key]
+
+    def lane(self, key: str | None) -> "Iterator[Held]":
+        """The messages behind this one that have `key` among their keys, in order."""
+        held = self
+        while in_lane := [each for each in held.followers or () if key in each.keys]:
+            yield (held := in_lane[0])
 
     def included(self) -> "list[Held]":
         """Those that `includes` counts, as far as they are still here."""
@@ -82,6 +119,5 @@ class Held(Ticket):
         self.flow.decided(message)
 
     def withdraw(self, unless_started: bool, cancel: bool) -> bool:
-        if not (unless_started and self.started):
-            self.flow.withdraw(self, cancel)
+        self.flow.withdraw(self, unless_started, cancel)
         return self.fetched._withdrawn

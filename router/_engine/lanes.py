@@ -11,13 +11,14 @@ from typing import Generic, Self, TypeVar
 class Ticket:
     """A place in the lane of each of its keys."""
 
-    __slots__ = ("keys", "number", "blockers", "followers", "ahead")
+    __slots__ = ("keys", "number", "blockers", "followers", "ahead", "is_offered")
 
     keys: tuple[Hashable, ...]
     number: int
     blockers: int
     followers: list[Self] | None
     ahead: Self | None  # one of its blockers, while it has any
+    is_offered: bool
 
 
 T = TypeVar("T", bound=Ticket)
@@ -31,10 +32,12 @@ class Lanes(Generic[T]):
 
     Attributes:
         runnable: How many tickets `pop` can give.
+        urgent: Those of them that go before all others.
     """
 
     def __init__(self) -> None:
         self.runnable = 0
+        self.urgent: deque[T] = deque()
         self._issued = 0
         self._tails: dict[Hashable, T] = {}
         # Most tickets never wait and are already in order, which spares them the heap.
@@ -47,6 +50,7 @@ class Lanes(Generic[T]):
         ticket.keys = keys
         ticket.blockers = 0
         ticket.followers = None
+        ticket.is_offered = False
         for key in keys:
             if (ahead := self._tails.get(key)) is not None:
                 ticket.blockers += 1
@@ -63,15 +67,32 @@ class Lanes(Generic[T]):
     def pop(self) -> T:
         """Take the oldest runnable ticket. It blocks its lanes until it is released."""
         self.runnable -= 1
+        if self.urgent:
+            return self.urgent.popleft()
         resumed, unhindered = self._resumed, self._unhindered
         if resumed and not (unhindered and unhindered[0].number < resumed[0][0]):
             return heappop(resumed)[1]
         return unhindered.popleft()
 
-    def resume(self, ticket: T) -> None:
+    def resume(self, ticket: T, *, urgent: bool = False) -> None:
         """Make a ticket that heads all its lanes runnable, as after a back-off."""
-        heappush(self._resumed, (ticket.number, ticket))
+        if urgent:
+            self.urgent.append(ticket)
+        else:
+            heappush(self._resumed, (ticket.number, ticket))
         self.runnable += 1
+
+    def offer(self, ticket: T) -> None:
+        """Let `pop` give a ticket of one key before its turn, if it waits only for that."""
+        if ticket.blockers == len(ticket.keys) == 1 and not ticket.is_offered:
+            ticket.is_offered = True
+            self.resume(ticket)
+
+    def put_back(self, ticket: T) -> None:
+        """Have a ticket that was offered and popped wait for its turn after all."""
+        ticket.is_offered = False
+        if not ticket.blockers:
+            self.resume(ticket)
 
     def release(self, ticket: T) -> None:
         """Take a popped ticket out of its lanes, so that those behind it can start."""
@@ -81,7 +102,9 @@ class Lanes(Generic[T]):
         if ticket.followers is not None:
             for follower in ticket.followers:
                 follower.blockers -= 1
-                if not follower.blockers:
+                if follower.is_offered:
+                    follower.is_offered = False
+                elif not follower.blockers:
                     self.resume(follower)
             ticket.followers = ticket.ahead = None
 

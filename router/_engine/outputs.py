@@ -4,14 +4,16 @@ from collections.abc import AsyncIterator, Hashable, Sequence
 from contextlib import asynccontextmanager
 from itertools import groupby
 from time import monotonic
+from typing import cast
 
 from headrace._context import Context
 from headrace._engine.flow import Flow
+from headrace._engine.held import Held
 from headrace._engine.tasks import Tasks
 from headrace._errors import HeadraceError, RetryLater, Undeliverable
 from headrace._message import Message, check_outgoing, size_of
 from headrace._tasks import CatchUnexpectedCancel
-from headrace.backend import DelaysMessages, MergesPublishes, PartitionsTopics
+from headrace.backend import DelaysMessages, PartitionsTopics
 from headrace.backend._batching import Batcher
 from headrace.backend._contract import PublishError, is_hopeless
 
@@ -27,9 +29,10 @@ class Result:
         topic: Where the present run goes.
         messages: What is left of the present run.
         later: The runs after it.
+        is_partial: Whether some of the input's outputs are stored.
     """
 
-    __slots__ = ("source", "size", "topic", "messages", "later")
+    __slots__ = ("source", "size", "topic", "messages", "later", "is_partial")
 
     def __init__(
         self, source: Message, size: int, topic: str, messages: list[Message], later: _Runs = ()
@@ -39,6 +42,7 @@ class Result:
         self.topic = topic
         self.messages = messages
         self.later = later
+        self.is_partial = False
 
 
 class Outputs:
@@ -52,7 +56,7 @@ class Outputs:
         publisher: object = context.publisher
         self._flow = flow
         self._context = context
-        self._merges = isinstance(publisher, MergesPublishes) and publisher.merges_publishes
+        self._merges = getattr(publisher, "merges_publishes", False)
         self._can_delay = isinstance(publisher, DelaysMessages)
         self._partitioned = publisher if isinstance(publisher, PartitionsTopics) else None
         self._tasks = Tasks()
@@ -70,18 +74,29 @@ class Outputs:
                 self._flow.settle(source, None if source._acked else RetryLater(0))
 
     def put(self, source: Message, outputs: Sequence[Message]) -> None:
-        """Publish the outputs and then settle `source`."""
-        if source._acked is False or (source._acked is None and source.withdrawn):
-            self._flow.settle(source)  # It will be handled again, and its outputs made again.
+        """Publish the outputs, or what an earlier attempt left unsent, and settle `source`."""
+        held: Held = source._delivery  # type: ignore[assignment]
+        if source._acked is False or (source._acked is None and not held.unacked):
+            self._flow.settle(source)  # It will be handled again.
+            return
+        if isinstance(unsent := held.unsent, Result):
+            if held.poisoned:
+                self._flow.settle(source)
+            else:
+                held.unsent, unsent.source = None, source
+                self._send(unsent, 0)
             return
         try:
             result = self._addressed(source, outputs)
         except Undeliverable as error:
             self._fail(source, error)
         else:
-            self._flow.window.count_outputs(1, result.size)
-            self._unsettled.add(source)
-            self._dispatch(result)
+            self._send(result, result.size)
+
+    def _send(self, result: Result, uncounted: int) -> None:
+        self._flow.window.count_outputs(1, uncounted)
+        self._unsettled.add(result.source)
+        self._dispatch(result)
 
     def _addressed(self, source: Message, outputs: Sequence[Message]) -> Result:
         if self._context.publisher is None:
@@ -140,10 +155,12 @@ class Outputs:
         stored, failed = [], []
         for result in results:
             if unsent and (rest := [m for m in result.messages if id(m) in unsent]):
+                result.is_partial |= len(rest) < len(result.messages)
                 result.messages = rest
                 failed.append(result)
             elif result.later:
                 (result.topic, result.messages), *result.later = result.later
+                result.is_partial = True
                 self._dispatch(result)
             else:
                 stored.append(result)
@@ -162,10 +179,18 @@ class Outputs:
             if error is None:
                 self._flow.settle(result.source)
             else:
+                self._keep_unsent(result, error)
                 self._fail(result.source, error)
         if size > _SMALL_OUTPUTS * len(results):
             _drop_references(error)
         self._flow.recheck()
+
+    def _keep_unsent(self, result: Result, error: Exception) -> None:
+        """Another call could return other outputs, which is of use only if these cannot be sent."""
+        held = cast(Held, result.source._delivery)
+        if held.unacked and (result.is_partial or not is_hopeless(error)):
+            held.unsent = result
+            self._flow.window.count_outputs(0, result.size)
 
     def _fail(self, source: Message, error: Exception) -> None:
         assert source._delivery is not None

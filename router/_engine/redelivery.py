@@ -5,7 +5,8 @@ a long one is spent there, and so is any wait that crowds the window while a wor
 
 Handing back makes room for new messages, so in an outage it would run through the whole backlog.
 Once a window's worth of different messages have failed with no success between, messages therefore
-stay, and one a second makes room for another, until one succeeds.
+stay, and one a second makes room for another, until one succeeds. A message that is
+poisoned makes room too, and counts as no success.
 """
 
 from collections.abc import AsyncIterator, Callable
@@ -16,12 +17,12 @@ from time import monotonic
 import anyio
 import anyio.lowlevel
 
-from headrace._context import Context
+from headrace._context import Context, by_key
 from headrace._engine.held import Held
 from headrace._engine.lanes import Lanes
 from headrace._engine.tasks import Tasks
 from headrace._engine.window import Window
-from headrace._errors import EarlierError, Reject, RetryLater, Undeliverable, describe
+from headrace._errors import EarlierError, Limited, Reject, RetryLater, Undeliverable, describe
 from headrace._loops import EventLoop
 from headrace._message import Message
 from headrace.backend import HandBack, Subscription, WatchesFailures
@@ -51,7 +52,9 @@ class Redelivery:
         on_leaving: Called when `take_leaving` has something. None if nothing can be handed back.
 
     Attributes:
-        failing: The uuids that have failed since the last success. Clear it at a success.
+        failing: The uuids that have failed since the last success.
+        is_poisoning: Whether one of those has been poisoned for it.
+        leaving: The messages from when they are to be handed back until the backend has acted.
         refused: Whether the backend had no room for the last keys, so that none can make room.
     """
 
@@ -65,7 +68,8 @@ class Redelivery:
         on_leaving: Callable[[], None] | None,
     ) -> None:
         self.failing: set[str] = set()
-        self.refused = False
+        self.leaving: set[Held] = set()
+        self.refused = self.is_poisoning = False
         self._context = context
         self._watcher = subscription if isinstance(subscription, WatchesFailures) else None
         self._window = window
@@ -101,22 +105,40 @@ class Redelivery:
             return
         put_off = isinstance(error, RetryLater) and not error.counts
         self._waits[held] = wait = _Wait(monotonic() + delay, put_off)
+        is_expected = isinstance(error, Limited) or (put_off and delay >= _PLANNED_WAIT)
+        if not (planned := is_expected and not held.stays):
+            self._count_failure(held)
         if self._on_leaving is not None:
-            planned = wait.put_off and delay >= _PLANNED_WAIT and not held.stays
-            if not planned and not self.in_outage:
-                self.failing.add(message.uuid)
-                self._next_probe = monotonic() + _PROBE_INTERVAL
-            is_long = delay >= _LONG_WAIT and not held.stays and not self.in_outage
-            if (planned or is_long) and self._hand_back(held, wait):
+            may_leave = planned or not (held.stays or self.in_outage)
+            # With other keys than its own, a later message could overtake it on one of those.
+            has_own_order = self._context.order_by in (by_key, None)
+            if delay >= _LONG_WAIT and may_leave and has_own_order and self._hand_back(held, wait):
                 return
         wait.timer = self._timers.start(self._wait, held, delay)
+
+    def poisoned(self, held: Held) -> None:
+        """Count a message that was poisoned, unless that was its own fault."""
+        if not is_hopeless(held.last_error):
+            self._count_failure(held)
+            self.is_poisoning = True
+
+    def succeeded(self) -> None:
+        """A message has been handled, so there is no outage."""
+        self.failing.clear()
+        self.is_poisoning = False
+
+    def take_probe(self) -> bool:
+        """During an outage, whether it is time to try one more message."""
+        if is_due := monotonic() >= self._next_probe:
+            self._next_probe = monotonic() + _PROBE_INTERVAL
+        return is_due
 
     def end(self, held: Held) -> None:
         """End the message's wait, if it is in one."""
         if (wait := self._waits.pop(held, None)) is not None:
             if wait.timer is not None and not held.unacked:
                 self._loop.call(wait.timer.cancel)
-            self._lanes.resume(held)
+            self._lanes.resume(held, urgent=held.unsent is not None)
             self._loop.call(self._on_runnable)
 
     def make_room(self) -> bool:
@@ -127,8 +149,9 @@ class Redelivery:
         if not self.in_outage:
             staying = [held for held, wait in waits if not self._hand_back(held, wait)]
             return len(staying) < len(self) and not self.refused
-        if monotonic() >= self._next_probe and any(self._hand_back(*each) for each in waits):
-            self._next_probe = monotonic() + _PROBE_INTERVAL
+        is_due = monotonic() >= self._next_probe
+        if is_due and any(self._hand_back(*each) for each in waits) and not self.is_poisoning:
+            self.take_probe()
         return False
 
     def hand_back_followers(self) -> bool:
@@ -141,8 +164,7 @@ class Redelivery:
                 if follower not in self._blocked:  # or it could start while it is leaving
                     self._blocked.add(follower)
                     self._lanes.block(follower)
-                    self._leaving[follower] = item
-                    self._on_leaving()
+                    self._leave(follower, item)
         return bool(self._blocked) and not self.refused
 
     def hand_back_long_waits(self) -> None:
@@ -159,6 +181,7 @@ class Redelivery:
 
     def left(self, held: Held) -> None:
         """The backend has acted. If it has not withdrawn this message, the wait goes on here."""
+        self.leaving.discard(held)
         if held in self._blocked:
             self._blocked.remove(held)
             self._lanes.unblock(held)
@@ -172,6 +195,8 @@ class Redelivery:
         if (key := self._context.shared_key_of(held.fetched)) is None and held.keys:
             return False  # The backend knows nothing of its keys, and so could not keep its place.
         if not held.stays:
+            if _has_other_keys(held, key):
+                return False
             error = _stand_in(held.last_error)
             item = HandBack(held.fetched, key, wait.until, held.failures + 1, error, held.same_key)
         elif not wait.put_off and (found := self._followers_of(held)):
@@ -181,10 +206,19 @@ class Redelivery:
         if wait.timer is not None:
             wait.timer.cancel()
             wait.timer = None
-        self._leaving[held] = item
-        assert self._on_leaving is not None
-        self._on_leaving()
+        self._leave(held, item)
         return True
+
+    def _leave(self, held: Held, item: HandBack) -> None:
+        assert self._on_leaving is not None
+        self._leaving[held] = item
+        self.leaving.add(held)
+        self._on_leaving()
+
+    def _count_failure(self, held: Held) -> None:
+        if not self.in_outage:
+            self.failing.add(held.fetched.uuid)
+            self._next_probe = monotonic() + _PROBE_INTERVAL
 
     def _followers_of(self, held: Held) -> tuple[Held, HandBack] | None:
         """The next message of its key, and how to hand that back with the rest."""
@@ -192,6 +226,8 @@ class Redelivery:
         if (key := key_of(held.fetched)) is not None:
             for each in held.followers or ():
                 if each.unacked and key_of(each.fetched) == key:
+                    if each.is_offered or _has_other_keys(each, key):
+                        return None
                     attempt = each.failures + 1
                     return each, HandBack(each.fetched, key, 0.0, attempt, None, each.same_key)
         return None
@@ -211,7 +247,7 @@ class Redelivery:
         raised_in_call = isinstance(error, Reject) and not isinstance(error, Undeliverable)
         hopeless = raised_in_call or (is_hopeless(error) and is_hopeless(held.last_error))
         held.failures += 1
-        held.last_error = error
+        held.last_error, held.hopeless = error, hopeless
         if held.failures % _ERRORS_KEPT == 0:
             # Each error's traceback holds its message, which holds the error before. Cut the chain.
             message.last_error = None
@@ -231,6 +267,11 @@ class Redelivery:
         if self._watcher is not None:
             self._watcher.failed(held.fetched, error, attempt=held.failures, hopeless=hopeless)
         return delay
+
+
+def _has_other_keys(held: Held, key: str | None) -> bool:
+    """Whether it, or a message behind it, has a place that the backend could not keep."""
+    return any(len(each.keys) > 1 for each in (held, *held.lane(key)))
 
 
 def _stand_in(error: Exception | None) -> EarlierError | None:

@@ -16,15 +16,21 @@ import anyio
 from headrace._loops import EventLoop
 from headrace._tasks import task_group
 
+_InScope = Callable[[anyio.CancelScope], Awaitable[None]]
+
+_NAME = "headrace"
+
 
 class Tasks:
     """A task group. Its tasks inherit context variables from where it was made."""
 
-    def __init__(self, *, bare: bool = True) -> None:
+    def __init__(self) -> None:
         loop = EventLoop()
-        self._bare = bare and loop.is_asyncio and loop.native.get_task_factory() is None
+        self._bare = loop.is_asyncio and loop.native.get_task_factory() is None
         self._context = copy_context()
         self._running: dict[anyio.CancelScope, asyncio.Task[None] | None] = {}
+        self._loop = loop.native
+        self._new_scope = type(anyio.CancelScope())  # spares anyio finding its backend each time
         self.cancelled = False
 
     @asynccontextmanager
@@ -40,20 +46,20 @@ class Tasks:
                     await self._join()
                 raise
 
-    def start(
-        self,
-        function: Callable[..., Awaitable[None]],
-        *args: Any,
-        scope: anyio.CancelScope | None = None,
-    ) -> anyio.CancelScope:
+    def start(self, function: Callable[..., Awaitable[None]], *args: Any) -> anyio.CancelScope:
         """Run `function(*args)` in a new task, inside the scope that is returned."""
-        scope, task = scope or anyio.CancelScope(), None
+        return self.start_in_scope(lambda _: function(*args))
+
+    def start_in_scope(self, function: _InScope) -> anyio.CancelScope:
+        """As `start`, for a function that takes that scope."""
+        scope, task = self._new_scope(), None
         if self.cancelled:
             scope.cancel()
         if self._bare:
-            task = asyncio.Task(self._run(scope, function, args), context=self._context.copy())
+            run = self._run(scope, function)
+            task = asyncio.Task(run, loop=self._loop, name=_NAME, context=self._context.copy())
         else:
-            self._context.run(self._group.start_soon, self._run, scope, function, args)
+            self._context.run(self._group.start_soon, self._run, scope, function)
         self._running[scope] = task
         return scope
 
@@ -63,12 +69,10 @@ class Tasks:
         for scope in self._running:
             scope.cancel()
 
-    async def _run(
-        self, scope: anyio.CancelScope, function: Callable[..., Awaitable[None]], args: Any
-    ) -> None:
+    async def _run(self, scope: anyio.CancelScope, function: _InScope) -> None:
         try:
             with scope:
-                await function(*args)
+                await function(scope)
         except BaseException as error:
             interrupts = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
             if not self._bare or isinstance(error, interrupts):

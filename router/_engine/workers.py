@@ -2,25 +2,25 @@
 
 Libraries tie state to the running task: SQLAlchemy its scoped sessions, asyncio its cancellations.
 So a call that has waited or failed is the last in its task, and nothing that it left there reaches
-another message. Calls that return without waiting follow each other in one task, for up to a
-millisecond, since a task for each would double their cost. To tell the two apart, a worker takes a
-call's first step by hand.
+another message. While a handler's calls wait, each therefore gets a task of its own.
 
-A worker starts others only when its call begins to wait, so a function that never waits uses one.
+Calls that return without waiting follow each other in one task, for up to a millisecond, since a
+task for each would double their cost. That task takes each call's first step by hand, to see
+whether it waits.
 """
 
 import asyncio
 import math
-import types
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from contextvars import Context, ContextVar, copy_context
+from contextvars import copy_context
+from functools import partial
 from time import monotonic
 from typing import Any, cast
 
 import anyio
-from structlog.contextvars import bind_contextvars
 
+from headrace._call import call_failed, set_uuid
 from headrace._context import HandlerFunc
 from headrace._engine.flow import Flow
 from headrace._engine.held import Held
@@ -29,13 +29,11 @@ from headrace._engine.tasks import Tasks
 from headrace._errors import RetryLater
 from headrace._log import Log
 from headrace._message import Message
-from headrace._tasks import is_cancelled, unexpected_cancel
+from headrace._tasks import as_failure, is_cancelled, stepped
 
 _Call = Coroutine[Any, Any, Sequence[Message]]
 
 _TIME_SLICE = 0.001
-
-_call_failed = ContextVar[bool]("headrace.call_failed")
 
 
 def noting_failures(handle: HandlerFunc) -> HandlerFunc:
@@ -45,7 +43,7 @@ def noting_failures(handle: HandlerFunc) -> HandlerFunc:
         try:
             return await handle(message)
         except Exception:
-            _call_failed.set(True)
+            call_failed.set(True)
             raise
 
     return noted
@@ -58,23 +56,25 @@ class Workers:
         interrupted: The uuids of the calls that a forced close cancelled.
     """
 
-    def __init__(
-        self, flow: Flow, handle: HandlerFunc, outputs: Outputs, log: Log, *, uses_threads: bool
-    ) -> None:
+    def __init__(self, flow: Flow, handle: HandlerFunc, outputs: Outputs, log: Log) -> None:
         self.interrupted: list[str] = []
         self._flow = flow
         self._handle = cast(Callable[[Message], _Call], handle)
         self._outputs = outputs
         self._log = log
-        # anyio may end its threads with the first task that used them, unless that has a parent.
-        self._tasks = Tasks(bare=not uses_threads)
+        self._tasks = Tasks()
         self._context = copy_context()
-        # Setting structlog's variable directly costs a tenth of `bind_contextvars`.
-        self._set_uuid = self._context.run(bind_contextvars, uuid=None)["uuid"].var.set
-        self._waiting_since: dict[Message, float] = {}  # the calls that wait
+        self._ends = (
+            Exception,
+            SystemExit,
+            asyncio.CancelledError,
+            anyio.get_cancelled_exc_class(),
+        )
+        self._waiting_since: dict[Message, float] = {}  # the calls that are last in their tasks
         self._calling_since = math.inf  # a call that has not waited yet, and may be blocking
-        self._taking = 0  # the other workers, which are about to take a message
-        self._open = False
+        self._taking = 0  # the workers that are about to take a message
+        self._newest: Message | None = None
+        self._calls_wait = self._open = False
 
     @property
     def longest_call(self) -> float:
@@ -92,17 +92,44 @@ class Workers:
                 self._open = False
 
     def wake(self) -> None:
-        """See that some worker will take what is runnable."""
-        if not self._taking:
-            self._start(1)
-
-    def _start(self, wanted: int) -> None:
-        free = self._flow.window.concurrency - len(self._waiting_since)
-        for _ in range(min(wanted, min(free, self._flow.runnable) - self._taking) * self._open):
+        """See that workers will take what is runnable."""
+        flow = self._flow
+        if (free := flow.window.concurrency - len(self._waiting_since)) <= self._taking:
+            return
+        if self._calls_wait:
+            work, wanted = self._make_one_call, min(free, flow.runnable)
+        else:
+            work, wanted = self._make_quick_calls, min(1, flow.runnable)
+        while self._taking < wanted and self._open:
             self._taking += 1
-            self._tasks.start(self._work, scope := anyio.CancelScope(), scope=scope)
+            self._tasks.start_in_scope(work)
 
-    async def _work(self, scope: anyio.CancelScope) -> None:
+    async def _make_one_call(self, scope: anyio.CancelScope) -> None:
+        flow, began = self._flow, monotonic()
+        self._taking -= 1
+        if not self._open or (message := flow.take(began)) is None:
+            return
+        held: Held = message._delivery  # type: ignore[assignment]
+        set_uuid(message._uuid)
+        self._newest, self._waiting_since[message], held.call = message, began, scope
+        flow.window.begin_calls()
+        if not self._calls_wait:  # This worker was counted on to go on, and it may wait instead.
+            self.wake()
+        try:
+            outputs = await self._handle(message)
+        except self._ends as end:
+            self._fail(message, end)
+        else:
+            self._finish(message, outputs)
+        finally:
+            held.call = None
+            del self._waiting_since[message]
+            flow.window.end_calls(1, monotonic() - began)
+        if self._newest is message:  # No other call began meanwhile, so it may not have waited.
+            self._newest, self._calls_wait = None, False
+        flow.recheck()
+
+    async def _make_quick_calls(self, scope: anyio.CancelScope) -> None:
         flow, new_context = self._flow, self._context.copy
         self._calling_since = began = now = monotonic()
         calls, reusable = 0, self._open
@@ -111,42 +138,37 @@ class Workers:
             while reusable and now - began < _TIME_SLICE and (message := flow.take(now)):
                 # Each call is stepped in its own context, or it would leak variables to the next.
                 context = new_context()
-                context.run(self._set_uuid, message._uuid)
+                context.run(set_uuid, message._uuid)
                 calls += 1
                 try:
                     call = self._handle(message)
                     try:
                         awaited = context.run(call.send, None)
                     except StopIteration as returned:
-                        outputs, reusable = returned.value, _call_failed not in context
+                        outputs, reusable = returned.value, call_failed not in context
                     else:
                         reusable = False
-                        rest = _resume(call, context, awaited)
+                        rest = stepped(call, context.run, awaited)
                         outputs = await self._wait_for(message, rest, scope)
-                except (Exception, asyncio.CancelledError, anyio.get_cancelled_exc_class()) as end:
+                except self._ends as end:
                     reusable = False
-                    self._settle_failed(message, end)
+                    self._fail(message, end)
                 else:
-                    if outputs:
-                        self._outputs.put(message, outputs)
-                    else:
-                        flow.settle(message)
+                    self._finish(message, outputs)
                     reusable = reusable and message._acked is not False
                 self._calling_since = now = monotonic()
         finally:
             self._calling_since = math.inf
             self._taking -= 1
             flow.window.end_calls(calls, now - began)
-        self._start(1)
         flow.recheck()
 
     async def _wait_for(self, message: Message, rest: Any, scope: anyio.CancelScope) -> Any:
         held = cast(Held, message._delivery)
-        held.call = scope
+        held.call, self._calls_wait = scope, True
         self._waiting_since[message], self._calling_since = self._calling_since, math.inf
         self._taking -= 1
-        self._start(2)  # The number of busy workers doubles with each turn of the event loop.
-        self._flow.recheck()  # This worker's earlier calls may have made room.
+        self._flow.recheck()
         try:
             return await rest
         finally:
@@ -154,32 +176,24 @@ class Workers:
             self._taking += 1
             del self._waiting_since[message]
 
-    def _settle_failed(self, message: Message, error: BaseException) -> None:
+    def _finish(
+        self, message: Message, outputs: Sequence[Message], error: Exception | None = None
+    ) -> None:
+        held: Held = message._delivery  # type: ignore[assignment]
+        if held.early is not None:
+            finish = partial(self._finish, message, outputs, error)
+            self._flow.early_starts.wait_for_turn(held, finish, error)
+        elif error is None and (outputs or held.unsent):
+            self._outputs.put(message, outputs)
+        else:
+            self._flow.settle(message, error)
+
+    def _fail(self, message: Message, error: BaseException) -> None:
         if not is_cancelled():
-            failure = error if isinstance(error, Exception) else unexpected_cancel(error)
-            self._flow.settle(message, failure)
+            self._finish(message, (), as_failure(error))
             return
         if not message.withdrawn or self._tasks.cancelled:
             self.interrupted.append(message.uuid)
-        self._flow.settle(message, None if message._acked else RetryLater(0))
+        self._finish(message, (), None if message._acked else RetryLater(0))
         if isinstance(error, Exception):
             self._log.warning("a cancelled call failed in its clean-up", error, uuid=message.uuid)
-
-
-@types.coroutine
-def _resume(
-    call: _Call, context: Context, awaited: object
-) -> Generator[Any, Any, Sequence[Message]]:
-    """Await the rest of a call that has begun, running each of its steps inside `context`."""
-    step: Any
-    while True:
-        try:
-            step, value = call.send, (yield awaited)
-        except BaseException as thrown:
-            step, value = call.throw, thrown
-        try:
-            awaited = context.run(step, value)
-        except StopIteration as returned:
-            return cast(Sequence[Message], returned.value)
-        finally:
-            value = None

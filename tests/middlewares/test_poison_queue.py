@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from headrace import HeadraceError, Message, PublishError, Reject, RetryLater, Router
@@ -32,7 +34,10 @@ async def test_the_entry_is_the_message_as_fetched_with_the_cause(service):
     [entry] = await poisoned(service, Message("order", uuid="u", key="k", metadata={"a": "b"}))
 
     assert (entry.payload, entry.uuid, entry.key) == (b"order", "u", "k")
+    assert entry.metadata.pop("traceback_poisoned").startswith("Traceback")
+    assert float(entry.metadata.pop("published_at_poisoned")) == pytest.approx(time.time(), abs=600)
     assert entry.metadata == {
+        "position_poisoned": "0",
         "a": "b",
         "reason_poisoned": "ValueError: no such customer",
         "topic_poisoned": "in",

@@ -71,7 +71,7 @@ async def test_a_raised_error_or_a_wrong_length_fails_them_all(router, bus, func
         assert handler.stats().acked == 0
 
 
-async def test_with_order_by_a_batch_never_holds_a_key_twice(router, bus):
+async def test_a_batch_keeps_to_the_order_of_order_by(router, bus):
     batches = []
     func = in_batches(batches.append, size=3, wait=600)
     router.add_handler("h", func, topic="in", order_by=lambda message: message.key)

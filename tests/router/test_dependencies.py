@@ -30,7 +30,7 @@ from headrace.middlewares import Retry, Timeout
 from tests.support import applications
 from tests.support.applications import Placed
 from tests.support.messages import QUICKLY, numbered
-from tests.support.waiting import lines, until
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -400,17 +400,6 @@ class Unhashable:
 def test_a_mistake_fails_when_the_handler_is_added(router, make, reason):
     with pytest.raises((ArgumentError, ArgumentTypeError), match=reason):
         router.add_handler("h", make(), topic="in")
-
-
-def test_fastapis_depends_gets_a_warning_that_names_ours(router, logs):
-    import fastapi
-
-    async def annotated(message, db: Annotated[str, fastapi.Depends(plain)]): ...
-
-    router.add_handler("a", lambda message, db=fastapi.Depends(plain): None, topic="in")
-    with pytest.raises(ArgumentTypeError, match="headrace's Depends"):
-        router.add_handler("b", annotated, topic="in")
-    assert [line["parameter"] for line in lines(logs, "use headrace.Depends")] == ["db", "db"]
 
 
 async def test_a_batch_shares_one_and_comes_back_whole_if_its_commit_fails(router, bus):

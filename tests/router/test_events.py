@@ -88,12 +88,12 @@ def test_a_key_may_be_a_property_or_an_enum():
     assert Message.of(Painted(Colour.RED)).key == "red"
 
 
-def test_a_subclass_and_an_unmarked_class_are_no_events():
+def test_a_subclass_is_the_same_event():
     @dataclass
     class Special(Placed): ...
 
     message = Message.of(Special(1))
-    assert (message.metadata, message.key) == ({}, None)
+    assert (message.metadata, message.key) == ({"name": "order.placed"}, "1")
 
 
 def test_a_mistake_in_marking_a_class_fails_at_once():
@@ -173,7 +173,7 @@ async def test_an_event_that_would_change_is_rejected_as_a_result(router, bus):
     async def handle(placed: Placed):
         return Weighed(float("inf"))
 
-    with pytest.raises(Reject, match=r"order\.weighed.*would not arrive"):
+    with pytest.raises(Reject, match=r"Weighed would not arrive.*`grams`"):
         await run(router, bus, handle, Placed(1))
 
 

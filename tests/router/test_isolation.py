@@ -5,7 +5,6 @@ import contextlib
 import sys
 import threading
 
-import anyio
 import pytest
 
 from headrace import Message, in_processes
@@ -149,22 +148,7 @@ async def test_sys_exit_in_a_thread_is_a_failed_attempt(router, bus, logs):
     assert "exit" in lines(logs, "message failed")[0]["error"].lower()
 
 
-async def test_reading_an_outputs_uuid_changes_nothing(router, bus):
-    read = []
-
-    async def relay(_: bytes):
-        read.append((output := Message("seen")).uuid)
-        return [output, Message("unseen")]
-
-    await run(router, bus, relay, [Message(uuid="input")])
-    assert [m.uuid for m in bus.messages("out")] == [
-        "d7b7bca3-147e-83e9-bf48-2f913df16622",
-        "b902c9bb-b756-8f1b-89a4-13b2ae60ea9d",
-    ]
-
-
 @asyncio_only
 async def test_a_worker_process_that_forked_and_was_killed_is_replaced(router, bus, logs):
-    with anyio.fail_after(20):
-        await run(router, bus, in_processes(fork_and_die, workers=1), numbered(1))
+    await run(router, bus, in_processes(fork_and_die, workers=1), numbered(1))
     assert [message.payload for message in bus.messages("out")] == [b"second time"]

@@ -1,7 +1,8 @@
-"""What is sent arrives equal, or somebody is told."""
+"""What is sent arrives equal, or is refused."""
 
 import codecs
 import math
+from contextlib import suppress
 from dataclasses import dataclass, make_dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -16,14 +17,12 @@ import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, SecretStr
+from pydantic import BaseModel, Field, PositiveInt, SecretStr
 from redis.asyncio import Redis
 
 from headrace import ArgumentError, ArgumentTypeError, Message, Reject, Router, event
 from headrace.pubsub import from_url
-from tests.support.waiting import lines, until
-
-WARNING = "will not arrive as it was sent"
+from tests.support.waiting import until
 
 
 class Colour(Enum):
@@ -107,13 +106,6 @@ def as_released(value):
     )
 
 
-def read(payload, kind):
-    try:
-        return Message(payload).json(kind)
-    except (Reject, ArgumentTypeError):
-        return None
-
-
 sound_fields = st.one_of(st.tuples(st.just(kind), values) for kind, values in SOUND.items())
 any_fields = st.tuples(st.sampled_from(ANNOTATIONS), ANYTHING) | sound_fields
 
@@ -141,30 +133,30 @@ def test_an_event_of_ordinary_values_is_never_refused(library, field):
 @each_library
 @quickly
 @given(field=any_fields, in_list=st.booleans())
-def test_other_types_keep_their_bytes_unless_only_new_ones_arrive_equal(library, field, in_list):
+def test_any_record_arrives_equal_or_is_refused(library, field, in_list):
     sent = holding(kind := class_of(library, field[0], False), field[1])
     sent, kind = ([sent], list[kind]) if in_list else (sent, kind)
     try:
-        before = as_released(sent)
-    except (AttributeError, TypeError, ValueError):
+        arrived = Message.of(sent).json(kind)
+    except (ArgumentError, ArgumentTypeError):  # refused, or of a class that no handler can take
         return
-    now = Message.of(sent).payload
-    assert now == before or (read(before, kind) != sent and read(now, kind) == sent)
+    assert arrived == sent
 
 
 @quickly
 @given(st.recursive(ANYTHING, lambda v: st.lists(v) | st.dictionaries(st.text(), v), max_leaves=4))
-def test_plain_values_keep_their_bytes(value):
+def test_plain_values_keep_their_bytes_unless_refused(value):
     try:
         before = as_released(value)
     except (AttributeError, TypeError, ValueError):
         return
-    assert Message.of(value).payload == before
+    with suppress(ArgumentError):
+        assert Message.of(value).payload == before
 
 
-def test_a_subclass_in_a_dataclass_keeps_its_extra_fields():
-    sent = class_of("dataclass", Inner, False)(Wider())
-    assert Message.of(sent).payload == b'{"it":{"blob":"","more":1}}'
+def test_a_subclass_in_a_dataclass_is_refused_rather_than_cut_short():
+    with pytest.raises(ArgumentError, match="`it` would arrive as Inner"):
+        Message.of(class_of("dataclass", Inner, False)(Wider()))
 
 
 def test_a_validator_that_breaks_fails_no_publish():
@@ -199,55 +191,12 @@ def test_a_pydantic_dataclass_keeps_a_field_that_has_an_alias():
     assert Message.of({"a": order}).json(dict[str, Order]) == {"a": order}
 
 
-def lossy(what):
-    """An instance of a new class."""
-
-    class Computed(BaseModel):
-        model_config = ConfigDict(extra="forbid")
-
-        @pydantic.computed_field
-        def total(self) -> int:
-            return 1
-
-    if what == "computed field":
-        return Computed()
-    library, name = what.rsplit(" ", 1)
-    value = {"secret": SecretStr("hunter2"), "inf": math.inf}[name]
-    return LIBRARIES[library](type(value))(it=value)
-
-
-LOSSES = {
-    "pydantic secret": b'{"it":"**********"}',
-    "dataclass secret": b'{"it":"**********"}',
-    "computed field": b'{"total":1}',
-    **{f"{library} inf": b'{"it":null}' for library in ("pydantic", "msgspec", "dataclass")},
-}
-
-
-@pytest.mark.parametrize("what", LOSSES)
-def test_a_type_that_loses_a_value_keeps_its_bytes_and_is_logged_once(what, logs):
-    value = lossy(what)
-    assert [Message.of(value).payload for _ in range(3)] == [LOSSES[what]] * 3
-    assert [line["type"] for line in lines(logs, WARNING)] == [type(value).__qualname__]
-    assert "hunter2" not in str(logs)
-
-
-@pytest.mark.parametrize("what", LOSSES)
-def test_an_event_that_would_lose_a_value_is_refused(what):
-    event("lossy")(type(value := lossy(what)))
-    with pytest.raises(ArgumentError, match="'lossy' would not arrive") as caught:
-        Message.of(value)
-    assert "hunter2" not in str(caught.value)
-
-
 @each_library
-def test_none_is_no_loss_and_does_not_hide_a_later_one(library, logs):
+def test_none_is_no_loss_and_does_not_hide_a_later_one(library):
     kind = LIBRARIES[library](float | None)
-    Message.of(kind(it=None))
-    Message.of([kind(it=None), "null", Path("null")])
-    assert not lines(logs, WARNING)
-    Message.of(kind(it=math.inf))
-    assert len(lines(logs, WARNING)) == 1
+    assert Message.of([kind(it=None), "null", Path("null")]).json()[1:] == ["null", "null"]
+    with pytest.raises(ArgumentError, match="`it` is inf"):
+        Message.of(kind(it=math.inf))
 
 
 @pytest.mark.parametrize("kind", [Parcel, Parcel | None])

@@ -183,7 +183,7 @@ async def test_a_rejected_message_is_kept_at_the_longest_back_off(router, bus, l
     assert (await bus.backlog("in", "test.h")).waiting == 1
 
 
-async def test_a_failed_publish_nacks_only_the_inputs_it_left_unsent(router, bus):
+async def test_a_failed_publish_repeats_only_what_it_left_unsent_and_no_call(router, bus):
     calls, refused = [], []
 
     async def refuse_odd_ones_once(topic, messages):
@@ -193,13 +193,13 @@ async def test_a_failed_publish_nacks_only_the_inputs_it_left_unsent(router, bus
             await super(SpyPubSub, bus).publish(topic, *(m for m in messages if m not in odd))
             raise PublishError("no luck", unsent=odd)
 
-    async def func(number: int, message: Message):
-        calls.append((number, type(message.last_error)))
+    async def func(number: int):
+        calls.append(number)
         return number
 
     bus.before["publish"] = refuse_odd_ones_once
     await handle_all(router, bus, func, *numbered(100), publish_to="out")
-    assert sorted(n for n, error in calls if error is PublishError) == list(range(1, 100, 2))
+    assert (len(calls), len(refused)) == (100, 50)
     assert sorted(numbers(bus.messages("out"))) == list(range(100))
 
 
