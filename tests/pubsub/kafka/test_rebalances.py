@@ -10,7 +10,7 @@ import pytest
 from aiokafka.admin import NewPartitions
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 
-from headrace import BrokerError, Message, Router
+from headrace import BrokerError, Message, RetryLater, Router
 from tests.support.kafka_messages import fetch, numbered
 from tests.support.waiting import drained, lines, until
 
@@ -273,3 +273,38 @@ async def test_a_rebalance_waits_for_a_call_for_as_long_as_a_close_would(bus, me
         async with member(handle):
             await drained(bus, topic, group)
     assert events == ["began 0", "ended 0", "began 1", "ended 1"]
+
+
+@pytest.mark.parametrize(("keys", "fails"), [(40, False), (0, False), (40, True)])
+async def test_calls_that_are_put_off_during_a_rebalance_keep_their_due_times(
+    bus, others, member, topic, group, keys, fails
+):
+    await bus.publish(topic, *numbered(40, keys=keys))
+    calls, revoked = Counter(), anyio.Event()
+
+    async def handle(number: int, message: Message) -> None:
+        calls[number] += 1
+        if number < 40:
+            await revoked.wait()
+            await anyio.sleep(number / 500)
+            if not fails:
+                raise RetryLater(3600)
+            message.nack(3600)
+
+    async def join():
+        async with member(handle):
+            await bus.publish(topic, Message("100"))
+            await until(lambda: calls[100])
+
+    async def is_rebalancing():
+        [answer] = await others.admin.describe_consumer_groups([group])
+        return answer.to_object()["groups"][0]["state"] == "PreparingRebalance"
+
+    async with member(handle, concurrency=40), anyio.create_task_group() as tasks:
+        await until(lambda: len(calls) == 40)
+        tasks.start_soon(join)
+        await until(is_rebalancing)
+        await anyio.sleep(0.7)  # for two heartbeats
+        revoked.set()
+    assert max(calls.values()) == 1
+    assert len(await bus.stuck(topic, group)) == 40
