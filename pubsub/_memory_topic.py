@@ -12,7 +12,7 @@ import anyio.lowlevel
 
 from headrace import HeadraceError, Message
 from headrace.backend import HandBack
-from headrace.lowlevel import Log, Notifier, fork_safe_lock
+from headrace.lowlevel import Log, Notifier, delivery_of, fork_safe_lock
 from headrace.pubsub._memory_delays import Delayed
 
 lock = fork_safe_lock()  # over every topic's log and groups, and never held over an await
@@ -43,7 +43,7 @@ class Group:
         waiting: For each lane, a heap of the offsets that no member holds.
         due: A heap of the waiting lanes that have no owner, by when they may go on.
         handed_back: What was stored with each message that was handed back.
-        failures: The last error of each failing message, its attempts, and whether it is hopeless.
+        deliveries: By offset, the fetched messages that are held or were handed back.
         finished: How many times a member has let go of a message.
     """
 
@@ -55,7 +55,7 @@ class Group:
         self.waiting: dict[Lane, list[int]] = {}
         self.due: list[tuple[float, int, Lane]] = []
         self.handed_back: dict[int, tuple[float, int, Exception | None]] = {}
-        self.failures: dict[int, tuple[Exception, int, bool]] = {}
+        self.deliveries: dict[int, Message] = {}
         self.members = self.finished = 0
         self.ended = False
         self._looked_at = 0.0
@@ -88,6 +88,13 @@ class Group:
     def wake(self) -> None:
         self.topic.changed.notify()
 
+    def raise_if_failing(self, max_failures: int) -> None:
+        """Raise the error of a message that is hopeless, or has failed so many times."""
+        for message in self.deliveries.values():
+            if (each := delivery_of(message)) and (each.hopeless or each.failures >= max_failures):
+                nacked = f"message {message.uuid} was nacked {each.failures} times"
+                raise each.last_error or HeadraceError(nacked)
+
     def set_aside(self, offset: int, lane: Lane, due: float) -> None:
         if lane not in self.waiting and lane not in self.owners:
             self.schedule(lane, due)
@@ -108,8 +115,6 @@ class Topic:
     def __init__(self, name: str, capacity: int, clock: Clock, log: Log) -> None:
         self.clock = clock
         self.delayed = Delayed()
-        self.last_number = -1  # given to `publish_next`
-        self.uuids: OrderedDict[str, float] = OrderedDict()  # until when `publish_once` skips each
         self.entries: dict[int, tuple[Message, float]] = {}
         self.first = self.end = self.read_up_to = 0
         self.groups: dict[object, Group] = {}
@@ -174,6 +179,16 @@ class Topic:
             if group.next <= self.first or self.first in group.unacked:
                 yield f"group {name!r}" if isinstance(name, str) else "a private reader"
 
+    def copy_group(self, source: str, new: str) -> None:
+        """Make a group that has yet to do what `source` has."""
+        with lock:
+            if (old := self.groups.get(source)) is None or new in self.groups:
+                return
+            self.groups[new] = group = Group(self, old.next)
+            group.unacked = old.unacked.copy()
+            for offset in sorted(old.unacked):
+                group.set_aside(offset, self.entries[offset][0].key or offset, 0)
+
     def drop(self, name: object) -> None:
         with lock:
             if (group := self.groups.pop(name, None)) is not None:
@@ -224,7 +239,7 @@ class Member:
                 if self._held.get(offset := message.receipt):
                     self._let_go(offset, now)
                     group.unacked.remove(offset)
-                    group.failures.pop(offset, None)
+                    group.deliveries.pop(offset, None)
                     group.handed_back.pop(offset, None)
         self._progress.notify()
         if group.due or self._topic.delayed:
@@ -241,13 +256,6 @@ class Member:
         self._topic.changed.notify()
         self._progress.notify()
 
-    def failed(
-        self, message: Message, error: Exception | None, *, attempt: int, hopeless: bool
-    ) -> None:
-        error = error or HeadraceError(f"message {message.uuid} was nacked {attempt} times")
-        self._group.failures[message.receipt] = (error, attempt, hopeless)
-        self._progress.notify()
-
     def release(self) -> None:
         """Give all that is held to the other members, ahead of anything else."""
         with lock:
@@ -255,7 +263,7 @@ class Member:
             for offset, (_, lane) in sorted(self._held.items()):
                 self._group.set_aside(offset, offset if lane is None else lane, 0)
                 self._let_go(offset, 0)
-                self._group.failures.pop(offset, None)
+                self._group.deliveries.pop(offset, None)
         self._topic.changed.notify()
 
     def _next_change(self) -> float:
@@ -317,6 +325,7 @@ class Member:
 
     def _hold(self, message: Message, lane: Lane | None) -> Message:
         self._held[message.receipt] = (message, lane)
+        self._group.deliveries[message.receipt] = message
         if lane is not None:
             self._group.owners[lane] = self
             self._lanes.setdefault(lane, deque()).append(message.receipt)

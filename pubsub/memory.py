@@ -41,35 +41,13 @@ from headrace.lowlevel import (
     check_seconds,
     marking,
 )
-from headrace.pubsub import _memory_spool
 from headrace.pubsub._delays import check_cancel, is_delayed
+from headrace.pubsub._memory_activity import Activity, Work
 from headrace.pubsub._memory_boxes import on_commit
 from headrace.pubsub._memory_topic import Clock, Group, Member, Topic, lock
 from headrace.pubsub._seeking import epoch_of, period_of
 
 __all__ = ["MemoryPubSub"]
-
-_PATIENCE = 2.0  # of `advance`, with a call that does not end
-
-
-class Work(Protocol):
-    """What `advance` and `join` wait for: a group, or something else that goes by the bus's clock.
-
-    Attributes:
-        finished: A count that rises whenever it makes progress.
-    """
-
-    finished: int
-
-    def next_due(self) -> float:
-        """When it next has something to do, by the bus's clock; or infinity."""
-
-    def is_busy(self) -> bool:
-        """Whether it has something to do now."""
-
-    def wake(self) -> None:
-        """The clock has moved."""
-
 
 W = TypeVar("W", bound=Work)
 
@@ -95,7 +73,7 @@ class MemoryPubSub:
         self._progress = Notifier()
         self._clock = Clock()
         self._records = LocalStore(self._clock.now)
-        self._work: dict[str, Work] = {}
+        self._activity = Activity(self._topics, self._clock, self._progress)
         self._handled: set[tuple[str, str, str]] = set()
         self._log = Log()
         self._closed = False
@@ -222,26 +200,9 @@ class MemoryPubSub:
     def keep_work(self, name: str, make: Callable[[Callable[[], None]], W]) -> W:
         """The one `Work` of that name. `make` gets a function to call whenever that changes."""
         with lock:
-            if name not in self._work:
-                self._work[name] = make(self._progress.notify)
-            return cast(W, self._work[name])
-
-    async def publish_next(self, topic: str, number: int, message: Message) -> None:
-        """For `Cron`: publish a delayed message, unless one of this number or a higher has been."""
-        log = self._topic(topic)
-        with lock:
-            if number > log.last_number:
-                self._store(topic, [message], 0)
-                log.last_number = number
-
-    async def publish_once(self, topic: str, *messages: Message, remember: float) -> None:
-        """For a spool: publish those whose uuids it has not stored in `remember` seconds."""
-        check_outgoing(messages)
-        await anyio.lowlevel.checkpoint()
-        if self._closed:
-            raise PublishError("this MemoryPubSub is closed", unsent=messages)
-        seconds = check_seconds("remember", remember)
-        _memory_spool.publish_once(self._topic(topic), messages, seconds)
+            if name not in self._activity.others:
+                self._activity.others[name] = make(self._progress.notify)
+            return cast(W, self._activity.others[name])
 
     async def groups(self, topic: str) -> list[str]:
         """The topic's groups, in order of name."""
@@ -249,7 +210,7 @@ class MemoryPubSub:
 
     async def copy_group(self, topic: str, source: str, new: str) -> None:
         """Unless the group `new` exists, make it with all that `source` has yet to ack."""
-        _memory_spool.copy_group(self._topic(topic), source, check_name("new", new))
+        self._topic(topic).copy_group(source, check_name("new", new))
 
     async def advance(self, seconds: float | timedelta) -> None:
         """Move this bus's clock forward, for tests. Follow it with `join`.
@@ -257,18 +218,7 @@ class MemoryPubSub:
         It stops at each time at which a delayed message, a tick or a retry is due, and lets the
         running handlers work. If they finish nothing for two seconds, it goes on without them.
         """
-        clock = self._clock
-        skipped = clock.skipped + check_duration("seconds", seconds, allow_zero=True)
-        stuck: dict[Work, int] = {}
-        while clock.skipped < skipped:
-            await self._let_handlers_work(stuck)
-            with lock:
-                now, times = clock.now(), [work.next_due() for work in self._attended()]
-                step = min([due - now for due in times if due > now], default=math.inf)
-                # Another call may have moved the clock further meanwhile.
-                clock.skipped = max(min(clock.skipped + step + 1e-6, skipped), clock.skipped)
-            for work in self._attended():
-                work.wake()
+        await self._activity.advance(check_duration("seconds", seconds, allow_zero=True))
 
     async def join(self, *, max_failures: int = 5) -> None:
         """Wait until every group has acked everything, knock-on messages included.
@@ -276,9 +226,7 @@ class MemoryPubSub:
         It skips messages that are still delayed, and future ticks. So as not to hang, it raises a
         handler's error once one message has failed `max_failures` times or was rejected.
         """
-        check_count("max_failures", max_failures)
-        await anyio.lowlevel.checkpoint()
-        await self._progress.until(lambda: self._is_idle(max_failures))
+        await self._activity.join(check_count("max_failures", max_failures), lambda: self._closed)
 
     def messages(self, topic: str) -> list[Message]:
         """Copies of the messages in the topic's log, oldest first. It works after a close too."""
@@ -356,43 +304,6 @@ class MemoryPubSub:
             if not (log := self._topic(topic)).has_room(sum(not is_delayed(m) for m in messages)):
                 raise PublishError(f"topic {topic!r} is full, {log.why_full()}", unsent=messages)
             self._store(topic, messages, 0)
-
-    def _groups(self) -> list[Group]:
-        return [g for log in list(self._topics.values()) for g in list(log.groups.values())]
-
-    def _attended(self) -> list[Work]:
-        """The groups that have members, and other work. As in a broker, due messages join those."""
-        attended = [group for group in self._groups() if group.members]
-        for group in attended:
-            group.topic.add_due()
-        return [*attended, *self._work.values()]
-
-    async def _let_handlers_work(self, stuck: dict[Work, int]) -> None:
-        """Wait until nothing is busy. `stuck` has the work given up on, and its `finished`."""
-
-        def working() -> dict[Work, int]:
-            with lock:
-                busy = [work for work in self._attended() if work.is_busy()]
-                return {work: work.finished for work in busy if stuck.get(work) != work.finished}
-
-        await anyio.lowlevel.checkpoint()
-        while before := working():
-            with anyio.move_on_after(_PATIENCE) as waiting:
-                await self._progress.until(lambda: working() != before)
-            if waiting.cancelled_caught:
-                stuck.update(before)
-
-    def _is_idle(self, max_failures: int) -> bool:
-        with lock:
-            self._attended()
-            busy = [group for group in self._groups() if group.unacked or group.has_unread]
-            for error, attempts, hopeless in [f for c in busy for f in list(c.failures.values())]:
-                if hopeless or attempts >= max_failures:
-                    raise error
-            is_busy = bool(busy) or any(work.is_busy() for work in self._work.values())
-        if busy and self._closed:
-            raise BrokerError("the MemoryPubSub closed with messages unacked", permanent=True)
-        return not is_busy
 
     @asynccontextmanager
     async def _subscribed(
