@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Protocol, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
@@ -38,7 +38,6 @@ from headrace.lowlevel import (
     check_count,
     check_duration,
     check_name,
-    check_seconds,
     marking,
 )
 from headrace.pubsub._delays import check_cancel, is_delayed

@@ -25,7 +25,7 @@ from headrace._engine.window import Window
 from headrace._errors import EarlierError, Limited, Reject, RetryLater, Undeliverable, describe
 from headrace._loops import EventLoop
 from headrace._message import Message
-from headrace.backend import HandBack, Subscription, WatchesFailures
+from headrace.backend import HandBack, Subscription
 from headrace.backend._contract import is_hopeless
 
 _SHORTEST_WAIT = 0.002  # so that no failure becomes a hot loop
@@ -71,7 +71,6 @@ class Redelivery:
         self.leaving: set[Held] = set()
         self.refused = self.is_poisoning = False
         self._context = context
-        self._watcher = subscription if isinstance(subscription, WatchesFailures) else None
         self._window = window
         self._lanes = lanes
         self._on_runnable = on_runnable
@@ -101,7 +100,7 @@ class Redelivery:
     def schedule(self, held: Held, message: Message, error: Exception | None) -> None:
         """Begin the wait after an attempt that ended without an ack."""
         delay = self._delay_after(held, message, error)
-        if not held.unacked:  # A backend that watches failures may just have withdrawn it.
+        if not held.unacked:
             return
         put_off = isinstance(error, RetryLater) and not error.counts
         self._waits[held] = wait = _Wait(monotonic() + delay, put_off)
@@ -264,8 +263,6 @@ class Redelivery:
                 retry_in=round(delay, 3),
                 hint=held.outlook or _HOW_TO_END_IT,
             )
-        if self._watcher is not None:
-            self._watcher.failed(held.fetched, error, attempt=held.failures, hopeless=hopeless)
         return delay
 
 

@@ -11,12 +11,9 @@ from headrace._message import check_outgoing
 from headrace._text import TEXT_ERRORS, decode_text, encode_text
 from headrace._uuids import derived_uuid
 from headrace.backend._abilities import (
-    DeclaresStorage,
     MergesPublishes,
     NamesServer,
     NeedsOneProcess,
-    ReportsStalls,
-    WatchesFailures,
 )
 from headrace.backend._batching import Merger, in_chunks
 from headrace.backend._connecting import (
@@ -68,7 +65,6 @@ __all__ = [
     "CommitsAtomically",
     "CopiesGroups",
     "CreatesStorage",
-    "DeclaresStorage",
     "DelaysMessages",
     "Grant",
     "HandBack",
@@ -90,7 +86,6 @@ __all__ = [
     "ReadsHistory",
     "Records",
     "ReportsBacklog",
-    "ReportsStalls",
     "Reservation",
     "SeekResult",
     "SeeksGroups",
@@ -106,7 +101,6 @@ __all__ = [
     "TrimsTopics",
     "Use",
     "Verdict",
-    "WatchesFailures",
     "Wrapper",
     "check_outgoing",
     "check_subscription",

@@ -1,9 +1,7 @@
 """Abilities that are being removed."""
 
-from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
-from headrace._message import Message
 from headrace.backend._wrapping import ability
 
 
@@ -20,20 +18,6 @@ class MergesPublishes(Protocol):
 
 @ability
 @runtime_checkable
-class WatchesFailures(Protocol):
-    """A subscription that wants to know when one of its messages spends an attempt."""
-
-    def failed(
-        self, message: Message, error: Exception | None, *, attempt: int, hopeless: bool
-    ) -> None:
-        """Called before the back-off; withdrawing `message` here ends its redelivery.
-
-        `error` is None after a plain nack. `hopeless` means that no retry can help.
-        """
-
-
-@ability
-@runtime_checkable
 class NamesServer(Protocol):
     """A backend that says where it connects, for traces.
 
@@ -42,26 +26,6 @@ class NamesServer(Protocol):
     """
 
     server_address: str
-
-
-@ability
-@runtime_checkable
-class ReportsStalls(Protocol):
-    """A subscription whose sources can be stuck behind held messages while the window has room."""
-
-    def report_stalls(self, stalled: Callable[[bool], None]) -> None:
-        """Called before the first fetch. While a source is stuck, `fetch` keeps calling `stalled`.
-
-        It passes True if every source is, so that nothing can come before an ack.
-        """
-
-
-@ability
-@runtime_checkable
-class DeclaresStorage(Protocol):
-    """A publisher that says whether it stores messages. One that does not say is taken to."""
-
-    stores_messages: bool
 
 
 @ability

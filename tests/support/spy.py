@@ -47,7 +47,6 @@ class SpyPubSub(MemoryPubSub):
 class _SpySubscription:
     def __init__(self, spy, topic, inner):
         self._spy, self._topic, self._inner = spy, topic, inner
-        self.failed = inner.failed
 
     async def fetch(self, limit):
         self._spy.events.append(("fetch", self._topic))
