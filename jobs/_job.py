@@ -1,10 +1,8 @@
 """What a worker's function knows of its job."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
-from headrace import BrokerError
 from headrace.jobs._status import JobStatus
 from headrace.lowlevel import check_name
 
@@ -20,18 +18,26 @@ class Job:
         cancelled: For clean-up: True if the job was cancelled, False if only this attempt ends.
     """
 
-    __slots__ = ("id", "attempt", "inputs", "superseded", "cancelled", "_report")
+    __slots__ = ("id", "attempt", "inputs", "superseded", "cancelled", "relay")
+    handler_argument = True
 
-    def __init__(self, job_id: str, report: Callable[[str], Awaitable[None]]) -> None:
+    def __init__(self, job_id: str, relay: Callable[[str], Awaitable[None]]) -> None:
         self.id = job_id
         self.attempt = 0
         self.inputs: Sequence[JobStatus] = []
         self.superseded: Sequence[Any] = []
         self.cancelled = False
-        self._report = report
+        self.relay = relay
 
     async def progress(self, stage: str) -> None:
         """Tell those who wait what is being done now. In an outage, the job just goes on."""
         check_name("stage", stage)
-        with suppress(BrokerError):
-            await self._report(stage)
+        await self.relay(stage)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker process, which gives its copy a `relay` of its own."""
+        return {name: getattr(self, name) for name in self.__slots__ if name != "relay"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)

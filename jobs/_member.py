@@ -25,7 +25,7 @@ from headrace.jobs._requests import JOB_ID, stored_message, stored_request, vali
 from headrace.jobs._source import Poller
 from headrace.jobs._status import FINAL_STATES
 from headrace.jobs._store import Command, JobStore, milliseconds
-from headrace.lowlevel import REQUEUED_FOR, HandlerContext, Notifier, background
+from headrace.lowlevel import REQUEUED_FOR, HandlerContext, Notifier, Steps, background, task_group
 
 _LONGEST_UNCHECKED = 4.0
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.25
@@ -59,6 +59,7 @@ class Taken:
         started: The attempt that taking it began, and the job's wait, until a call makes it.
         call: What the function is given, while a call is in the worker.
         result: What is to be stored with the ack.
+        steps: Its steps' results, if a call here has had any.
         is_recording: Whether its call waits for the store, whose reply will say if it has ended.
         acked: Whether its message has been committed.
     """
@@ -72,6 +73,7 @@ class Taken:
     started: tuple[int, Any] | None
     call: Job | None = None
     result: str | None = None
+    steps: Steps | None = None
     is_recording: bool = False
     acked: bool = False
 
@@ -105,6 +107,7 @@ class Member:
         self._latency = 0.0
         # With many slots, half of them work while the store fills the other half.
         self._batch = min(max(-(-settings.concurrency // 2), _SMALL_BATCH), settings.concurrency)
+        self._spent_steps: list[Steps] = []
         self._releases: list[Command] = []  # They go with the next request.
         self._paused = self._renew_now = self._unannounced = False
         self._in_touch_since = monotonic()
@@ -203,6 +206,8 @@ class Member:
         if self.lease.held.pop(job, None) is not None:
             job.message.receipt = None  # Breaks the cycle.
             self._announcer.add((job.id, job.ticket), job.message, ending)
+            if job.steps is not None and ending[0] == "done":
+                self._spent_steps.append(job.steps)
             self._changed.notify()
 
     def measured(self, name: str, value: float = 1) -> None:
@@ -303,6 +308,7 @@ class Member:
                     self._announcer.add((job_id, ticket), stored_message(request, job_id), ending)
             self._taking.remove(ticket)
         await self._announcer.publish()
+        await self._forget_steps()
         self._poller.changed.notify()
         if self._poller.is_idle or self._paused:
             self._on_event("ended")
@@ -369,6 +375,17 @@ class Member:
             await self._store.run(*unfinished)
         await self._announcer.publish()
         await self._store.run(*self._releases, ("leave", self._name, False))
+        await self._forget_steps()
+
+    async def _forget_steps(self) -> None:
+        async def forget(steps: Steps) -> None:
+            with suppress(BrokerError):  # They expire.
+                await steps.forget()
+            self._spent_steps.remove(steps)
+
+        async with task_group() as tasks:
+            for steps in self._spent_steps:
+                tasks.start_soon(forget, steps)
 
     def _gave_up(self, jobs: dict[Taken, Message]) -> None:
         for job in jobs:

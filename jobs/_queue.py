@@ -30,7 +30,7 @@ from headrace.jobs._member import Settings
 from headrace.jobs._memory_store import MemoryStore
 from headrace.jobs._reading import Reader
 from headrace.jobs._redis_store import RedisStore
-from headrace.jobs._requests import JOB_ID, stored_message, valid_text
+from headrace.jobs._requests import JOB_ID, STEPS_OF, stored_message, valid_text
 from headrace.jobs._source import Source
 from headrace.jobs._sql_store import Run, SqlStore
 from headrace.jobs._status import FINAL_STATES, JobStats, JobStatus, State
@@ -102,7 +102,7 @@ class JobQueue:
         self,
         router: Router,
         *,
-        concurrency: int = 4,
+        concurrency: int | None = None,
         max_attempts: int = 5,
         middlewares: Iterable[Middleware] = (),
         backoff: Backoff = _BACKOFF,
@@ -113,20 +113,23 @@ class JobQueue:
         The function takes the request, decoded as its first annotation says, and if it likes a
         `Job`. Its result must go into JSON. `middlewares` run before a job counts as started.
         `backoff` spaces a job's attempts. No owner has more than `max_per_owner` jobs with workers
-        at once, over all processes.
+        at once, over all processes. `concurrency` is by default 4, or what a wrapper suggests.
         """
         if not isinstance(router, Router):
             raise ArgumentTypeError("worker needs the router: write @jobs.worker(router)")
-        check_count("concurrency", concurrency)
+        if concurrency is not None:
+            check_count("concurrency", concurrency)
         check_count("max_attempts", max_attempts)
         if max_per_owner is not None:
             check_count("max_per_owner", max_per_owner)
         if not isinstance(backoff, Backoff):
             raise ArgumentTypeError(f"backoff must be a Backoff(initial, maximum), not {backoff!r}")
-        limits = concurrency, max_attempts, max_per_owner or 0
-        settings = Settings(self._bus, self._store, self._lease, *limits)
 
         def register(func: F) -> F:
+            slots = concurrency or getattr(func, "handler_defaults", {}).get("concurrency", 4)
+            settings = Settings(
+                self._bus, self._store, self._lease, slots, max_attempts, max_per_owner or 0
+            )
             worker = Worker(func, settings, self._reader)
             handler = router.add_handler(
                 self._name,
@@ -135,13 +138,14 @@ class JobQueue:
                 group=f"{self._name}.workers",
                 subscriber=Source(self._bus, worker.subscribed, self._backlog),
                 publisher=self._bus,
-                concurrency=concurrency,
+                concurrency=slots,
                 redelivery=backoff,
                 middlewares=middlewares,
             )
             worker.context = handler_context(handler)
             worker.context.observers.append(worker)
-            self._reader.decode_as(worker.function)
+            worker.context.steps_for = worker.steps_for
+            self._reader.decode_as(worker.handler_functions[0])
             return func
 
         return register
@@ -265,6 +269,7 @@ class JobQueue:
         owner, old = job["owner"] or None, stored_message(job["request"], job_id)
         again = submission_of([], None, owner=owner, priority=job["priority"], after=after)
         del old.metadata[JOB_ID]
+        old.metadata.setdefault(STEPS_OF, old.uuid)
         again.messages = [message := Message(old.payload, metadata=old.metadata, key=old.key)]
         again.ids = [message.uuid]
         if job["superseded"]:

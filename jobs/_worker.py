@@ -2,15 +2,13 @@
 
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 import anyio
 
 from headrace import (
-    ArgumentError,
-    ArgumentTypeError,
     BrokerError,
     HandlerInfo,
     Message,
@@ -22,13 +20,14 @@ from headrace.backend import release, retry
 from headrace.jobs._job import Job
 from headrace.jobs._member import Member, Settings, Taken
 from headrace.jobs._reading import Reader
-from headrace.jobs._requests import JOB_ID, stored_message, valid_text
+from headrace.jobs._requests import JOB_ID, STEPS_OF, stored_message, valid_text
 from headrace.jobs._status import FINAL_STATES
 from headrace.jobs._store import LARGEST_REQUEST, Command, milliseconds
-from headrace.lowlevel import Function, HandlerContext, delivery_of, describe, traceback_of
+from headrace.lowlevel import Function, HandlerContext, Steps, delivery_of, describe, traceback_of
 
 _LONGEST_TEXT = 2000  # characters of an error or a stage
 _LONGEST_TRACEBACK = 8000
+_LONGEST_JOB = 30 * 86400  # seconds for which a step's result lasts, beyond `keep_for`
 _INTERRUPTED = "it timed out, or was interrupted"
 
 
@@ -42,15 +41,18 @@ class Worker(Observer):
 
     def __init__(self, func: Callable[..., Any], settings: Settings, reader: Reader) -> None:
         self.function = Function(func, reads="json", second=Job)
-        self.handler_functions = [self.function]
+        self.handler_functions = getattr(func, "handler_functions", [self.function])
         self._settings, self._reader = settings, reader
         self._member: Member
 
     async def __aenter__(self) -> None:
         self._call = self.function.caller(threads=self._settings.concurrency)
+        if isinstance(func := self.function.func, AbstractAsyncContextManager):
+            await func.__aenter__()
 
-    async def __aexit__(self, *exc_info: object) -> None:
-        pass
+    async def __aexit__(self, *exc_info: Any) -> None:
+        if isinstance(func := self.function.func, AbstractAsyncContextManager):
+            await func.__aexit__(*exc_info)
 
     @asynccontextmanager
     async def subscribed(self) -> AsyncIterator[Member]:
@@ -91,6 +93,15 @@ class Worker(Observer):
         finally:
             member.end_call(taken)
 
+    def steps_for(self, message: Message) -> Steps:
+        """Where a job's steps are kept. They go when it is done, and otherwise expire."""
+        store, first = self._settings.store, message.metadata.get(STEPS_OF) or message.uuid
+        ttl = store.keep_for / 1000 + _LONGEST_JOB
+        steps = Steps(store.link.get(), f"job\0{store.queue}\0{first}", ttl)
+        if message.receipt is not None:
+            message.receipt.steps = steps
+        return steps
+
     def settled(self, handler: HandlerInfo, message: Message, acked: bool) -> None:
         if (taken := message.receipt) is not None and taken.call is None:
             self._member.free_slot(taken)
@@ -104,7 +115,11 @@ class Worker(Observer):
         try:
             if taken.inputs or taken.superseded:
                 await retry(partial(self._read_others, taken, job), self._cannot_reach)
-            taken.result = _stored(await self._call(self.function.decode(message), job, message))
+            function = self.function
+            result = function.encode(await self._call(function.decode(message), job, message))
+            if len(result) > LARGEST_REQUEST:
+                raise Reject(f"the result cannot be stored: it has over {LARGEST_REQUEST:,} bytes")
+            taken.result = result.decode()
         except Exception as error:
             if isinstance(error, RetryLater) and not error.counts:
                 wait = milliseconds(error.seconds)
@@ -123,10 +138,13 @@ class Worker(Observer):
         if taken.superseded:
             [lines] = await self._settings.store.run(("part", taken.id, "superseded"))
             messages = [stored_message(line, taken.id) for line in lines.split("\n") if line]
-            job.superseded = [self.function.decode(message) for message in messages]
+            job.superseded = [self.handler_functions[0].decode(message) for message in messages]
 
     async def _progress(self, job_id: str, run: str, stage: str) -> None:
-        await self._settings.store.run(("progress", job_id, run, valid_text(stage[:_LONGEST_TEXT])))
+        with suppress(BrokerError):
+            await self._settings.store.run(
+                ("progress", job_id, run, valid_text(stage[:_LONGEST_TEXT]))
+            )
 
     async def _fail(self, taken: Taken, job: Job, run: str, error: BaseException) -> bool:
         """Record a failed attempt, and return whether another follows."""
@@ -171,12 +189,3 @@ class Worker(Observer):
 
     def _cannot_reach(self, error: BrokerError, _failures: int) -> None:
         self.context.log.warning("cannot record a job's state; trying again", error=str(error))
-
-
-def _stored(result: object) -> str:
-    try:
-        if len(payload := Message.of(result).payload) > LARGEST_REQUEST:
-            raise ArgumentError(f"it has {len(payload):,} bytes, and may have {LARGEST_REQUEST:,}")
-    except (ArgumentError, ArgumentTypeError) as error:
-        raise Reject(f"the job's result cannot be stored: {error}") from None
-    return payload.decode()

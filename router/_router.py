@@ -21,7 +21,7 @@ import anyio
 
 from headrace._backoff import DEFAULT_REDELIVERY, Backoff
 from headrace._blueprint import Blueprint
-from headrace._calling.function import Function, functions_in
+from headrace._calling.function import Function, check_arguments, functions_in
 from headrace._checks import check_backend, check_duration, check_instances, check_name
 from headrace._codec import Codec, check_codec
 from headrace._context import (
@@ -242,7 +242,7 @@ class Router:
             router_scope=self._scope,
         )
         context.check()
-        function = Function(func)
+        check_arguments(function := Function(func))
         for each in functions_in(function) if context.codec is None else ():
             each._reader  # noqa: B018  It refuses a type that JSON cannot hold.
         context.events = {name for each in functions_in(function) for name in each.events}

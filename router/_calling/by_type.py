@@ -5,7 +5,7 @@ from copy import copy
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from headrace._calling.function import Function, as_handler
+from headrace._calling.function import Function, as_handler, check_arguments
 from headrace._calling.payloads import NAMELESS
 from headrace._codec import event_name_of
 from headrace._context import Context, HandlerFunc, current_context, running_function
@@ -42,6 +42,7 @@ class _ByType:
         self._routes: WeakKeyDictionary[Context, _Routes] = WeakKeyDictionary()
         self._events: dict[str, Any] = {}
         for function in functions:
+            check_arguments(function)
             if not function.events:
                 raise ArgumentTypeError(
                     f"by_type cannot tell what to give {function.name}: annotate its first "

@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import anyio.lowlevel
 
+from headrace import _json
 from headrace._call import call_failed, running_message
 from headrace._calling.dependencies import Caller, Plan
 from headrace._calling.payloads import (
@@ -29,6 +30,7 @@ from headrace._context import Context, HandlerFunc, current_context
 from headrace._engine.held import Held
 from headrace._errors import (
     AlreadyHandled,
+    ArgumentError,
     ArgumentTypeError,
     BrokerError,
     Reject,
@@ -52,7 +54,8 @@ class Function:
         func: The function.
         reads: What its first parameter gets. "payload" is a handler's: the message, bytes, text or
             decoded JSON, as annotated. "batch" is a list of those, and "json" is always decoded.
-        second: The type of what it may ask for as its second parameter.
+        second: The type of what it may ask for as its second parameter. A class with the attribute
+            `handler_argument` can be asked for there too, so that a wrapper takes such a function.
 
     Attributes:
         name: For messages.
@@ -80,11 +83,15 @@ class Function:
         self.reads = reads
         self._is_batch = reads == "batch"
         self._runs_here = True
+        self._foreign_second: type | None = None
         kind, self._takes_second, self._needs = self._read_parameters(second)
         self._plan({})
         self.takes: Any = self._element_of(kind) if self._is_batch else kind
         self.events: Mapping[str, Any] = taken_by(self.takes)
+        self._wraps: list[Function] = getattr(func, "__dict__", {}).get("handler_functions", [])
+        self._reads_json = False
         if reads == "json":
+            self._read_json()
             self._reader  # noqa: B018  No codec applies, so a wrong type can be refused now.
 
     def returns(self) -> Any:
@@ -98,7 +105,7 @@ class Function:
     async def read(self, message: Message) -> Any:
         """As `decode`, through the running handler's codec if it has one."""
         context, kind = current_context(), self.takes
-        if (codec := context.codec) is None or kind in (Message, bytes) or self.reads == "json":
+        if (codec := context.codec) is None or kind in (Message, bytes) or self._reads_json:
             return self.decode(message)
         members = [member for member in members_of(kind) if member is not NoneType]
         if len(members) < len(members_of(kind)) and not message.payload:
@@ -110,11 +117,25 @@ class Function:
             raise Reject(NAMELESS)
         return await _riding_out_outages(codec.decode(message, kind, context.topic), message)
 
+    def encode(self, result: object) -> bytes:
+        """What a function that reads "json" has returned, as JSON. Raises `Reject`."""
+        try:
+            if self._wraps and isinstance(result, Message):  # A worker process has encoded it.
+                return result.payload
+            if self._wraps and isinstance(result, list) and Message in map(type, result):
+                values = [output.json() for output in result]
+                result = values[0] if len(values) == 1 else values
+            return _json.encode(result)
+        except (ArgumentError, ArgumentTypeError) as error:
+            raise Reject(f"the result cannot be stored: {error}") from None
+
     def caller(self, threads: int) -> Callable[[Any, Any, Message | None], Awaitable[Any]]:
         """Takes both arguments and the message, and calls the function with what it asks for.
 
         A plain `def` gets `threads`. Dependencies are those of the handler in which it is called.
         """
+        if self._reads_json and (remote := getattr(self.func, "_call_with", None)):
+            return lambda _, second, message: remote(second, message)
         call = self.func if self.is_async else in_threads(self.func, threads)
         if not self._needs:
             if self._takes_second:
@@ -125,10 +146,16 @@ class Function:
             return lambda first, second, message: caller(message, first, second)
         return lambda first, _, message: caller(message, first)
 
+    def _read_json(self) -> None:
+        self._reads_json = True
+        vars(self).pop("_reader", None)
+        for inner in self._wraps:
+            inner._read_json()
+
     @cached_property
     def _reader(self) -> Reader | None:
         """Made when it is added, since with a codec it may take a type that JSON cannot hold."""
-        if self.reads == "json":
+        if self._reads_json and not self._wraps:
             return json_reader_for(Any if self.takes is Message else self.takes)
         return reader_for(self.takes)
 
@@ -149,7 +176,9 @@ class Function:
     def _skips(self, message: Message) -> bool:
         """Whether the message is an event that it does not take. If so, that is counted."""
         context = current_context()
-        name = event_name_of(message, context.codec) if self.events else None
+        name = (
+            event_name_of(message, context.codec) if self.events and not self._reads_json else None
+        )
         if skips := bool(name) and name not in self.events:
             context.skip_event(message, name or "")
         return skips
@@ -180,7 +209,9 @@ class Function:
         first, *others = parameters
         takes_second = False
         if others and others[0].kind in POSITIONAL and signature.accepts(first, second):
-            takes_second = signature.annotation(others[0]) in (second, second | None)
+            if hasattr(asked := signature.annotation(others[0]), "handler_argument"):
+                second = self._foreign_second = asked
+            takes_second = asked in (second, second | None)
         advice = f". If it is the second, you may annotate it as {second.__name__}"
         needs = signature.needs(others[takes_second:], advice)
         takes = signature.annotation(first)
@@ -189,7 +220,16 @@ class Function:
 
 def functions_in(function: Function) -> list[Function]:
     """The users' functions behind a handler's function: those that it calls, or else itself."""
-    return list(getattr(function.func, "__dict__", {}).get("handler_functions", [function]))
+    return list(function._wraps or [function])
+
+
+def check_arguments(function: Function) -> None:
+    """Refuse a handler's function that asks for what only a feature, such as jobs, can give."""
+    for each in functions_in(function):
+        if each._foreign_second and not each._reads_json:
+            raise ArgumentTypeError(
+                f"{each.name} takes a {each._foreign_second.__name__}, which a handler cannot give"
+            )
 
 
 def as_handler(function: Function, context: Context) -> HandlerFunc:

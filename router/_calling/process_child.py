@@ -1,9 +1,9 @@
 """The inside of a worker process.
 
-It receives ("call", number, handler, message, last error) and ("cancel", number). It sends
-("ready",) or ("refused", reason) once, and for each call perhaps ("decided", number, acked, delay),
-and then ("returned", number, outputs), ("raised", number, error, traceback) or ("cancelled",
-number).
+It receives ("call", number, handler, message, last error, overrides, second argument) and
+("cancel", number, that argument's state). It sends ("ready",) or ("refused", reason) once. For each
+call it may send ("decided", number, acked, delay) and ("relayed", number, ...), and then sends
+("returned", number, outputs), ("raised", number, error, traceback) or ("cancelled", number).
 """
 
 import os
@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import anyio
 from structlog.contextvars import bind_contextvars
 
+from headrace._call import running_message
 from headrace._calling.function import Function, as_handler
 from headrace._calling.process_frames import (
     HEADER,
@@ -91,6 +92,8 @@ class _Worker:
         self._overrides: bytes | None = None  # pickled
         self._sending = threading.Lock()
         self._scopes: dict[int, anyio.CancelScope] = {}
+        self._seconds: dict[int, Any] = {}
+        self._json_callers: dict[Context, tuple[Function, Callable[..., Any]]] = {}
         self._handlers: dict[Caller, tuple[Context, HandlerFunc]] = {}
 
     async def serve(self) -> None:
@@ -122,10 +125,12 @@ class _Worker:
             self._scopes[number] = anyio.CancelScope()
             self._tasks.start_soon(self._call, number, *details)
         elif number in self._scopes:
+            if (second := self._seconds.get(number)) is not None:
+                second.__setstate__(*details)
             self._scopes[number].cancel()
 
     async def _call(
-        self, number: int, caller: Caller, packed: Any, last_error: Any, overrides: Any
+        self, number: int, caller: Caller, packed: Any, last_error: Any, overrides: Any, second: Any
     ) -> None:
         if overrides != self._overrides:  # A fresh copy of a factory would count as another.
             self._router_scope.overrides = pickle.loads(overrides) if overrides else {}
@@ -141,14 +146,30 @@ class _Worker:
         with self._scopes[number] as scope:
             try:
                 with CatchUnexpectedCancel():
-                    outputs = await handle(message)
+                    outputs = await (
+                        self._call_with(number, second, message) if second else handle(message)
+                    )
                 self._send("returned", number, [pack_message(m) for m in outputs])
             except Exception as error:
                 trace = "".join(traceback.format_exception(error))
                 self._send("raised", number, pack_error(error), trace)
         del self._scopes[number]
+        self._seconds.pop(number, None)
         if scope.cancelled_caught:
             self._send("cancelled", number)
+
+    async def _call_with(self, number: int, pickled: bytes, message: Message) -> list[Message]:
+        async def relay(*details: object) -> None:
+            self._send("relayed", number, *details)
+
+        self._seconds[number] = second = pickle.loads(pickled)
+        second.relay, context = relay, running_context.get()
+        if context not in self._json_callers:
+            function = Function(self._function.func, reads="json")
+            self._json_callers[context] = function, function.caller(context.concurrency)
+        function, call = self._json_callers[context]
+        running_message.set(message)
+        return [Message(function.encode(await call(function.decode(message), second, message)))]
 
     def _handler_for(self, caller: Caller) -> tuple[Context, HandlerFunc]:
         if caller not in self._handlers:

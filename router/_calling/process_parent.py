@@ -44,6 +44,7 @@ class Call:
     """A message given to a worker, and how its call ended."""
 
     message: Message
+    second: Any = None
     alone: bool = False
     crashed_with_others: bool = False
     ended: anyio.Event = field(default_factory=anyio.Event)
@@ -95,7 +96,7 @@ class WorkerProcess:
 
     async def cancel(self, number: int, call: Call) -> None:
         """Have a call end, by killing the process if it does not react."""
-        self.send("cancel", number)
+        self.send("cancel", number, call.second and call.second.__getstate__())
         with anyio.move_on_after(_CANCEL_GRACE):
             await call.ended.wait()
             return
@@ -119,6 +120,9 @@ class WorkerProcess:
                     continue
                 if kind == "decided":
                     call.message._decide(*details)
+                    continue
+                if kind == "relayed":
+                    await call.second.relay(*details)
                     continue
                 if kind == "returned":
                     call.outputs = [unpack_message(Message(), m) for m in details[0]]

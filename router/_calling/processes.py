@@ -64,10 +64,22 @@ class _Pool(WrappedFunction):
         self._require_entered()
         if self._function._skips(message):
             return ()
-        call = await self._dispatch(Call(message))
+        return await self._outputs_of(message, None)
+
+    async def _call_with(self, second: Any, message: Message) -> Message:
+        """Call the function with JSON and `second`. The payload is its result, as JSON.
+
+        The process gets a copy of `second`. What it sends with `relay` is given to the original's,
+        and at a cancel its state is brought up to date.
+        """
+        self._require_entered()
+        return (await self._outputs_of(message, second))[0]
+
+    async def _outputs_of(self, message: Message, second: Any) -> Sequence[Message]:
+        call = await self._dispatch(Call(message, second))
         if call.crashed_with_others and message._acked is None:
             # Any of that worker's calls may have killed it. Alone, the others lose no attempt.
-            call = await self._dispatch(Call(message, alone=True))
+            call = await self._dispatch(Call(message, second, alone=True))
         if call.error is not None:
             raise call.error
         return call.outputs
@@ -89,7 +101,13 @@ class _Pool(WrappedFunction):
         overrides = pickle.dumps(self._function._plan(given).overridden) if given else None
         last_error = message.last_error and pack_error(message.last_error)
         number = next(self._numbers)
-        worker.send("call", number, caller, pack_message(message), last_error, overrides)
+        details = (
+            pack_message(message),
+            last_error,
+            overrides,
+            call.second and pickle.dumps(call.second),
+        )
+        worker.send("call", number, caller, *details)
         worker.calls[number] = call
         try:
             await call.ended.wait()
