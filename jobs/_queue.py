@@ -265,7 +265,7 @@ class JobQueue:
                 f"the request of job {job_id!r} was not stored, so submit it again; that of a "
                 f"failed job is in the topic '{self._name}.failed'"
             )
-        after = [each for page in await self._reader.after(job_id, job["inputs"]) for each in page]
+        after = await self.after(job_id) if job["inputs"] else []
         owner, old = job["owner"] or None, stored_message(job["request"], job_id)
         again = submission_of([], None, owner=owner, priority=job["priority"], after=after)
         del old.metadata[JOB_ID]
@@ -279,6 +279,17 @@ class JobQueue:
     async def status(self, job_id: str) -> JobStatus:
         """The job at this moment. Raises `UnknownJob`."""
         return self._reader.describe(*await self._reader.read(checked_id(job_id)))
+
+    async def after(self, job_id: str) -> builtins.list[str]:
+        """The ids that the job was given as `after`."""
+        job, _ = await self._reader.read(checked_id(job_id), 0)
+        return [each for page in await self._reader.after(job_id, job["inputs"]) for each in page]
+
+    async def steps(self, job_id: str) -> dict[str, bytes]:
+        """The stored result of each of the job's steps, as JSON."""
+        if not (request := (await self._reader.read(checked_id(job_id)))[0]["request"]):
+            return {}
+        return await self._store.steps_of(stored_message(request, job_id)).results()
 
     def watch(self, job_id: str) -> AsyncGenerator[JobStatus, None]:
         """The job's status now, and after each change up to a final state.

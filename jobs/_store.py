@@ -17,13 +17,17 @@ from typing import Any, Literal
 import anyio
 import msgspec
 
+from headrace import Message
 from headrace.backend import Merger, StoreLink
+from headrace.jobs._requests import STEPS_OF
+from headrace.lowlevel import Steps
 
 EVERY = 2**31 - 1
 LARGEST_REQUEST = 16 * 2**20
 TEXT_PER_CALL = 4 * 2**20
 COMMANDS_PER_CALL = 500
 FOR_EVER = 100 * 365 * 86400  # seconds; much more would lose digits in Redis
+_LONGEST_JOB = 30 * 86400  # seconds for which a step's result lasts, beyond `keep_for`
 TOO_NEW = "a later release of headrace has written this job queue: upgrade headrace"
 
 Command = tuple[Any, ...]
@@ -91,6 +95,12 @@ class JobStore:
             task.cancel()
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([task])
+
+    def steps_of(self, message: Message) -> Steps:
+        """Where the results of a job's steps are kept."""
+        first = message.metadata.get(STEPS_OF) or message.uuid
+        ttl = self.keep_for / 1000 + _LONGEST_JOB
+        return Steps(self.link.get(), f"job\0{self.queue}\0{first}", ttl)
 
     async def queues(self) -> list[str]:
         """The names of all the queues in this store."""

@@ -20,14 +20,13 @@ from headrace.backend import release, retry
 from headrace.jobs._job import Job
 from headrace.jobs._member import Member, Settings, Taken
 from headrace.jobs._reading import Reader
-from headrace.jobs._requests import JOB_ID, STEPS_OF, stored_message, valid_text
+from headrace.jobs._requests import JOB_ID, stored_message, valid_text
 from headrace.jobs._status import FINAL_STATES
 from headrace.jobs._store import LARGEST_REQUEST, Command, milliseconds
 from headrace.lowlevel import Function, HandlerContext, Steps, delivery_of, describe, traceback_of
 
 _LONGEST_TEXT = 2000  # characters of an error or a stage
 _LONGEST_TRACEBACK = 8000
-_LONGEST_JOB = 30 * 86400  # seconds for which a step's result lasts, beyond `keep_for`
 _INTERRUPTED = "it timed out, or was interrupted"
 
 
@@ -94,10 +93,7 @@ class Worker(Observer):
             member.end_call(taken)
 
     def steps_for(self, message: Message) -> Steps:
-        """Where a job's steps are kept. They go when it is done, and otherwise expire."""
-        store, first = self._settings.store, message.metadata.get(STEPS_OF) or message.uuid
-        ttl = store.keep_for / 1000 + _LONGEST_JOB
-        steps = Steps(store.link.get(), f"job\0{store.queue}\0{first}", ttl)
+        steps = self._settings.store.steps_of(message)
         if message.receipt is not None:
             message.receipt.steps = steps
         return steps

@@ -98,6 +98,7 @@ async def test_steps_last_over_attempts_and_retries_and_go_once_the_job_is_done(
 
     async with workers(bus, topic, work, 2, backoff=Backoff(0, 0)):
         await reaches(jobs, first := await jobs.submit("a"), "failed")
+        assert await jobs.steps(first) == {"pay": b'"a"'}
         await reaches(jobs, second := await jobs.retry(first), "failed")
         assert (await jobs.result(await jobs.retry(second)), paid) == ("a", ["a"])
     async with workers(bus, topic, work):

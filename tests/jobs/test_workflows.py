@@ -31,6 +31,7 @@ async def test_a_job_waits_for_its_inputs_and_gets_them_in_order(bus, jobs, topi
     for name, delay in [("slow", 0.3), ("quick", None)]:
         await jobs.submit(name, job_id=name, delay=delay)
     last = await jobs.submit("last", after=["slow", "quick"], priority=9)
+    assert await jobs.after(last) == ["slow", "quick"]
     status = await jobs.status(last)
     assert (status.state, status.position, status.eta) == ("queued", None, None)
     async with workers(bus, topic, work, 2):
