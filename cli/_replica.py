@@ -17,7 +17,6 @@ import msgspec
 from structlog.contextvars import bind_contextvars
 
 from headrace import Router
-from headrace.backend import NeedsOneProcess
 from headrace.cli import _logs
 from headrace.cli._exit import reported
 from headrace.cli._run import run
@@ -83,8 +82,8 @@ def _warn_of_replicas(router: Router) -> None:
     affected: dict[str, list[str]] = {}
     for name, handler in router.handlers.items():
         subscriber = inspect.unwrap(handler_context(handler).subscriber)  # type: ignore[arg-type]
-        if isinstance(subscriber, NeedsOneProcess) and subscriber.needs_one_process:
-            affected.setdefault(subscriber.needs_one_process, []).append(name)
+        if problem := getattr(subscriber, "needs_one_process", None):
+            affected.setdefault(problem, []).append(name)
     for warning, handlers in affected.items():
         router_context(router).log.warning(warning, handlers=handlers)
 

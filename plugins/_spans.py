@@ -20,7 +20,6 @@ from headrace import (
 )
 from headrace.backend import (
     DelaysMessages,
-    NamesServer,
     PartitionsTopics,
     PublisherWrapper,
     ReadsHistory,
@@ -42,11 +41,11 @@ class _Backend:
         backend = inspect.unwrap(backend)  # type: ignore[arg-type]
         self._system = _BACKEND_ROLE.sub("", type(backend).__name__).lower()
         self._common: _Attributes = {"messaging.system": self._system}
-        if isinstance(backend, NamesServer):
-            if match := _HOST_AND_PORT.fullmatch(backend.server_address):
+        if address := getattr(backend, "server_address", None):
+            if match := _HOST_AND_PORT.fullmatch(address):
                 self._common |= {"server.address": match[1], "server.port": int(match[2])}
             else:
-                self._common["server.address"] = backend.server_address
+                self._common["server.address"] = address
         self._partitioned = backend if isinstance(backend, PartitionsTopics) else None
         # The conventions have an offset for Kafka alone.
         has_offsets = self._system == "kafka" and isinstance(backend, ReadsHistory)

@@ -10,11 +10,6 @@ from headrace._loops import on_shared_loop
 from headrace._message import check_outgoing
 from headrace._text import TEXT_ERRORS, decode_text, encode_text
 from headrace._uuids import derived_uuid
-from headrace.backend._abilities import (
-    MergesPublishes,
-    NamesServer,
-    NeedsOneProcess,
-)
 from headrace.backend._batching import Merger, in_chunks
 from headrace.backend._connecting import (
     ChecksConnection,
@@ -77,9 +72,6 @@ __all__ = [
     "ListsTopics",
     "LocalStore",
     "Merger",
-    "MergesPublishes",
-    "NamesServer",
-    "NeedsOneProcess",
     "PartitionsTopics",
     "Publisher",
     "PublisherWrapper",

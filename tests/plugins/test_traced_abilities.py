@@ -3,7 +3,7 @@
 import pytest
 
 from headrace import BrokerError, Router
-from headrace.backend import MergesPublishes, ReportsBacklog
+from headrace.backend import ReportsBacklog
 from headrace.plugins import OpenTelemetry
 from headrace.pubsub import from_url
 from tests.support import free_port
@@ -19,7 +19,7 @@ async def relay(payload: bytes):
 
 async def test_it_merges_reports_and_commits_atomically(redis_url, topic):
     async with OpenTelemetry().traced(from_url(redis_url)) as bus:
-        assert isinstance(bus, MergesPublishes)
+        assert bus.merges_publishes
         assert isinstance(bus, ReportsBacklog)
         router = Router("test", bus, close_pubsubs=False)
         router.add_handler("h", relay, topic=topic, publish_to=f"{topic}.out", atomic=True)
