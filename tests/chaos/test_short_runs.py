@@ -38,7 +38,7 @@ def test_faults_lose_nothing_and_keep_each_key_in_order(backend, tmp_path):
     assert any(recovery.in_progress for recovery in verdict.recoveries)
 
 
-@pytest.mark.parametrize("handler", ["def"])
+@pytest.mark.parametrize("handler", ["def", "batches"])
 def test_every_form_of_handler_keeps_the_same_promises(handler, tmp_path):
     options = {"kinds": ["kill -9", "SIGTERM", "cut"], "faults": 3, "messages": 3000}
     verdict = verdict_of(tmp_path, "redis", handler=handler, **options)
