@@ -59,6 +59,9 @@ async def carry_on(url: str) -> dict:
         stats = await jobs.stats()
         return stats.queued + stats.running == 0
 
+    async def all_announced() -> bool:
+        return await bus.written(f"{QUEUE}.finished") > len(JOBS)
+
     async def emptied() -> None:
         await drained(bus, QUEUE, f"{QUEUE}.workers", 60)
         await until(is_idle)
@@ -71,6 +74,7 @@ async def carry_on(url: str) -> dict:
         await jobs.submit("unsent", job_id="unsent")
         await jobs.pause_intake("repairs")
         await emptied()
+        await until(all_announced)
         after = await look([*JOBS, "foreign"])
     with redis.from_url(url) as client:
         published = {
