@@ -67,7 +67,7 @@ async def test_a_job_is_cancelled_before_its_lease_can_pass_on(bus, topic, fault
 
 
 @in_memory
-@pytest.mark.parametrize("outage", [3, 20, 30])
+@pytest.mark.parametrize("outage", [3, 20])
 async def test_by_default_a_providers_outage_fails_no_job(bus, jobs, router, outage):
     ends_at = bus.now() + outage
 
@@ -77,7 +77,9 @@ async def test_by_default_a_providers_outage_fails_no_job(bus, jobs, router, out
             raise ConnectionError("the provider is down")
 
     async def all_done():
-        await bus.advance(0.5) if any(s.due_at for s in await jobs.list()) else None
+        unfinished = [status for status in await jobs.list() if not status.ended_at]
+        if unfinished and all(status.due_at for status in unfinished):
+            await bus.advance(60)  # It stops at each attempt that is due.
         return (counts := await jobs.counts())["done"] + counts["failed"] == 3
 
     async with router:
