@@ -43,11 +43,14 @@ class SlowLog:
 
     def __call__(self, handle: HandlerFunc) -> HandlerFunc:
         log = handler_context().log
+        if self._watcher is not None and not self._watcher.is_alive():  # as after a fork
+            self._watcher = None
 
         async def slow_log(message: Message) -> Sequence[Message]:
             _call.set(call := _Call(message, log, self._threshold))
-            if self._threshold:
-                self._watch(call)
+            self._running[call] = None
+            if self._watcher is None and self._threshold:
+                self._watch()
             outputs: Sequence[Message] = ()
             try:
                 outputs = await handle(message)
@@ -61,11 +64,10 @@ class SlowLog:
 
         return slow_log
 
-    def _watch(self, call: "_Call") -> None:
+    def _watch(self) -> None:
         """In a thread, which ends when no call runs, since a call may hang the event loop too."""
         with _lock:
-            self._running[call] = None
-            if self._watcher is None or not self._watcher.is_alive():  # as after a fork
+            if self._watcher is None:
                 self._watcher = threading.Thread(
                     target=self._report_running, name="headrace-slow-log", daemon=True
                 )
@@ -76,9 +78,11 @@ class SlowLog:
         while True:
             time.sleep(max(wait, _SHORTEST_SLEEP))
             with _lock:
+                # Cleared first, so that a call which this look misses starts another thread.
+                watcher, self._watcher = self._watcher, None
                 if not (calls := list(self._running)):
-                    self._watcher = None
                     return
+                self._watcher = watcher
             wait = min(self._threshold, *(call.report_if_due() for call in calls))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ import anyio
 import anyio.to_thread
 
 from headrace import ArgumentTypeError, Router
-from headrace.lowlevel import background, check_seconds, needs_extra, router_context
+from headrace.lowlevel import background, check_duration, needs_extra, router_context
 from headrace.plugins._address import LOOPBACK, binding, check_address
 from headrace.plugins._lag import sample_lag
 
@@ -37,7 +38,7 @@ class Prometheus:
         registry: CollectorRegistry | None = None,
         *,
         host: str = LOOPBACK,
-        backlog_interval: float = 5.0,
+        backlog_interval: float | timedelta = 5.0,
     ) -> None:
         with needs_extra("prometheus"):
             from prometheus_client import REGISTRY, CollectorRegistry
@@ -48,7 +49,7 @@ class Prometheus:
         if not isinstance(registry, CollectorRegistry | None):
             raise ArgumentTypeError(f"registry must be a CollectorRegistry, not {registry!r}")
         self._host, self._port = host, port
-        self._backlog_interval = check_seconds("backlog_interval", backlog_interval)
+        self._backlog_interval = check_duration("backlog_interval", backlog_interval)
         self._registry = REGISTRY if registry is None else registry
         self._metrics = metrics_in(self._registry)
 

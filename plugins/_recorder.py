@@ -117,8 +117,9 @@ class Recorder(Observer):
                 if message.acked is not False and not gave_up:
                     outcome = series.succeeded
                 return outputs
-            except RetryLater:
-                outcome = None  # It was put off, not tried: the message is still in the queue.
+            except RetryLater as error:
+                if not error.counts:  # It was put off, not tried: it is still in the queue.
+                    outcome = None
                 raise
             finally:
                 if outcome is not None:

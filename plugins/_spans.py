@@ -25,7 +25,7 @@ from headrace.backend import (
     ReadsHistory,
     check_outgoing,
 )
-from headrace.lowlevel import delivery_of, describe, handler_context
+from headrace.lowlevel import delivery_of, describe, escaped, handler_context, traceback_of
 
 _BACKEND_ROLE = re.compile(r"\B(PubSub|Subscriber|Publisher|Webhook)$")
 _HOST_AND_PORT = re.compile(r"\[?(.+?)\]?:(\d+)")
@@ -146,7 +146,7 @@ class Spans:
             try:
                 outputs = await handle(message)
             except Exception as error:
-                if not isinstance(error, RetryLater):
+                if not isinstance(error, RetryLater) or error.counts:
                     _record(span, error)
                 raise
             if message.acked is False:
@@ -201,7 +201,7 @@ class _TracedPublisher(PublisherWrapper):
 
 def _exportable(text: str) -> str:
     """A binary key is text with surrogates, on which an exporter would fail."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    return text if text.isprintable() else escaped(text)
 
 
 def _end_send(span: Span, acked: bool) -> None:
@@ -211,7 +211,13 @@ def _end_send(span: Span, acked: bool) -> None:
 
 
 def _record(span: Span, error: Exception) -> None:
-    span.record_exception(error)
+    # Not `record_exception`, which would export the error's text with its secrets.
+    details = {
+        "exception.type": type(error).__qualname__,
+        "exception.message": describe(error).partition(": ")[2],
+        "exception.stacktrace": traceback_of(error),
+    }
+    span.add_event("exception", details)
     _fail(span, type(error).__qualname__, describe(error))
 
 

@@ -88,7 +88,9 @@ def _make_writer(kind: type) -> Callable[[Any], bytes]:
         except _UNWRITABLE:  # as when a field does not hold what its annotation says
             return _write_checked(value, dumps)
         # A field may hold an instance of a subclass, whose own fields would be lost.
-        if (has_floats and b"null" in payload) or any(map(type.__subclasses__, inner_records)):
+        if (has_floats and b"null" in payload) or (
+            inner_records and any(map(type.__subclasses__, inner_records))
+        ):
             return _write_checked(value, dumps)
         return payload
 

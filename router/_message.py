@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Protocol, TypeVar, cast, overload
 
 from headrace import _json
 from headrace._call import carried_metadata, running_message
@@ -372,8 +372,16 @@ def check_outgoing(messages: Sequence[object], *, can_delay: bool = False) -> bo
     Inside a call, it gives them that call's correlation id and trace. Returns whether any has a
     `delay` or a `deliver_at`, which is refused unless `can_delay`.
     """
+    any_delayed = check_storable(messages, can_delay)
+    if running_message.get() is not None and (carried := carried_metadata()):
+        for message in cast(Sequence[Message], messages):
+            message._carry(carried)
+    return any_delayed
+
+
+def check_storable(messages: Sequence[object], can_delay: bool) -> bool:
+    """The checks of `check_outgoing` alone."""
     any_delayed = False
-    carried = None if running_message.get() is None else carried_metadata()
     for message in messages:
         if not isinstance(message, Message):
             raise ArgumentTypeError(
@@ -384,8 +392,6 @@ def check_outgoing(messages: Sequence[object], *, can_delay: bool = False) -> bo
             message.payload = as_bytes(message.payload)
         if message._metadata:
             message._metadata = _checked(message._metadata)
-        if carried:
-            message._carry(carried)
         if (key := message.key) is not None and not (type(key) is str and key.isascii()):
             message.key = _checked_key(key)
         if message._uuid is not None and not message._uuid.isascii():

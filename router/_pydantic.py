@@ -28,7 +28,7 @@ def is_of_version_1(kind: Any) -> bool:
 def parser_for(kind: Any) -> Callable[[bytes], Any] | None:
     """What decodes JSON as `kind`, or None if pydantic cannot."""
     adapter = _adapter_for(kind)
-    return None if adapter is None else adapter.validate_json
+    return None if adapter is None else adapter.validator.validate_json
 
 
 def schema_for(kind: Any) -> dict[str, Any] | None:

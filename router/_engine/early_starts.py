@@ -32,7 +32,7 @@ class EarlyStarts:
     def __init__(
         self,
         lanes: Lanes[Held],
-        on_runnable: Callable[[], None],
+        on_runnable: Callable[[], object],
         settle: Callable[[Message, Exception], None],
     ) -> None:
         self._lanes = lanes

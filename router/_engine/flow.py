@@ -63,7 +63,7 @@ class Flow:
         context: Context,
         subscription: Subscription,
         *,
-        on_runnable: Callable[[], None],
+        on_runnable: Callable[[], object],
         on_health: Callable[[], None] = lambda: None,
         settles_nacks: bool = False,
     ) -> None:
@@ -154,7 +154,7 @@ class Flow:
     def recheck(self) -> None:
         """See whether a fetch or a call can start, since the window or the pause has changed."""
         window = self.window
-        if self._changed.has_waiters and (window.full or window.room(self._lanes.runnable)):
+        if self._changed.has_waiters and (window.room(self._lanes.runnable) or window.full):
             self._changed.notify()
         self._on_runnable()
 

@@ -11,7 +11,7 @@ from headrace._engine.flow import Flow
 from headrace._engine.held import Held
 from headrace._engine.tasks import Tasks
 from headrace._errors import HeadraceError, RetryLater, Undeliverable
-from headrace._message import Message, check_outgoing, size_of
+from headrace._message import Message, check_storable, size_of
 from headrace._tasks import CatchUnexpectedCancel
 from headrace.backend import DelaysMessages, PartitionsTopics
 from headrace.backend._batching import Batcher
@@ -107,7 +107,7 @@ class Outputs:
         try:
             if not isinstance(outputs, (list, tuple)):
                 raise Undeliverable("a middleware must return a list of messages")
-            check_outgoing(outputs, can_delay=self._can_delay)
+            check_storable(outputs, self._can_delay)
         except HeadraceError as error:
             raise Undeliverable(f"an output cannot be published: {error}") from None
         messages = self._context.fill_in(outputs, source)

@@ -64,7 +64,7 @@ class Redelivery:
         subscription: Subscription,
         window: Window,
         lanes: Lanes[Held],
-        on_runnable: Callable[[], None],
+        on_runnable: Callable[[], object],
         on_leaving: Callable[[], None] | None,
     ) -> None:
         self.failing: set[str] = set()

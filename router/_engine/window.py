@@ -19,6 +19,7 @@ class Window:
         uncommitted: Messages that are acked and not yet committed.
         unpublished: Messages, acked or not, whose outputs are on their way.
         bytes: The size of all those messages and outputs.
+        capacity: How many messages fit in all, at their present size.
         running: Workers that are making calls.
         outputs_fit: Whether another call may start, and so make more outputs.
     """
@@ -30,6 +31,7 @@ class Window:
         self.held = self.uncommitted = self.unpublished = self.bytes = self.running = 0
         self.outputs_fit = True
         self._cap = prefetch or max(DEFAULT_PREFETCH, 2 * concurrency)
+        self.capacity = min(self._cap, MAX_BYTES)
         self._shares_keys = shares_keys
         self._call_time: float | None = None
         self._message_size = 1
@@ -38,13 +40,9 @@ class Window:
     @property
     def full(self) -> bool:
         """Whether a hard cap forbids another fetch."""
-        count = max(self.held, self.uncommitted, self.unpublished)
-        return count >= self._cap or self.bytes >= MAX_BYTES
-
-    @property
-    def capacity(self) -> int:
-        """How many messages fit in all, at their present size."""
-        return min(self._cap, MAX_BYTES // self._message_size + 1)
+        cap = self._cap
+        is_at_cap = self.held >= cap or self.uncommitted >= cap or self.unpublished >= cap
+        return is_at_cap or self.bytes >= MAX_BYTES
 
     @property
     def over_half(self) -> bool:
@@ -66,19 +64,18 @@ class Window:
 
     def room(self, runnable: int) -> int:
         """How many messages to fetch now; 0 to wait."""
-        if self.full:
-            return 0
-        aim = self.concurrency
+        aim = concurrency = self.concurrency
         if self._call_time is not None:
             aim = int(aim * (1 + _LOOKAHEAD / self._call_time))
-        active = runnable + self.running
+        is_busy = (active := runnable + self.running) >= concurrency
         # A key that is fetched is denied to other replicas. So a busy one counts all that it has.
-        at_hand = self.held if self._shares_keys and active >= self.concurrency else active
-        room = min(aim - at_hand, self.free())
+        room = aim - (self.held if self._shares_keys and is_busy else active)
+        fitting = (MAX_BYTES - self.bytes) // self._message_size + 1
+        room = min(room, self._cap - self.held, fitting)
         # Refilling when a third is free keeps batches big, yet lets reading overlap handling.
-        if active < self.concurrency or 3 * room >= min(aim, self.capacity):
-            return max(room, 0)
-        return 0
+        if is_busy and 3 * room < aim and 3 * room < self.capacity:
+            return 0
+        return 0 if self.full else max(room, 0)
 
     def admit(self, count: int, size: int) -> None:
         """Count a fetched batch of `size` bytes in all."""
@@ -86,6 +83,7 @@ class Window:
         self.bytes += size
         if count:
             self._message_size = size // count + 1
+            self.capacity = min(self._cap, MAX_BYTES // self._message_size + 1)
 
     def withdraw(self, size: int) -> None:
         """Stop counting a held message."""

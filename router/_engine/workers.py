@@ -63,6 +63,7 @@ class Workers:
         self._outputs = outputs
         self._log = log
         self._tasks = Tasks()
+        self._start = self._tasks.start_in_scope
         self._context = copy_context()
         self._ends = (
             Exception,
@@ -91,18 +92,23 @@ class Workers:
             finally:
                 self._open = False
 
-    def wake(self) -> None:
-        """See that workers will take what is runnable."""
-        flow = self._flow
-        if (free := flow.window.concurrency - len(self._waiting_since)) <= self._taking:
-            return
-        if self._calls_wait:
-            work, wanted = self._make_one_call, min(free, flow.runnable)
-        else:
-            work, wanted = self._make_quick_calls, min(1, flow.runnable)
-        while self._taking < wanted and self._open:
+    def wake(self) -> bool:
+        """See that workers will take what is runnable. Returns whether it started one.
+
+        Each call that begins wakes two more. Starting all at once would have the calls begin
+        and end in step, and each such wave of new objects sets off the garbage collector.
+        """
+        flow, taking = self._flow, self._taking
+        if (
+            taking + len(self._waiting_since) < flow.window.concurrency
+            and (self._calls_wait or not taking)
+            and taking < flow.runnable
+            and self._open
+        ):
             self._taking += 1
-            self._tasks.start_in_scope(work)
+            self._start(self._make_one_call if self._calls_wait else self._make_quick_calls)
+            return True
+        return False
 
     async def _make_one_call(self, scope: anyio.CancelScope) -> None:
         flow, began = self._flow, monotonic()
@@ -113,7 +119,7 @@ class Workers:
         set_uuid(message._uuid)
         self._newest, self._waiting_since[message], held.call = message, began, scope
         flow.window.begin_calls()
-        if not self._calls_wait:  # This worker was counted on to go on, and it may wait instead.
+        if self.wake():
             self.wake()
         try:
             outputs = await self._handle(message)
@@ -125,8 +131,9 @@ class Workers:
             held.call = None
             del self._waiting_since[message]
             flow.window.end_calls(1, monotonic() - began)
-        if self._newest is message:  # No other call began meanwhile, so it may not have waited.
-            self._newest, self._calls_wait = None, False
+        if self._newest is message:  # No call began or ended meanwhile: it may not have waited.
+            self._calls_wait = False
+        self._newest = None
         flow.recheck()
 
     async def _make_quick_calls(self, scope: anyio.CancelScope) -> None:
