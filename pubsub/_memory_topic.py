@@ -55,6 +55,7 @@ class Group:
         self.waiting: dict[Lane, list[int]] = {}
         self.due: list[tuple[float, int, Lane]] = []
         self.handed_back: dict[int, tuple[float, int, Exception | None]] = {}
+        self.failures: dict[int, tuple[int, bool, Exception | None]] = {}
         self.deliveries: dict[int, Message] = {}
         self.members = self.finished = 0
         self.ended = False
@@ -91,9 +92,16 @@ class Group:
     def raise_if_failing(self, max_failures: int) -> None:
         """Raise the error of a message that is hopeless, or has failed so many times."""
         for message in self.deliveries.values():
-            if (each := delivery_of(message)) and (each.hopeless or each.failures >= max_failures):
-                nacked = f"message {message.uuid} was nacked {each.failures} times"
-                raise each.last_error or HeadraceError(nacked)
+            self.note_failures(message)
+        for offset, (failures, hopeless, error) in self.failures.items():
+            if hopeless or failures >= max_failures:
+                uuid = self.topic.read(offset).uuid
+                raise error or HeadraceError(f"message {uuid} was nacked {failures} times")
+
+    def note_failures(self, message: Message) -> None:
+        """Keep what the router knows of a message's failures, which a hand-back would lose."""
+        if (each := delivery_of(message)) and each.failures and message.receipt in self.unacked:
+            self.failures[message.receipt] = each.failures, each.hopeless, each.last_error
 
     def set_aside(self, offset: int, lane: Lane, due: float) -> None:
         if lane not in self.waiting and lane not in self.owners:
@@ -241,6 +249,7 @@ class Member:
                     group.unacked.remove(offset)
                     group.deliveries.pop(offset, None)
                     group.handed_back.pop(offset, None)
+                    group.failures.pop(offset, None)
         self._progress.notify()
         if group.due or self._topic.delayed:
             self._topic.changed.notify()
@@ -249,6 +258,7 @@ class Member:
         with lock:
             for each in keys:
                 first, due = each.message.receipt, self._now() + each.due - time.monotonic()
+                self._group.note_failures(each.message)
                 self._group.handed_back[first] = (due, each.attempt, each.last_error)
                 for offset in [first, *(message.receipt for message in each.behind())]:
                     self._group.set_aside(offset, each.key or offset, due)
@@ -264,6 +274,7 @@ class Member:
                 self._group.set_aside(offset, offset if lane is None else lane, 0)
                 self._let_go(offset, 0)
                 self._group.deliveries.pop(offset, None)
+                self._group.failures.pop(offset, None)
         self._topic.changed.notify()
 
     def _next_change(self) -> float:

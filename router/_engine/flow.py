@@ -130,7 +130,8 @@ class Flow:
                 if self.redelivery.is_poisoning and not (limit := await self._ration(limit)):
                     continue
                 # During an outage, a free slot does not clear the stalled state.
-                is_held_up = self.redelivery.is_poisoning or self.window.over_half
+                is_crowded = self.window.held >= self.window.capacity // 2
+                is_held_up = is_crowded or self.redelivery.is_poisoning
                 if not (self.redelivery.in_outage and is_held_up):
                     self._set_stalled(False)
                 if (fetched := await self.broker.fetch(limit)) is None:

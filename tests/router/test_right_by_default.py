@@ -319,7 +319,9 @@ async def test_a_requester_whose_subscription_fails_in_an_eager_task_says_so_and
 
 @asyncio_only
 @pytest.mark.parametrize("is_async", [True, False])
-async def test_adding_and_stopping_handlers_leaks_nothing(bus, is_async):
+async def test_adding_and_stopping_handlers_leaks_nothing(is_async):
+    bus = from_url("memory://", capacity=10)
+
     async def client():
         yield object()
 
@@ -342,7 +344,7 @@ async def test_adding_and_stopping_handlers_leaks_nothing(bus, is_async):
     try:
         async with Router("test", bus, close_when_idle=False) as router:
             before = await cycle(30)
-            assert await cycle(100) - before < 100 * 1000
+            assert await cycle(200) - before < 200 * 1000
     finally:
         tracemalloc.stop()
 
