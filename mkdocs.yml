@@ -7,11 +7,10 @@ theme:
 
 nav:
   - Start: [index.md, tutorial.md, concepts.md, guarantees.md, migrating.md]
-  - Guides: [publishing.md, middlewares.md, testing.md, outbox.md, applications.md, time.md, jobs.md, wrappers.md]
-  - Backends: [choosing.md, sqlite.md, postgres.md, sql.md, redis.md, kafka.md, telegram.md, telegram-sending.md, aiogram.md]
-  - Operating: [production.md, cli.md, plugins.md, slow-service.md]
-  - Reference: [reference.md, lowlevel.md, backend-api.md]
-  - Internals: [architecture.md, backends.md, benchmarks.md, chaos.md]
+  - Guides: [publishing.md, middlewares.md, testing.md, outbox.md, applications.md, time.md, jobs.md, paid-work.md, wrappers.md, django.md, codecs.md]
+  - Backends: [choosing.md, sql.md, redis.md, kafka.md, rabbitmq.md, nats.md, telegram.md, telegram-sending.md, aiogram.md]
+  - Operating: [production.md, operating.md, cli.md, plugins.md, slow-service.md]
+  - Internals: [extending.md, reference.md, formats.md, architecture.md, benchmarks.md, chaos.md]
 
 validation:
   anchors: warn
