@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from headrace._calling.function import Function, functions_in
 from headrace._calling.process_parent import on_worker_start
+from headrace._calling.wrapping import wrap_calls
 from headrace._checks import (
     check_backend,
     check_callable,
@@ -72,6 +73,7 @@ __all__ = [
     "router_context",
     "task_group",
     "traceback_of",
+    "wrap_calls",
 ]
 
 _EXIT_GRACE = 1.0

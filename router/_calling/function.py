@@ -25,6 +25,7 @@ from headrace._calling.payloads import (
 )
 from headrace._calling.signature import POSITIONAL, Needs, Parameter, Signature
 from headrace._calling.threads import in_threads
+from headrace._calling.wrapping import wrapped
 from headrace._codec import event_name_of
 from headrace._context import Context, HandlerFunc, current_context
 from headrace._engine.held import Held
@@ -136,6 +137,10 @@ class Function:
         """
         if self._reads_json and (remote := getattr(self.func, "_call_with", None)):
             return lambda _, second, message: remote(second, message)
+        call = self._plain_caller(threads)
+        return call if self._wraps else wrapped(call, in_thread=False)
+
+    def _plain_caller(self, threads: int) -> Callable[[Any, Any, Message | None], Awaitable[Any]]:
         call = self.func if self.is_async else in_threads(self.func, threads)
         if not self._needs:
             if self._takes_second:

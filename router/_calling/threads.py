@@ -18,6 +18,7 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
+from headrace._calling.wrapping import wrapped
 from headrace._context import Context, current_context
 from headrace._loops import EventLoop, Signal
 from headrace._tasks import as_failure
@@ -81,7 +82,7 @@ class _Pool:
     def __init__(
         self, func: Callable[..., Any], limit: int, context: Context, on_empty: Callable[[], object]
     ) -> None:
-        self._func = func
+        self._func = wrapped(func, in_thread=True)
         self._limit = limit
         self._context = context
         self._on_empty = on_empty
