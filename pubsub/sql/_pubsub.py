@@ -2,6 +2,7 @@
 
 import os
 import re
+import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
@@ -35,7 +36,7 @@ from headrace.pubsub.sql._group import lock_of
 from headrace.pubsub.sql._member import Member
 from headrace.pubsub.sql._reader import PrivateReader, history
 from headrace.pubsub.sql._rows import stored_name
-from headrace.pubsub.sql._sqlite import Sqlite
+from headrace.pubsub.sql._sqlite import Sqlite, joined
 from headrace.pubsub.sql._sqlite_guest import SqliteGuest
 from headrace.pubsub.sql._store import SqlStore
 from headrace.pubsub.sql._topics import Topics
@@ -326,6 +327,14 @@ class SqlitePubSub(_SqlPubSub):
     ) -> None:
         database = Database(Sqlite(path), check_duration("timeout", timeout))
         super().__init__(database, SqliteGuest(database.driver), lease, retention, inbox_ttl)
+
+    def run_transaction_in(self, connection: sqlite3.Connection, step: Callable[[Any], T]) -> T:
+        """As `run_transaction`, on a connection that has the file's lock, and so keeps ours out.
+
+        Its rows must be tuples. What the step writes is committed or rolled back with the rest.
+        """
+        self._run_in_here(connection, "SELECT 1")  # It checks the transaction and the tables.
+        return step(joined(connection))
 
 
 class PostgresPubSub(_SqlPubSub):

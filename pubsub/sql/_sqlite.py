@@ -192,6 +192,13 @@ class _Connection:
                 )
 
 
+def joined(database: sqlite3.Connection) -> Sql:
+    """The open transaction of a user's connection."""
+    with suppress(sqlite3.OperationalError):  # It has the function, and a query that is running.
+        database.create_function("unhex", 1, bytes.fromhex, deterministic=True)
+    return _Sql(database)
+
+
 class _Sql:
     vendor: Vendor = "sqlite"
 
