@@ -1,0 +1,41 @@
+"""The bus of a test, which is in memory.
+
+Most tests run in a transaction that never commits, often on a database that is itself in memory. No
+other connection could see their tasks, and a URL in the settings names a server in real use.
+"""
+
+import sys
+from typing import Any
+
+from django.db import connections
+
+from headrace.pubsub.memory import MemoryPubSub
+
+_watched: list[Any] = []
+_current: tuple[list[object], MemoryPubSub] | None = None
+
+
+def is_testing() -> bool:
+    """Whether a test runner has called Django's `setup_test_environment`."""
+    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+    return hasattr(state, "saved_data")
+
+
+def watch_transactions() -> None:
+    """Note this thread's connections, on which each test will begin a transaction of its own."""
+    _watched[:] = connections.all()
+
+
+def bus_of_test() -> MemoryPubSub:
+    """The running test's bus. Each test that may use the database gets an empty one."""
+    global _current
+    blocks = [block for connection in _watched for block in connection.atomic_blocks]
+    test = [block for block in blocks if block._from_testcase]  # noqa: SLF001
+    if _current is None or _current[0] != test:
+        _current = test, MemoryPubSub()
+    return _current[1]
+
+
+def forget_bus(**_signal: object) -> None:
+    global _current
+    _current = None
