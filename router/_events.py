@@ -20,7 +20,7 @@ _OTHER_NAMES = ("ce_type", "ce-type", "cloudEvents_type", "cloudEvents:type")
 
 
 def event(name: str, *, key: str | None = None) -> Callable[[type[T]], type[T]]:
-    """Marks a dataclass, a msgspec Struct or a pydantic model as an event.
+    """Marks a dataclass, a msgspec Struct, a pydantic model or a codec's class as an event.
 
     A subclass is the same event, unless it is marked itself.
 
@@ -40,7 +40,7 @@ def event(name: str, *, key: str | None = None) -> Callable[[type[T]], type[T]]:
                 f"event {name!r} must be a class whose instances compare with ==: put @event "
                 "above @dataclass, a msgspec Struct or a pydantic model"
             )
-        if key is not None and key not in (fields_of(kind) or ()) and not hasattr(kind, key):
+        if key is not None and not _has_field(kind, key):
             raise ArgumentError(f"event {name!r} has no field {key!r} to take its key from")
         # On the class, so that a decorator which makes it anew, as for slots, keeps the mark.
         kind.__headrace_event__ = Event(name, key)  # type: ignore[attr-defined]
@@ -111,6 +111,15 @@ def bare(annotation: Any) -> Any:
     """The type, without the alias of a `type` statement or `Annotated` around it."""
     annotation = getattr(annotation, "__value__", annotation)
     return bare(get_args(annotation)[0]) if get_origin(annotation) is Annotated else annotation
+
+
+def _has_field(kind: type, name: str) -> bool:
+    if (fields := fields_of(kind)) is not None or hasattr(kind, name):
+        return name in (fields or ()) or hasattr(kind, name)
+    try:
+        return hasattr(kind(), name)  # A generated class may show its fields only on an instance.
+    except TypeError:
+        return False
 
 
 def _mark_of(annotation: Any) -> Event | None:

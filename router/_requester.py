@@ -13,7 +13,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from headrace._call import carried_metadata
-from headrace._calling.payloads import bare_message, encoded, reader_for
+from headrace._calling.coding import Decoder, encode
+from headrace._calling.payloads import bare_message, reader_for
 from headrace._checks import check_backend, check_duration, check_name
 from headrace._codec import Codec, check_codec
 from headrace._errors import BrokerError, LifecycleError, Reject, RemoteError
@@ -126,16 +127,21 @@ class Requester:
         reply_topic = reply_topic or self._reply_topic or f"{check_name('topic', topic)}.replies"
         codec = None if reply in (None, Message, bytes) else self._codec
         read = (lambda _: None) if reply is None or codec else reader_for(reply)
+        if codec is not None:
+            (decoder := Decoder(reply)).check(codec)
         with anyio.move_on_after(seconds):
             if self._codec is not None:
-                value = await encoded(value, self._codec, topic)
+                value = await encode(value, self._codec, topic)
             request = _request_of(value, key, seconds)
             reader = self._reader_of(check_name("reply_topic", reply_topic))
             answer = await reader.ask(request, partial(self._bus.publish, topic))
             result = _result_of(answer, read)
             if codec is None or ReplyMetadata.NO_RESULT in answer.metadata:
                 return result
-            return await codec.decode(answer, reply, reply_topic)
+            # The request has had its effect, so its reply is kept through the codec's outage.
+            return await retry(
+                partial(decoder.decode, answer, codec, f"{topic}.replies"), lambda *_: None
+            )
         raise TimeoutError(f"no reply to a request on {topic!r} came in {seconds:g} s")
 
     async def aclose(self) -> None:

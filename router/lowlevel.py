@@ -19,7 +19,7 @@ from headrace._checks import (
     check_name,
     check_seconds,
 )
-from headrace._codec import as_event
+from headrace._codec import as_event, check_arrival, convert, output_uuid
 from headrace._context import Middleware, OrderBy, current_context, running_function
 from headrace._engine.held import Held
 from headrace._errors import describe, needs_extra, traceback_of
@@ -50,12 +50,14 @@ __all__ = [
     "abandon_threads_at_exit",
     "as_event",
     "background",
+    "check_arrival",
     "check_backend",
     "check_callable",
     "check_count",
     "check_duration",
     "check_name",
     "check_seconds",
+    "convert",
     "current_message",
     "delivery_of",
     "describe",
@@ -69,6 +71,7 @@ __all__ = [
     "marking",
     "needs_extra",
     "on_worker_start",
+    "output_uuid",
     "printable",
     "router_context",
     "task_group",

@@ -7,10 +7,9 @@ from weakref import WeakKeyDictionary
 
 from headrace._calling.function import Function, as_handler, check_arguments
 from headrace._calling.payloads import NAMELESS
-from headrace._codec import event_name_of
 from headrace._context import Context, HandlerFunc, current_context, running_function
 from headrace._errors import ArgumentError, ArgumentTypeError, Reject
-from headrace._events import add_events
+from headrace._events import add_events, name_in
 from headrace._message import Message
 
 _Routes = dict[str, list[tuple[str, HandlerFunc]]]
@@ -54,7 +53,7 @@ class _ByType:
         context = current_context()
         if (routes := self._routes.get(context)) is None:
             routes = self._routes[context] = self._routes_in(context)
-        if not (name := event_name_of(message, context.codec)):
+        if not (name := name_in(message.metadata)):
             if len(routes) > 1:
                 raise Reject(NAMELESS)
             [name] = routes

@@ -7,43 +7,29 @@ is worked out once, when the function is added, so that a mistake shows before t
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property
-from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 import anyio.lowlevel
 
 from headrace import _json
 from headrace._call import call_failed, running_message
+from headrace._calling.coding import Decoder, encode_outputs, name_event, put_off_in_outage
 from headrace._calling.dependencies import Caller, Plan
-from headrace._calling.payloads import (
-    NAMELESS,
-    Reader,
-    encoded_outputs_of,
-    json_reader_for,
-    outputs_of,
-    reader_for,
-)
+from headrace._calling.payloads import Reader, json_reader_for, outputs_of, reader_for
 from headrace._calling.signature import POSITIONAL, Needs, Parameter, Signature
 from headrace._calling.threads import in_threads
 from headrace._calling.wrapping import wrapped
-from headrace._codec import event_name_of
 from headrace._context import Context, HandlerFunc, current_context
 from headrace._engine.held import Held
 from headrace._errors import (
     AlreadyHandled,
     ArgumentError,
     ArgumentTypeError,
-    BrokerError,
     Reject,
-    RetryLater,
-    describe,
 )
-from headrace._events import taken_by
+from headrace._events import name_in, taken_by
 from headrace._message import Message
 from headrace._tasks import as_failure, is_cancelled
-from headrace._values import members_of
-
-_WAIT_FOR_CODEC = 0.5
 
 
 class Function:
@@ -105,18 +91,11 @@ class Function:
 
     async def read(self, message: Message) -> Any:
         """As `decode`, through the running handler's codec if it has one."""
-        context, kind = current_context(), self.takes
-        if (codec := context.codec) is None or kind in (Message, bytes) or self._reads_json:
+        context = current_context()
+        if context.codec is None or self._decoder is None:
             return self.decode(message)
-        members = [member for member in members_of(kind) if member is not NoneType]
-        if len(members) < len(members_of(kind)) and not message.payload:
-            return None  # as a Kafka tombstone is
-        kind = self.events.get(event_name_of(message, codec) or "") or kind
-        if kind is self.takes and len(members) == 1:
-            [kind] = members
-        elif kind is self.takes and self.events:
-            raise Reject(NAMELESS)
-        return await _riding_out_outages(codec.decode(message, kind, context.topic), message)
+        decoding = self._decoder.decode(message, context.codec, context.topic)
+        return await put_off_in_outage(decoding, message)
 
     def encode(self, result: object) -> bytes:
         """What a function that reads "json" has returned, as JSON. Raises `Reject`."""
@@ -164,6 +143,11 @@ class Function:
             return json_reader_for(Any if self.takes is Message else self.takes)
         return reader_for(self.takes)
 
+    @cached_property
+    def _decoder(self) -> Decoder | None:
+        """What reads through a codec. None for what no codec applies to."""
+        return None if self._reads_json or self.takes in (Message, bytes) else Decoder(self.takes)
+
     def _caller(self, call: Callable[..., Any], threads: int) -> Caller:
         # A plain decorator may hide an async function, which must be awaited inside them all.
         if self.is_async or inspect.iscoroutinefunction(self._signature.inner):
@@ -180,12 +164,9 @@ class Function:
 
     def _skips(self, message: Message) -> bool:
         """Whether the message is an event that it does not take. If so, that is counted."""
-        context = current_context()
-        name = (
-            event_name_of(message, context.codec) if self.events and not self._reads_json else None
-        )
+        name = name_in(message.metadata) if self.events and not self._reads_json else None
         if skips := bool(name) and name not in self.events:
-            context.skip_event(message, name or "")
+            current_context().skip_event(message, name or "")
         return skips
 
     def _element_of(self, kind: Any) -> Any:
@@ -242,10 +223,19 @@ def as_handler(function: Function, context: Context) -> HandlerFunc:
     call, codec = function.caller(context.concurrency), context.codec
     read = function._reader if codec is None else None
     skips = function._skips if function.events else None
+    events: dict[str, Any] = {}
+    for each in functions_in(function):
+        if codec is not None and each._decoder is not None:
+            each._decoder.check(codec)
+            events |= each.events
 
     async def handle(message: Message) -> Sequence[Message]:
         held: Held | None = message._delivery  # type: ignore[assignment]
-        if (held is not None and held.unsent) or (skips is not None and skips(message)):
+        if held is not None and held.unsent:
+            return ()
+        if events:
+            await name_event(message, context, events)
+        if skips is not None and skips(message):
             return ()
         message._marks, message._step_names = 0, ()
         running_message.set(message)
@@ -262,8 +252,7 @@ def as_handler(function: Function, context: Context) -> HandlerFunc:
         elif codec is None:
             outputs = outputs_of(result, message, context)
         else:
-            encoding = encoded_outputs_of(result, message, context, codec)
-            outputs = await _riding_out_outages(encoding, message)
+            outputs = await encode_outputs(result, message, context)
         if outputs and message._marks:
             raise Reject(
                 "the function marked its message as handled and returned a result, which a crash "
@@ -287,15 +276,3 @@ async def _raise_unless_handled(error: BaseException, message: Message, context:
     # A record of a batch's other input, or one that this call made, says nothing of it.
     if not (isinstance(error, AlreadyHandled) and error.message is message and message._marks == 1):
         raise as_failure(error)
-
-
-async def _riding_out_outages(coding: Awaitable[Any], message: Message) -> Any:
-    try:
-        return await coding
-    except BrokerError as error:
-        if error.permanent:
-            raise
-        current_context().log.warning("the codec is waiting out an outage", error=describe(error))
-        if message._delivery is not None:
-            message._delivery.stays = True
-        raise RetryLater(_WAIT_FOR_CODEC) from error

@@ -8,9 +8,8 @@ from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from headrace import _json
-from headrace._codec import Codec
 from headrace._context import Context
-from headrace._errors import ArgumentTypeError, BrokerError, HeadraceError, Reject, RetryLater
+from headrace._errors import ArgumentTypeError, HeadraceError, Reject
 from headrace._events import bare, event_of, name_in, taken_by
 from headrace._message import IS_TEXT, Message, as_bytes
 from headrace._text import decode_text
@@ -110,32 +109,8 @@ def outputs_of(result: object, source: Message, context: Context) -> Sequence[Me
             return [Message.received(_json.encode(result), uuid=uuid, key=source.key)]
         messages = [part if isinstance(part, Message) else Message.of(part) for part in parts]
     except HeadraceError as error:
-        raise _unpublishable(error) from None
+        raise unpublishable(error) from None
     return context.fill_in(messages, source)
-
-
-async def encoded_outputs_of(
-    result: object, source: Message, context: Context, codec: Codec
-) -> Sequence[Message]:
-    """As `outputs_of`, through a codec. It has no lists, so each value in one is a message."""
-    messages = []
-    for part in result if isinstance(result, list | tuple) else [result]:
-        try:
-            messages.append(await encoded(part, codec, context.publish_to or context.topic))
-        except (BrokerError, RetryLater):
-            raise
-        except HeadraceError as error:
-            raise _unpublishable(error) from None
-    return context.fill_in(messages, source)
-
-
-async def encoded(value: object, codec: Codec, topic: str) -> Message:
-    """A result or a request as a message."""
-    if isinstance(value, Message):
-        return value
-    if isinstance(value, bytes):
-        return Message(value)
-    return await codec.encode(value, topic)
 
 
 def _whole_messages_in(result: object) -> Sequence[object] | None:
@@ -156,5 +131,6 @@ def _is_whole_message(value: object) -> bool:
     return isinstance(value, Message) or event_of(type(value)) is not None
 
 
-def _unpublishable(error: HeadraceError) -> Reject:
+def unpublishable(error: HeadraceError) -> Reject:
+    """The verdict on a result that cannot be encoded."""
     return Reject(f"the function's result cannot be published: {error}")

@@ -35,6 +35,8 @@ var roles = map[string]func(bus backend, topic string){
 	"relay":          relay,
 	"publish-events": publishEvents,
 	"print-events":   printEvents,
+	"publish-proto":  publishProto,
+	"print-proto":    printProto,
 	"ask":            ask,
 	"answer":         answer,
 	"fill":           fill,
