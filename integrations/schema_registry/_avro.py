@@ -38,11 +38,12 @@ def record_of(value: object) -> Any:
 def schema_of(kind: type) -> Any:
     """Raises `ArgumentTypeError` if an annotation has no counterpart in Avro."""
     try:
-        return _schema_of(inspect.type_info(kind), {})
+        schema = _schema_of(inspect.type_info(kind), {})
     except (TypeError, NameError) as error:
         raise ArgumentTypeError(
             f"no Avro schema follows from {kind.__name__} ({error}): give one in schemas="
         ) from None
+    return {"type": schema} if isinstance(schema, str) else schema
 
 
 def _schema_of(info: inspect.Type, named: dict[str, type]) -> Any:
@@ -61,13 +62,16 @@ def _schema_of(info: inspect.Type, named: dict[str, type]) -> Any:
             return _schema_of(inspect.type_info(type(info.values[0])), named)
         case inspect.CustomType() if hasattr(info.cls, "model_fields"):
             return _record(info.cls, _model_fields(info.cls), named)
+        case inspect.CustomType() if info.cls.__name__ == "AwareDatetime":  # pydantic's
+            return _SCALARS[inspect.DateTimeType]
     if isinstance(info, _RECORDS):
         fields = list(info.fields)
         if isinstance(info, inspect.StructType) and (tag := info.tag_field):
             fields.append(inspect.Field(tag, tag, inspect.type_info(type(info.tag))))
         return _record(info.cls, fields, named)
     if type(info) not in _SCALARS:
-        raise TypeError(f"Avro has no {info}")
+        name = getattr(info, "cls", type(info)).__name__.removesuffix("Type")
+        raise TypeError(f"Avro has no {name}")
     return _SCALARS[type(info)]
 
 

@@ -1,6 +1,7 @@
 """The codec: which schema a value is written with, and under which subject."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -89,6 +90,8 @@ class SchemaRegistry:
 
     async def encode(self, value: Any, topic: str) -> Message:
         """`value` as a record. Raises `ArgumentError` if it would not arrive equal."""
+        if value is None:
+            return Message()  # a tombstone
         work = partial(self._write, value, check_name("topic", topic))
         return as_event(await self._connection().run((topic, type(value)), work), value)
 
@@ -99,25 +102,22 @@ class SchemaRegistry:
 
     def _write(self, value: Any, topic: str) -> Message:
         connection, kind = self._connection(), type(value)
-        context = SerializationContext(topic, MessageField.VALUE)
-        refusal = f"{kind.__name__} cannot be written to {topic!r}"
         try:
             if (write := connection.made.get((topic, kind))) is None:
+                context = SerializationContext(topic, MessageField.VALUE)
                 write = connection.made[topic, kind] = self._writer(kind, context)
-            message = Message(write(value))
+            message = Message(_serialized(value, write))
+            if not is_generated(kind):
+                # Avro drops the fields that a schema lacks, and rounds floats and times.
+                check_arrival(value, Record(message, topic, connection).read(kind))
+            return message
         except Reject as error:
-            raise ArgumentError(f"{refusal}: {error}") from None
+            reason = str(error)
         except HeadraceError:
             raise
         except Exception as error:
-            raise ArgumentError(f"{refusal}: {describe(error)}") from None
-        if not is_generated(kind):
-            try:
-                # Avro drops the fields that a schema lacks, and rounds floats and times.
-                check_arrival(value, Record(message, topic, connection).read(kind))
-            except Reject as error:
-                raise ArgumentError(f"{refusal}: {error}") from None
-        return message
+            reason = describe(error)
+        raise ArgumentError(f"{kind.__name__} cannot be written to {topic!r}: {reason}")
 
     def _writer(self, kind: type, context: SerializationContext) -> Callable[[Any], bytes]:
         client, strategy = self._connection().client, _SUBJECTS[self._subjects]
@@ -146,6 +146,19 @@ class SchemaRegistry:
         elif isinstance(schema, str):
             return Schema(schema, self._format)
         return Schema(msgspec.json.encode(schema).decode(), self._format)
+
+
+def _serialized(value: object, write: Callable[[Any], bytes]) -> bytes:
+    try:
+        return write(value)
+    except HeadraceError:
+        raise
+    except Exception as error:  # Its text quotes the value, which no log may have.
+        field = re.search(r"on field (\w+)$", str(error))
+        place = field[1] if field else getattr(error.__context__, "json_path", None)
+        part = f"`{place}`" if place else "it"
+        reason = f"{part} does not fit the schema ({type(error).__name__})"
+    raise Reject(reason)
 
 
 def _as_json(value: object, _context: object) -> Any:

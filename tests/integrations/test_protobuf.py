@@ -2,9 +2,11 @@ from typing import Any
 
 import pytest
 
-from headrace import ArgumentError, ArgumentTypeError, Message, Reject, event
+from headrace import ArgumentError, ArgumentTypeError, Message, Reject, Router, event
 from headrace.integrations.protobuf import Protobuf
-from tests.integrations.shop import NotePb, Placed, PlacedPb
+from headrace.jobs import JobQueue
+from headrace.pubsub.memory import MemoryPubSub
+from tests.integrations.shop import NotePb, Placed, PlacedPb, pay
 
 pytestmark = pytest.mark.anyio
 
@@ -43,3 +45,11 @@ async def test_a_type_that_is_not_protobuf_fails_the_start(service, kind):
 def test_an_events_key_must_be_a_field():
     with pytest.raises(ArgumentError, match="no field 'txt'"):
         event("note", key="txt")(NotePb)
+
+
+async def test_jobs_stay_json_under_a_routers_codec():
+    router = Router("app", bus := MemoryPubSub(), codec=codec)
+    jobs = JobQueue("jobs", bus)
+    jobs.worker(router)(pay)
+    async with router:
+        assert await jobs.result(await jobs.submit(Placed("a", 1))) == {"order": "a", "cents": 1}

@@ -166,6 +166,16 @@ async def test_what_avro_would_change_is_refused(registry, kind, value, schema):
         await codec.encode(holder(value), "t")
 
 
+class Stamp(pydantic.BaseModel):
+    at: pydantic.AwareDatetime = pydantic.Field(alias="At")
+
+
+@pytest.mark.parametrize("value", ["text", 5, Stamp(At=datetime(2030, 1, 2, tzinfo=UTC))])
+async def test_avro_holds_scalars_and_aliased_fields(registry, value):
+    codec = SchemaRegistry(registry.url)
+    assert await codec.decode(await codec.encode(value, "t"), type(value), "t") == value
+
+
 async def test_a_class_with_no_avro_schema_is_told_to_give_one(registry):
     with pytest.raises(ArgumentTypeError, match="schemas="):
         await SchemaRegistry(registry.url).encode(make_dataclass("A", [("it", Any)])(1), "t")
@@ -319,3 +329,30 @@ def test_a_bad_url_is_refused_without_its_password(url):
     with pytest.raises(ArgumentError, match="url must be") as caught:
         SchemaRegistry(url)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("format", "schema"),
+    [
+        ("avro", avro(order="long", cents="long")),
+        ("avro", avro(order=["null", "long"], cents="long")),
+        ("json", {"properties": {"order": {"type": "integer"}}}),
+    ],
+)
+async def test_a_refusal_names_the_field_and_not_its_value(registry, format, schema):
+    codec = SchemaRegistry(registry.url, format=format, schemas={Placed: schema})
+    with pytest.raises(ArgumentError, match="order` does not fit") as caught:
+        await codec.encode(Placed("card 4111", 1), "t")
+    assert "4111" not in str(caught.value)
+    assert caught.value.__context__ is None
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_router_closes_at_once_while_a_result_waits(service, registry, logs):
+    registry.fault = "drop"
+    handler = service.add(lambda _: Paid("a", 1), codec=SchemaRegistry(registry.url))
+    async with service.router:
+        await service.send("go")
+        await until(lambda: lines(logs, "outage"))
+
+    assert (handler.stats().acked, lines(logs, "failed")) == (0, [])
