@@ -1,7 +1,6 @@
 """`headrace asyncapi`: a router's topics and payloads, as an AsyncAPI 3 document."""
 
 import inspect
-import json
 import re
 import sys
 from collections.abc import Collection, Sequence
@@ -10,10 +9,12 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import anyio
+import msgspec
 
 from headrace import Handler, Message, Router
 from headrace.cli._schemas import Schemas
 from headrace.cli._target import load
+from headrace.cli._text import json_line
 from headrace.lowlevel import events_in, functions_of, handler_context, router_context
 from headrace.middlewares import Reply
 
@@ -26,7 +27,7 @@ def asyncapi(reference: str) -> None:
     """Print the document, without starting the router."""
     with redirect_stdout(sys.stderr):  # What the user's code prints is no part of the document.
         document = _Document(anyio.run(load(reference))).build()
-    print(json.dumps(document, indent=2))
+    print(msgspec.json.format(json_line(document)))
 
 
 class _Document:
@@ -85,7 +86,7 @@ class _Document:
         for name, kind in payloads:
             message = self._message(name, kind)
             free = _free_id(name or getattr(kind, "__name__", "payload"), messages)
-            ids.append(self._message_ids.setdefault((topic, json.dumps(message)), free))
+            ids.append(self._message_ids.setdefault((topic, json_line(message)), free))
             messages[ids[-1]] = message
         return {
             "channel": {"$ref": (path := f"#/channels/{channel}")},

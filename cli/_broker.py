@@ -2,12 +2,17 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
-from typing import TypeVar, cast
+from functools import wraps
+from typing import Any, TypeVar
 
-from headrace import ArgumentError, Backoff, BrokerError, HeadraceError
-from headrace.backend import ChecksConnection, CreatesStorage, ListsTopics, retry
+import anyio
+
+from headrace import ArgumentError, Backoff, BrokerError
+from headrace.admin import Admin
+from headrace.backend import retry
 from headrace.cli._exit import note
-from headrace.pubsub import PubSub, from_url
+from headrace.cli._target import load_codec
+from headrace.pubsub import from_url
 
 T = TypeVar("T")
 
@@ -15,18 +20,32 @@ _RECONNECT = Backoff(maximum=5.0)
 
 
 @asynccontextmanager
-async def connected(url: str, *, create: bool = False) -> AsyncIterator[PubSub]:
+async def connected(
+    url: str, store: str | None = None, codec: str | None = None, *, create: bool = False
+) -> AsyncIterator[Admin]:
     """The backend at `url`, once it has answered. Only with `create` is a missing file made."""
-    if url.startswith("memory://"):
+    if any(each and each.startswith("memory://") for each in (url, store)):
         raise ArgumentError(
             "memory:// lives inside one process, where no command can reach it: give a broker's URL"
         )
-    async with aclosing(from_url(url)) as bus:
-        if isinstance(bus, CreatesStorage) and not create:
-            await bus.check_storage()
-        if isinstance(bus, ChecksConnection):
-            await bus.check_connection()
-        yield bus
+    loaded = load_codec(codec) if codec else None
+    async with aclosing(from_url(url)) as bus, Admin(bus, store, codec=loaded) as admin:
+        await admin.check(create=create)
+        yield admin
+
+
+def with_admin(command: Callable[..., Awaitable[T]]) -> Callable[..., T]:
+    """Run an async command with an `Admin`, in place of its URL, `--store` and `--codec`."""
+
+    async def run(url: str, store: str | None, codec: str | None, options: Any) -> T:
+        async with connected(url, store, codec) as admin:
+            return await command(admin, **options)
+
+    @wraps(command)
+    def plain(url: str, store: str | None = None, codec: str | None = None, **options: Any) -> T:
+        return anyio.run(run, url, store, codec, options)
+
+    return plain
 
 
 async def despite_outages(attempt: Callable[[], Awaitable[T]]) -> T:
@@ -43,23 +62,3 @@ async def despite_outages(attempt: Callable[[], Awaitable[T]]) -> T:
     if waited:
         note("The broker is back.")
     return result
-
-
-async def groups_of(bus: object, topic: str, wanted: str | None = None) -> list[str]:
-    """The topic's groups, or only `wanted`. Raises if the topic or that group is missing."""
-    groups = (await able_to("list its topics", ListsTopics, bus).topics()).get(topic)
-    if groups is None:
-        raise HeadraceError(f"there is no topic {topic!r}")
-    if wanted is not None and wanted not in groups:
-        others = ", ".join(map(repr, groups)) or "none"
-        raise HeadraceError(f"{topic!r} has no group {wanted!r}: it has {others}")
-    return groups if wanted is None else [wanted]
-
-
-def able_to(action: str, ability: Callable[..., T], bus: object) -> T:
-    """The backend, as one that has the ability which the command needs for `action`."""
-    if not isinstance(bus, cast(type, ability)):
-        raise ArgumentError(
-            f"{type(bus).__name__} cannot {action}: it lacks headrace.backend.{ability.__name__}"
-        )
-    return cast(T, bus)

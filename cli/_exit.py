@@ -2,9 +2,7 @@
 
 import errno
 import os
-import re
 import sys
-import traceback
 from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
@@ -13,11 +11,7 @@ from typing import TextIO
 import click
 
 from headrace import ArgumentError, ArgumentTypeError, BrokerError, HeadraceError
-from headrace.cli._text import printable, printable_lines
-
-# A bracket begins the form of a URL, as an error message spells it out. Stopping at the next URL
-# keeps the search linear, for an error that quotes a payload full of links.
-_SECRET = re.compile(r"(?<=://)(?!\[)(?:(?!://)\S)*(?=@)|(?<=[?&]password=)[^&\s]*")
+from headrace.lowlevel import printable, traceback_of
 
 
 class Status(IntEnum):
@@ -60,12 +54,7 @@ def abandon(stream: TextIO) -> None:
 
 def note(line: str) -> None:
     """Tell the user something, on standard error."""
-    print(printable(without_secrets(line)), file=sys.stderr, flush=True)
-
-
-def without_secrets(text: str) -> str:
-    """The text with the login of any URL in it masked."""
-    return _SECRET.sub("***", text)
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 def _explain(error: BaseException) -> None:
@@ -86,5 +75,4 @@ def _explain(error: BaseException) -> None:
             abandon(sys.stdout)
             note(f"headrace: {error}")
         case _:
-            trace = "".join(traceback.format_exception(error))
-            sys.stderr.write(printable_lines(without_secrets(trace)))
+            print(traceback_of(error), file=sys.stderr)

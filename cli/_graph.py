@@ -47,7 +47,7 @@ def _wirings(router: Router) -> Iterator[_Wiring]:
         poison = [queue.topic for queue in middlewares if isinstance(queue, PoisonQueue)]
         poison = [topic for topic in dict.fromkeys(poison) if topic != info.subscribe_topic]
         topic, zone = info.subscribe_topic, getattr(context.subscriber, "tz", None)
-        schedule = f"{topic} ({zone})" if info.subscriber_name == "Cron" else None
+        schedule = f"{topic} ({zone})" if zone is not None else None
         yield _Wiring(info.name, info.group, topic, info.publish_topic, poison, schedule)
 
 

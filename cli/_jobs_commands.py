@@ -5,21 +5,26 @@ from dataclasses import asdict
 from functools import wraps
 from typing import Any
 
-import anyio
 import click
 import msgspec
-from rich.table import Column
 
-from headrace.cli._broker import connected
-from headrace.cli._console import output, table_of
+from headrace.admin import Admin
+from headrace.admin.text import NOTHING, counted, duration
+from headrace.cli import _flags
+from headrace.cli._broker import with_admin
+from headrace.cli._console import print_table
 from headrace.cli._exit import note
-from headrace.cli._text import NOTHING, duration, print_json, printable, report
+from headrace.cli._text import print_json, report
 from headrace.jobs import JobQueue, JobStatus
+from headrace.lowlevel import printable
 
 _STATES = ("queued", "running", "done", "failed", "cancelled", "expired")
 _COLUMNS = ("id", "state", "position", "owner", "priority", "attempts", "stage", "error")
 
 _ids = click.argument("ids", metavar="ID...", nargs=-1, required=True)
+_store = click.option(
+    "--store", "--redis", metavar="URL", help="The queue's store=, if it has one."
+)
 
 
 @click.group()
@@ -31,36 +36,43 @@ def jobs() -> None:
 
 
 def _on_a_queue(action: Callable[..., Awaitable[None]]) -> Callable[..., None]:
-    """Give a command URL and QUEUE, and call it with that queue open."""
+    """Give a command URL and QUEUE, and call it with the `Admin` and that queue."""
 
-    async def opened(url: str, queue: str, store: str | None, options: dict[str, Any]) -> None:
-        async with connected(url) as bus, JobQueue(queue, bus, store) as job_queue:
-            await action(job_queue, **options)
-
-    @click.argument("url")
-    @click.argument("queue")
-    @click.option("--store", "--redis", metavar="URL", help="As the queue's store=, if it has one.")
-    @click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
     @wraps(action)
-    def command(url: str, queue: str, store: str | None, **options: Any) -> None:
-        anyio.run(opened, url, queue, store, options)
+    async def opened(admin: Admin, queue: str, **options: Any) -> None:
+        async with admin.queue(queue) as job_queue:
+            await action(admin, job_queue, **options)
 
-    return command
+    return _flags.url(click.argument("queue")(_store(_flags.as_json(with_admin(opened)))))
+
+
+@jobs.command()
+@_flags.url
+@_store
+@_flags.as_json
+@with_admin
+async def stats(admin: Admin, as_json: bool) -> None:
+    """List the queues, with how many jobs each has in each state."""
+    rows = []
+    for name in await admin.queues():
+        async with admin.queue(name) as queue:
+            counts, figures = await queue.counts(), await queue.stats()
+        if as_json:
+            print_json({"queue": name} | asdict(figures) | {"counts": counts})
+        numbers = (f"{count:,}" for count in counts.values())
+        rows.append([name, *numbers, duration(figures.waiting_time), figures.paused or NOTHING])
+    if not as_json and rows:
+        print_table(["Queue", *(f">{each.title()}" for each in _STATES), ">Wait", "Paused"], rows)
+    elif not as_json:
+        print("There is no job queue.")
 
 
 @jobs.command("list")
 @_on_a_queue
 @click.option("--owner", metavar="OWNER", help="Only this owner's.")
 @click.option("--state", type=click.Choice(_STATES), help="Only those in this state.")
-@click.option(
-    "--limit",
-    metavar="N",
-    type=click.IntRange(min=1),
-    default=100,
-    show_default=True,
-    help="The most to list.",
-)
-async def list_jobs(queue: JobQueue, as_json: bool, **wanted: Any) -> None:
+@_flags.limit("The most to list.")
+async def list_jobs(_: Admin, queue: JobQueue, as_json: bool, **wanted: Any) -> None:
     """List the newest jobs."""
     found = await queue.list(**wanted)
     if as_json:
@@ -68,9 +80,8 @@ async def list_jobs(queue: JobQueue, as_json: bool, **wanted: Any) -> None:
             print_json(_fields_of(status))
         return
     if found:
-        columns = [Column(name.title(), no_wrap=name == "id", overflow="fold") for name in _COLUMNS]
         rows = ([_cell(status, name) for name in _COLUMNS] for status in found)
-        output().print(table_of(columns, rows))
+        print_table(["<Id", *map(str.title, _COLUMNS[1:])], rows)
     stats = await queue.stats()
     paused = f" Intake is paused: {stats.paused}" if stats.paused else ""
     counts = f"{stats.queued:,} queued and {stats.running:,} running"
@@ -80,7 +91,7 @@ async def list_jobs(queue: JobQueue, as_json: bool, **wanted: Any) -> None:
 @jobs.command()
 @_on_a_queue
 @_ids
-async def show(queue: JobQueue, ids: tuple[str, ...], as_json: bool) -> None:
+async def show(_: Admin, queue: JobQueue, ids: tuple[str, ...], as_json: bool) -> None:
     """Show jobs in full, with their results."""
     for job_id in ids:
         status = await queue.status(job_id)
@@ -93,18 +104,27 @@ async def show(queue: JobQueue, ids: tuple[str, ...], as_json: bool) -> None:
 
 @jobs.command()
 @_on_a_queue
-@_ids
-async def retry(queue: JobQueue, ids: tuple[str, ...], as_json: bool) -> None:
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Every failed job not yet retried.")
+async def retry(
+    admin: Admin, queue: JobQueue, ids: tuple[str, ...], everything: bool, as_json: bool
+) -> None:
     """Submit failed, cancelled or expired jobs again."""
-    for job_id in dict.fromkeys(ids):
-        new_id = await queue.retry(job_id)
+    if bool(ids) == everything:
+        raise click.UsageError("Give either IDs or --all")
+    retries, count = admin.retries(queue), 0
+    named = ((job_id, await retries.retry(job_id)) for job_id in dict.fromkeys(ids))
+    async for job_id, new_id in retries.retry_all() if everything else named:
         report(f"Submitted {job_id} again as {new_id}.", as_json, id=job_id, new_id=new_id)
+        count += 1
+    if everything and not as_json:
+        print(f"Retried {counted(count, 'job')}.")
 
 
 @jobs.command()
 @_on_a_queue
 @_ids
-async def cancel(queue: JobQueue, ids: tuple[str, ...], as_json: bool) -> None:
+async def cancel(_: Admin, queue: JobQueue, ids: tuple[str, ...], as_json: bool) -> None:
     """Cancel jobs, also while they run."""
     for job_id in ids:
         cancelled = await queue.cancel(job_id)
@@ -115,7 +135,7 @@ async def cancel(queue: JobQueue, ids: tuple[str, ...], as_json: bool) -> None:
 @jobs.command()
 @_on_a_queue
 @click.option("--reason", metavar="TEXT", default="maintenance", show_default=True, help="Why.")
-async def pause(queue: JobQueue, reason: str, as_json: bool) -> None:
+async def pause(_: Admin, queue: JobQueue, reason: str, as_json: bool) -> None:
     """Refuse new jobs. Those that are queued still run."""
     await queue.pause_intake(reason)
     report(f"Intake is paused: {reason}", as_json, paused=reason)
@@ -125,7 +145,7 @@ async def pause(queue: JobQueue, reason: str, as_json: bool) -> None:
 
 @jobs.command()
 @_on_a_queue
-async def resume(queue: JobQueue, as_json: bool) -> None:
+async def resume(_: Admin, queue: JobQueue, as_json: bool) -> None:
     """Accept new jobs again."""
     await queue.resume_intake()
     report("Intake is open.", as_json, paused=None)

@@ -2,10 +2,10 @@
 
 import codecs
 import io
-import json
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from json import detect_encoding
 from typing import IO
 
 import anyio
@@ -13,10 +13,12 @@ import anyio.lowlevel
 import msgspec
 
 from headrace import ArgumentError, Message
+from headrace.backend import TEXT_ERRORS
 
 _CHUNK_BYTES = 256 * 1024
 _LONGEST_LINE = 64 * 1024 * 1024
 _PADDING = " \t\ufeff"  # Files that were joined have a byte order mark in the middle.
+_NOT_TEXT = "not Unicode text; save the file as UTF-8"
 
 _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -79,24 +81,23 @@ async def _text_lines(source: IO[bytes]) -> AsyncIterator[list[str]]:
 
     chunk, rest = await read(), io.StringIO()
     # What cannot be decoded becomes a lone surrogate, which fails later, with its line's number.
-    characters = codecs.getincrementaldecoder(json.detect_encoding(chunk))("headrace.mark")
+    characters = codecs.getincrementaldecoder(detect_encoding(chunk))(TEXT_ERRORS)
     decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+
+    def decode(data: bytes) -> str:
+        try:
+            return decoder.decode(data, final=not data)
+        except UnicodeDecodeError:  # UTF-16 that is damaged, or cut short
+            raise ArgumentError(_NOT_TEXT) from None
+
     while chunk:
-        *lines, unfinished = decoder.decode(chunk).split("\n")
+        *lines, unfinished = decode(chunk).split("\n")
         if lines:
             lines[0], rest = rest.getvalue() + lines[0], io.StringIO()
             yield lines
         rest.write(unfinished)
         chunk = await read() if rest.tell() <= _LONGEST_LINE else b""
-    yield (rest.getvalue() + decoder.decode(b"", final=True)).split("\n")
-
-
-def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return "\udcff", error.end
-
-
-codecs.register_error("headrace.mark", _mark_undecodable)
+    yield (rest.getvalue() + decode(b"")).split("\n")
 
 
 def _payload_of(text: str) -> bytes:
@@ -106,7 +107,7 @@ def _payload_of(text: str) -> bytes:
         payload = text.strip(_PADDING).encode()
         _check_syntax(payload)
     except UnicodeEncodeError:
-        raise ArgumentError("not Unicode text; save the file as UTF-8") from None
+        raise ArgumentError(_NOT_TEXT) from None
     except (msgspec.DecodeError, RecursionError) as error:
         hint = " (`jq -c '.[]'` makes such lines of an array)" if payload.startswith(b"[") else ""
         raise ArgumentError(f"{error}; each line must be one whole JSON value{hint}") from None

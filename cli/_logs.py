@@ -9,9 +9,8 @@ from typing import TextIO, cast
 import structlog
 from structlog.typing import EventDict, Processor
 
-from headrace.cli._exit import abandon, without_secrets
-from headrace.cli._text import printable, printable_lines
-from headrace.lowlevel import on_worker_start
+from headrace.cli._exit import abandon
+from headrace.lowlevel import escaped, on_worker_start, printable
 
 # Below warnings these log each request, some with a token or a payload, or each change to a file.
 _TALKATIVE = ("aiokafka", "httpcore", "httpx", "psycopg", "redis", "watchfiles")
@@ -44,7 +43,6 @@ def configure(level: str, *, as_json: bool) -> None:
     logging.root.setLevel(level.upper())
     for name in _TALKATIVE:
         logging.getLogger(name).setLevel(max(logging.root.level, logging.WARNING))
-    logging.getLogger("headrace").addFilter(_hide_secrets_in_record)
     # A handler on the root logger would turn the user's own `basicConfig` into a no-op.
     formatter = structlog.stdlib.ProcessorFormatter
     logging.lastResort = handler = logging.StreamHandler()
@@ -71,19 +69,14 @@ class _Stderr:
 
 
 def _hide_secrets(_logger: object, _method: str, line: EventDict) -> EventDict:
-    for name in ("error", "exception"):
+    for name in ("event", "error", "exception"):
         if isinstance(text := line.get(name), str):
-            line[name] = without_secrets(text)
+            line[name] = printable(text, keep="\n")
     return line
-
-
-def _hide_secrets_in_record(record: logging.LogRecord) -> bool:
-    record.msg = without_secrets(str(record.msg))
-    return True
 
 
 def _escape_controls(_logger: object, _method: str, line: EventDict) -> EventDict:
     for name, value in line.items():
         if isinstance(value, str):
-            line[name] = printable_lines(value) if name == "exception" else printable(value)
+            line[name] = escaped(value, keep="\n" if name == "exception" else "")
     return line

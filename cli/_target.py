@@ -1,17 +1,18 @@
-"""Finding the router that `module:name` refers to."""
+"""Finding the router or the codec that `module:name` refers to."""
 
 import importlib
 import inspect
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
+from typing import Any, cast
 
-from headrace import ArgumentError, HeadraceError, Router
+from headrace import ArgumentError, Codec, HeadraceError, Router
 
 
 def check_reference(reference: str) -> None:
@@ -29,12 +30,27 @@ def load(reference: str) -> Callable[[], Awaitable[Router]]:
 
     Await the result on the event loop that will run the router, since a function may make it.
     """
+    return partial(_as_router, reference, _found(reference))
+
+
+def load_codec(reference: str) -> Codec:
+    """The codec of that name, or one that a class or a function of that name makes."""
+    codec = _found(reference)
+    if isinstance(codec, type) or inspect.isfunction(codec):
+        with suppress(TypeError), _locating_errors():
+            codec = codec()
+    if isinstance(codec, type) or not hasattr(codec, "decode"):
+        raise ArgumentError(f"{reference} is no codec, and makes none without arguments")
+    return cast(Codec, codec)
+
+
+def _found(reference: str) -> Any:
     check_reference(reference)
     module_name, _, name = reference.partition(":")
     sys.path.insert(0, str(Path.cwd()))
     module = _imported(module_name)
     try:
-        return partial(_as_router, reference, attrgetter(name)(module))
+        return attrgetter(name)(module)
     except AttributeError:
         routers = [found for found, value in vars(module).items() if isinstance(value, Router)]
         hint = f": did you mean {module_name}:{routers[0]}?" if routers else ""

@@ -1,27 +1,18 @@
-"""Showing what other people wrote, so that it cannot act on the terminal."""
+"""Printing what other people wrote, so that it cannot act on the terminal."""
 
 import base64
-import json
+import re
 from collections.abc import Mapping
-from datetime import datetime
+
+import msgspec
 
 from headrace import Message
+from headrace.admin import Admin
+from headrace.backend import decode_text
+from headrace.lowlevel import escaped
 
-NOTHING = "-"
-
-
-def printable(text: str | bytes) -> str:
-    """One line, with control characters and bytes that are not UTF-8 spelled as escapes."""
-    if isinstance(text, bytes):
-        text = text.decode(errors="backslashreplace")
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def printable_lines(text: str) -> str:
-    """Like `printable`, but the line breaks stay."""
-    return "\n".join(map(printable, text.split("\n")))
+_NOT_ASCII = re.compile(r"[^\x00-\x7e]+")
+_SURROGATES = re.compile("([\ud800-\udfff]+)")
 
 
 def shortened(text: str) -> str:
@@ -29,17 +20,23 @@ def shortened(text: str) -> str:
     return text if len(text) <= 120 else f"{text[:117]}..."
 
 
+def json_line(value: Mapping[str, object]) -> str:
+    """One line of JSON. It is all ASCII, so it is as safe as `escaped`."""
+    line = _json_of(value)
+    return line if line.isascii() and "\x7f" not in line else _NOT_ASCII.sub(_as_escapes, line)
+
+
 def print_json(value: Mapping[str, object]) -> None:
-    """Print one line of JSON. It is all ASCII, so it is as safe as `printable`."""
-    print(json.dumps(value))
+    """Print `json_line`."""
+    print(json_line(value))
 
 
 def report(summary: str, as_json: bool, **fields: object) -> None:
     """Print what a command did: a sentence, or with `--json` the fields."""
-    print(json.dumps(fields) if as_json else printable(summary))
+    print(json_line(fields) if as_json else escaped(summary))
 
 
-def fields_of(message: Message) -> dict[str, object]:
+async def fields_of(admin: Admin, message: Message, topic: str) -> dict[str, object]:
     """A message as `--json` shows it."""
     fields: dict[str, object] = {
         "uuid": message.uuid,
@@ -48,29 +45,34 @@ def fields_of(message: Message) -> dict[str, object]:
         "metadata": message.metadata,
     }
     try:
-        return fields | {"payload": message.payload.decode()}
+        fields["payload"] = message.payload.decode()
     except UnicodeDecodeError:
-        return fields | {"payload_base64": base64.b64encode(message.payload).decode()}
+        fields["payload_base64"] = base64.b64encode(message.payload).decode()
+    if admin.codec and (decoded := await admin.decoded(message, topic)):
+        fields["decoded"] = msgspec.Raw(decoded)
+    return fields
 
 
-def local_time(epoch: float | None) -> str:
-    """A moment in the local zone, to the second."""
+async def payload_of(admin: Admin, message: Message, topic: str) -> str:
+    """A payload as text, through the codec if there is one."""
+    return decode_text(await admin.decoded(message, topic) or message.payload)
+
+
+def _json_of(value: object) -> str:
+    """msgspec refuses the surrogates that stand for bytes which are not UTF-8, so go round them."""
     try:
-        return NOTHING if epoch is None else f"{datetime.fromtimestamp(epoch):%Y-%m-%d %H:%M:%S}"
-    except (OverflowError, ValueError, OSError):  # A producer may stamp a record with any number.
-        return str(epoch)
+        return msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:
+        if isinstance(value, Mapping):
+            return "{" + ",".join(f"{_json_of(k)}:{_json_of(v)}" for k, v in value.items()) + "}"
+        if isinstance(value, list | tuple):
+            return "[" + ",".join(map(_json_of, value)) + "]"
+        parts = enumerate(_SURROGATES.split(str(value)))
+        return '"' + "".join(part if n % 2 else _json_of(part)[1:-1] for n, part in parts) + '"'
 
 
-def duration(seconds: float | None) -> str:
-    """A length of time, in the largest unit that fits twice."""
-    if seconds is None:
-        return NOTHING
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size:.0f} {unit}"
-    return f"{seconds:.1f} s"
-
-
-def counted(count: int, one: str, many: str) -> str:
-    """A number with its noun."""
-    return f"{count:,} {one if count == 1 else many}"
+def _as_escapes(found: re.Match[str]) -> str:
+    units: list[int] = []
+    for code in map(ord, found[0]):
+        units += [code] if code <= 0xFFFF else [0xD7C0 + (code >> 10), 0xDC00 + (code & 0x3FF)]
+    return "".join(f"\\u{unit:04x}" for unit in units)

@@ -33,11 +33,12 @@ def mark_of(bus: ReadsHistory, entry: Message) -> Mark:
 
 
 async def unmarked(
-    bus: ReadsHistory, topic: str, until: datetime | None = None
+    bus: ReadsHistory, topic: str, until: datetime | None = None, since: datetime | None = None
 ) -> AsyncIterator[list[Message]]:
     """The topic's messages that have no mark, in batches, oldest first."""
-    marks = {_read_mark(mark) async for batch in bus.history(topic + RESOLVED) for mark in batch}
-    async for batch in bus.history(topic, until=until):
+    marks = {read_mark(mark) async for batch in bus.history(topic + RESOLVED) for mark in batch}
+    period = {"until": until} if since is None else {"until": until, "since": since}
+    async for batch in bus.history(topic, **period):
         yield [message for message in batch if mark_of(bus, message) not in marks]
 
 
@@ -66,7 +67,8 @@ def _is_entry(message: Message, topic: str) -> bool:
     return message.metadata.get(POISONED, topic) != topic
 
 
-def _read_mark(message: Message) -> Mark | None:
+def read_mark(message: Message) -> Mark | None:
+    """The mark that a message of the `RESOLVED` topic holds."""
     try:
         return message.json(Mark)
     except Reject:

@@ -85,6 +85,7 @@ class Handler:
         self._flow: Flow | None = None  # set once subscribed
         self._error: Exception | None = None
         self._started = self._paused = self._stopping = self._ended = False
+        self._group_paused = False  # by an operator, apart from the program's own `pause`
 
     @property
     def name(self) -> str:
@@ -246,8 +247,13 @@ class Handler:
     def _pause(self, paused: bool) -> None:
         self._paused = paused
         if self._flow is not None:
-            self._flow.pause(paused or self._stopping)
+            self._flow.pause(paused or self._group_paused or self._stopping)
         self._update_state()
+
+    def _pause_group(self, paused: bool) -> None:
+        if paused != self._group_paused:
+            self._group_paused = paused
+            self._pause(self._paused)
 
     def _end(self) -> None:
         self._ended = True
@@ -287,7 +293,7 @@ class Handler:
             return "stopping"
         if self._flow is None or not self._started:
             return "new"
-        if self._paused:
+        if self._paused or self._group_paused:
             return "paused"
         if self._flow.broker.down:
             return "reconnecting"

@@ -42,6 +42,7 @@ from headrace._errors import (
     describe,
 )
 from headrace._events import add_events, events_in
+from headrace._fleet import Reporter
 from headrace._handler import CLEAN_UP_GRACE, PLUGIN_GRACE, Handler
 from headrace._log import Log, Logger, Sink, router_sink
 from headrace._loops import Notifier
@@ -80,8 +81,8 @@ class Router:
     Args:
         name: Begins each handler's default group, so keep it the same across restarts.
         pubsub: The backend of every handler that names no other.
-        store: A bus or a URL, for the results of steps. By default `pubsub` if it can keep
-            records, or else a handler's subscriber or a bot's spool.
+        store: A bus or a URL, for the results of steps and for its reports to operators. By default
+            `pubsub` if it can keep records, or else a handler's subscriber or a bot's spool.
         close_timeout: How long a close waits for running calls.
         close_when_idle: Close when the last handler has stopped.
         close_pubsubs: At the end of a close, close each backend that no other router is using.
@@ -110,6 +111,7 @@ class Router:
         self._pubsub = pubsub
         self._codec = codec
         self._store = link_store("Router", store, default=pubsub)
+        self._was_given_store = store is not None
         self._publisher = cast(Publisher, pubsub) if _publishes(pubsub) else None
         self._close_timeout = check_duration("close_timeout", close_timeout, allow_zero=True)
         self._close_when_idle = close_when_idle
@@ -388,9 +390,15 @@ class Router:
         """Run until closed, and raise what went wrong."""
         _enclosing.set((*_enclosing.get(), self))
         router_sink.set(self._sink)
+        handlers, log = self._handlers.values(), self._context.log
+        self._reporter = Reporter(self.name, handlers, self._find_store, log)
         try:
             with self._overdue.scope(PLUGIN_GRACE) as leaving:
-                async with task_group() as self._tasks, AsyncExitStack() as plugins:
+                async with (
+                    task_group() as self._tasks,
+                    self._reporter.running(),
+                    AsyncExitStack() as plugins,
+                ):
                     self._resources = Resources(self._tasks, self._fail)
                     try:
                         await self._start(plugins)
@@ -434,6 +442,7 @@ class Router:
                 await handler._wait_subscribed()
                 if handler._error is not None and handler._context.on_failure is None:
                     raise handler._error
+            await self._reporter.prepare()
         except BaseException:
             for handler in batch:
                 handler._stop(self._close_timeout)
@@ -564,6 +573,14 @@ class Router:
     def _store_for(self, subscriber: object) -> StoreLink:
         default = getattr(subscriber, "store", subscriber)
         return self._store or link_store("Router", default=default)
+
+    def _find_store(self) -> tuple[Store | None, bool]:
+        """The store for its reports, and whether that was named or is being read from anyway."""
+        subscribers = [handler._context.subscriber for handler in self._handlers.values()]
+        if not (link := next(filter(None, map(self._store_for, subscribers)), None)):
+            return None, False
+        is_read = any(getattr(each, "store", each) is link.get() for each in subscribers)
+        return link.get(), self._was_given_store or is_read
 
     def _check_event_names(self, new: Handler) -> None:
         """Two classes of one name on a topic would each be given the other's events."""

@@ -24,6 +24,7 @@ from headrace._context import Middleware, OrderBy, current_context, running_func
 from headrace._engine.held import Held
 from headrace._errors import describe, needs_extra, traceback_of
 from headrace._events import events_in
+from headrace._fleet import Fleet, Move, Replica
 from headrace._handler import Handler
 from headrace._json import json_schema
 from headrace._log import Log
@@ -40,10 +41,13 @@ from headrace.backend._contract import Publisher, Subscriber, Subscription, is_h
 __all__ = [
     "REQUEUED_FOR",
     "Delivery",
+    "Fleet",
     "Function",
     "HandlerContext",
     "Log",
+    "Move",
     "Notifier",
+    "Replica",
     "ReplyMetadata",
     "RouterContext",
     "Steps",

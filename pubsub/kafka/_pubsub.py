@@ -63,6 +63,7 @@ class KafkaPubSub:
     """
 
     merges_publishes = True
+    counts_pending = False  # Only a member knows what it holds.
 
     def __init__(
         self,

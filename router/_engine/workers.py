@@ -59,7 +59,7 @@ class Workers:
     def __init__(self, flow: Flow, handle: HandlerFunc, outputs: Outputs, log: Log) -> None:
         self.interrupted: list[str] = []
         self._flow = flow
-        self._handle = cast(Callable[[Message], _Call], handle)
+        self._handle = self._usual = cast(Callable[[Message], _Call], handle)
         self._outputs = outputs
         self._log = log
         self._tasks = Tasks()
@@ -81,6 +81,15 @@ class Workers:
     def longest_call(self) -> float:
         """For how many seconds the oldest call in progress has run. Any thread may ask."""
         return max(monotonic() - min([*self._waiting_since.values(), self._calling_since]), 0.0)
+
+    def longest_calls(self, count: int) -> list[tuple[Message, float]]:
+        """The oldest calls that wait, and for how many seconds each has run."""
+        oldest = sorted(self._waiting_since.items(), key=lambda call: call[1])[:count]
+        return [(message, monotonic() - since) for message, since in oldest]
+
+    def divert(self, detour: Callable[[HandlerFunc, Message], _Call] | None) -> None:
+        """Give each message, with the function, to `detour`. None ends that, and its cost."""
+        self._handle = self._usual if detour is None else partial(detour, self._usual)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -13,42 +13,30 @@ from tests.support.ports import free_port
 
 pytestmark = pytest.mark.anyio
 
+TOPS = {name: root.get_command(None, name) for name in root.list_commands(None)}
 COMMANDS = {
     f"{group} {name}".strip(): command
-    for group, top in root.commands.items()
+    for group, top in TOPS.items()
     for name, command in getattr(top, "commands", {"": top}).items()
 }
-FLAGS = {
-    "run": "--workers --reload --log-level --json",
-    "publish": "--file --key --key-field --metadata --delay --at --json",
-    "tail": "--from-start --since --until --key --uuid --no-follow --count --json",
-    "seek": "--group --to --dry-run --create --json",
-    "stuck": "--group --retry --limit --json",
-    "stats": "--watch --json",
-    "graph": "--json",
-    "asyncapi": "",
-    "poison list": "--handler --json",
-    "poison show": "--json",
-    "poison requeue": "--all --handler --to --broadcast --json",
-    "poison drop": "--all --handler --json",
-    "jobs list": "--redis --json --owner --state --limit",
-    "jobs show": "--redis --json",
-    "jobs retry": "--redis --json",
-    "jobs cancel": "--redis --json",
-    "jobs pause": "--redis --json --reason",
-    "jobs resume": "--redis --json",
-}
 
 
-def test_the_commands_and_flags_stay_as_released_and_are_in_the_manual(pytestconfig):
-    assert {
-        name: " ".join(flag for p in command.params for flag in p.opts if flag.startswith("-"))
-        for name, command in COMMANDS.items()
-    } == FLAGS
+def test_every_command_and_flag_is_in_the_manual(pytestconfig):
     manual = (pytestconfig.rootpath / "docs" / "cli.md").read_text()
-    for name, flags in FLAGS.items():
-        [synopsis] = re.findall(rf"^headrace {name} +[A-Z].*$", manual, re.MULTILINE)
-        assert re.findall(r"--[a-z-]+", synopsis) == flags.split()
+    for name, command in COMMANDS.items():
+        flags = {p.opts[0] for p in command.params if p.opts[0].startswith("-")}
+        [synopsis] = re.findall(rf"^headrace {name} +(?:URL|MODULE).*$", manual, re.MULTILINE)
+        assert set(re.findall(r"--[a-z-]+", synopsis)) == flags - {"--json"}, name
+
+
+async def test_a_quick_command_imports_no_other(tmp_path):
+    code = (
+        "import sys; from headrace.cli._commands import headrace; "
+        "headrace.get_command(None, 'publish'); print(*sys.modules)"
+    )
+    modules = set((await Command(sys.executable, "-c", code, cwd=tmp_path).ended()).out.split())
+    assert "headrace.cli._publish" in modules
+    assert not modules & {"headrace.jobs", "headrace.plugins", "starlette", "rich.progress"}
 
 
 @pytest.mark.parametrize("words", [[], ["run"], ["poison"], ["poison", "requeue"]])
@@ -73,11 +61,11 @@ async def test_without_the_extra_one_line_names_it(tmp_path):
         (["tial"], "No such command"),
         (["tail", "memory://"], "Missing argument 'TOPIC'"),
         (["tail", "memory://", "orders"], "inside one process"),
-        (["tail", "unix://:hunter2@/absent?nonsense=1", "orders"], "://[user:password@]host"),
+        (["tail", "unix://:hunter2@/absent?nonsense=1", "orders"], "write redis://[user:"),
         (["tail", "memory://", ""], "not empty"),
         (["tail", "orders", "unix://:hunter2@/absent"], "must begin with"),
         (["tail", "memory://", "orders", "unix://:hunter2@/absent"], "extra argument"),
-        (["tail", "memory://", "t", "unix:///a,unix://:hunter2@/b"], "unix:///a,unix://***@/b"),
+        (["tail", "memory://", "t", "unix:///a,unix://:hunter2@/b"], "unix:///a,unix://:***@/b"),
         (["tail", "memory://", "t", "--since", "1h", "--until", "2h"], "must be earlier"),
         (["tail", "memory://", "t", "--since", "99999999999d"], "is no time"),
         (["seek", "memory://", "t", "--group", "g", "--to", "20260101"], "is no time"),

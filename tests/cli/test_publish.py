@@ -2,6 +2,8 @@ import os
 import re
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -103,7 +105,12 @@ async def test_piped_lines_go_as_they_come_until_a_bad_one(headrace, redis_url, 
 async def test_an_endless_line_is_refused(headrace, redis_url, topic, options):
     with subprocess.Popen(["cat", "/dev/zero"], stdout=subprocess.PIPE) as endless:
         command = headrace("publish", redis_url, topic, *options, stdin=endless.stdout)
+        await until(lambda: command.status, progress=lambda: has_written(endless.pid))
         assert "line 1: longer than" in await command.refused(2)
+
+
+def has_written(pid: int) -> str:
+    return Path(f"/proc/{pid}/io").read_text() if sys.platform == "linux" else ""
 
 
 async def test_ctrl_c_ends_the_wait_for_a_pipe_and_says_where_to_resume(

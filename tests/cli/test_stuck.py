@@ -29,7 +29,7 @@ async def test_a_key_is_shown_and_retried_while_its_service_runs(headrace, url, 
         [row] = (await headrace("stuck", url, topic, "--json").ended()).objects
         assert (row["group"], row["key"]) == (f"{topic}.h", "ada")
         assert (row["attempts"], row["behind"]) == (1, 2)
-        assert row["error"] == "ValueError: [red]\x1b[2Jno"
+        assert row["error"] == r"ValueError: [red]\x1b[2Jno"
         assert row["due_in"] > 600 > row["age"] > 0
 
         broken.clear()

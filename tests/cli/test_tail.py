@@ -70,7 +70,7 @@ async def test_a_message_cannot_act_on_the_terminal(headrace, redis_url, redis_b
     command = headrace("tail", redis_url, topic, "--from-start", "--count", 1, terminal=True)
 
     _, line = (await command.ended()).out.splitlines()
-    assert line.endswith(r"\x1b]0;u\x07  \x08\udcff  \x1b[2J\x9b\u202e\r\n[red]é[/] :smile:\xff")
+    assert line.endswith(r"\x1b]0;u\x07  \x08\udcff  \x1b[2J\x9b\u202e\r\n[red]é[/] :smile:\udcff")
 
 
 async def test_it_rides_out_an_outage_and_ends_on_ctrl_c(headrace, own_redis, topic):

@@ -1,20 +1,26 @@
-"""Where `poison requeue` sends an entry's message.
+"""Where a requeue sends an entry's message.
 
 An entry names the topic that its handler subscribed to. For a schedule that is a cron expression,
-and for a bot a kind of update, and the message is stored elsewhere: docs/time.md and
-docs/telegram.md give those topics' names.
+and for a bot a kind of update. Such a topic is not stored, and the message's uuid tells which
+stored topic it came from.
 """
 
+from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 from headrace import Message, Reject
-from headrace.backend import ListsTopics, derived_uuid
-from headrace.cli._broker import able_to
-from headrace.cli._poison_topic import Entry
-from headrace.pubsub import PubSub
+from headrace.admin._broker import topics_of
+from headrace.admin._entries import Entry
+from headrace.backend import derived_uuid
 
-_ELSEWHERE = "if the handler reads from another broker, name that with --to"
+_ELSEWHERE = "if the handler reads from another broker, or a bot has no spool here, see --to"
+
+
+def spooled(topic: str, group: str) -> str:
+    """The name that a spool stores for the group of a handler of that kind of update."""
+    return f"{topic}:{group}"
 
 
 class _ObstacleError(Exception):
@@ -28,8 +34,8 @@ class Routes:
         refused: How many entries were held back, by reason.
     """
 
-    def __init__(self, source: PubSub, broadcast: bool) -> None:
-        self.refused: dict[str, int] = {}
+    def __init__(self, source: Any, broadcast: bool) -> None:
+        self.refused = Counter[str]()
         self._source = source
         self._broadcast = broadcast
         self._groups: dict[tuple[str, str], bool] = {}
@@ -41,33 +47,29 @@ class Routes:
         try:
             if topic is None:
                 raise _ObstacleError("no topic_poisoned in the metadata says where to send it")
-            match entry.fact("subscriber"):
-                case "Cron":
-                    topic, message.key = await self._schedule_of(message), "tick"
-                case "TelegramSubscriber" | "TelegramWebhook":
-                    topic, group = await self._spool_of(message), group and f"{topic}:{group}"
+            if schedule := await self._schedule_of(message):
+                topic, message.key = schedule, "tick"
+            elif spool := await self._spool_of(message, topic):
+                topic, group = spool, group and spooled(topic, group)
             await self._check(topic, group)
         except _ObstacleError as obstacle:
-            self.refused[str(obstacle)] = self.refused.get(str(obstacle), 0) + 1
+            self.refused[str(obstacle)] += 1
             return None
         return topic, message
 
-    async def _schedule_of(self, tick: Message) -> str:
-        with suppress(Reject):
+    async def _schedule_of(self, tick: Message) -> str | None:
+        with suppress(Reject, OverflowError):
             time = tick.json(datetime).astimezone(UTC).isoformat()
             for topic in await self._topics():
                 if tick.uuid == derived_uuid(f"{topic}\0{time}"):
                     return topic
-        raise _ObstacleError(f"the tick's schedule is not stored here; {_ELSEWHERE}")
+        return None
 
-    async def _spool_of(self, update: Message) -> str:
-        topic = f"headrace.telegram.v1:{update.uuid.partition(':')[0]}"
-        if topic not in await self._topics():
-            raise _ObstacleError(
-                "Telegram cannot send an update again, and the bot has no spool here; "
-                "if it has one elsewhere, name that with --to"
-            )
-        return topic
+    async def _spool_of(self, update: Message, kind: str) -> str | None:
+        bot, colon, _ = update.uuid.partition(":")
+        if not colon or kind in (topics := await self._topics()):
+            return None
+        return spool if (spool := f"headrace.telegram.v1:{bot}") in topics else None
 
     async def _check(self, topic: str, group: str | None) -> None:
         if group is not None:
@@ -84,5 +86,5 @@ class Routes:
 
     async def _topics(self) -> dict[str, list[str]]:
         if self._listed is None:
-            self._listed = await able_to("list its topics", ListsTopics, self._source).topics()
+            self._listed = await topics_of(self._source)
         return self._listed

@@ -1,0 +1,186 @@
+"""The page's guards and its paging, over HTTP."""
+
+import html
+import re
+
+import anyio
+import httpx
+import pytest
+
+from headrace import Message
+from headrace.admin import Admin
+from headrace.admin._web.actions import ACTIONS
+from headrace.admin._web.pages import PAGES
+from headrace.pubsub.memory import MemoryPubSub
+from tests.admin.scenes import entry, service, unresolved
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.anyio
+
+SAME_SITE = {"sec-fetch-site": "same-origin"}
+on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+
+
+def client(admin, access="write"):
+    async def authorize(_):
+        return access
+
+    transport = httpx.ASGITransport(admin.app(authorize=authorize))
+    return httpx.AsyncClient(transport=transport, base_url="http://page.test")
+
+
+async def settled(browser, address) -> str:
+    async def whole():
+        return 'class="busy"' not in (text := (await browser.get(address)).text) and text
+
+    return await until(whole)
+
+
+def target(text, label) -> str | None:
+    found = re.search(rf'href="([^"]*)">{label}<', text)
+    return found and html.unescape(found[1])[1:]
+
+
+def test_there_is_no_default_for_authorize():
+    with pytest.raises(TypeError, match="authorize"):
+        Admin(MemoryPubSub()).app()
+    with pytest.raises(TypeError, match="authorize"):
+        Admin(MemoryPubSub()).app(authorize=None)
+
+
+@pytest.mark.parametrize("access", [None, True, "admin"])
+async def test_only_read_and_write_let_anyone_in(access):
+    browser = client(Admin(MemoryPubSub()), access)
+    for path in [*PAGES, "page.css", *(f"ask-{name}" for name in ACTIONS)]:
+        assert (await browser.get(f"/{path}")).status_code == 403
+
+
+async def test_a_reader_is_shown_no_action_and_refused_every_one():
+    await (bus := MemoryPubSub()).publish("dead", entry())
+    browser = client(admin := Admin(bus), "read")
+    assert "Requeue" not in await settled(browser, "/entries?topic=dead")
+    for name in ACTIONS:
+        for stage in ("ask", "do"):
+            response = await browser.post(f"/{stage}-{name}?topic=dead&all=1", headers=SAME_SITE)
+            assert response.status_code == 403
+    assert len(await unresolved(admin, "dead")) == 1
+
+
+@pytest.mark.parametrize(
+    ("headers", "is_allowed"),
+    [
+        ({}, False),
+        ({"sec-fetch-site": "cross-site", "origin": "http://page.test"}, False),
+        ({"sec-fetch-site": "same-site"}, False),
+        ({"origin": "http://other.test"}, False),
+        ({"origin": "null"}, False),
+        ({"origin": "http://page.test"}, True),
+    ],
+)
+async def test_only_the_page_itself_may_write(headers, is_allowed):
+    await (bus := MemoryPubSub()).publish("dead", entry())
+    browser = client(admin := Admin(bus))
+    await settled(browser, "/poison")
+    assert (await browser.get("/do-drop?topic=dead&all=1")).status_code == 405
+    response = await browser.post("/do-drop?topic=dead&all=1", headers=headers)
+    assert response.status_code == (303 if is_allowed else 403)
+    assert "default-src 'none'" in response.headers["content-security-policy"]
+    assert len(await unresolved(admin, "dead")) == (not is_allowed)
+
+
+async def test_no_page_shows_a_password():
+    secret, bus = "redis://ada:hunter2@db", MemoryPubSub()
+    payload = f'{{"padding": "{"x" * 90}", "url": "{secret}"}}'
+    await bus.publish("dead", entry(payload, reason=secret, key=secret))
+    await bus.publish("dead", Message(payload, delay=60))
+    browser = client(Admin(bus))
+    shown = await settled(browser, "/entries?topic=dead")
+    address = target(shown, r"\d{4}-[^<]*")
+    pages = ["/", "/poison", "/topic?topic=dead", "/delayed?topic=dead", address]
+    for text in [shown, *[await settled(browser, each) for each in pages]]:
+        assert "redis://ada:***@db" in text
+        assert "hunter" not in text
+    refusal = await browser.get(address.replace("/entry", "/ask-edit"))
+    assert (refusal.status_code, "hunter" in refusal.text) == (400, False)
+
+
+async def test_a_confirmed_drop_spares_what_was_poisoned_since(bus, admin):
+    await bus.publish("dead", *(entry(reason=f"no order {n}") for n in range(3)), entry())
+    browser = client(admin)
+    question = (await browser.get(target(await settled(browser, "/poison"), "Drop"))).text
+    assert "Drop 3 messages?" in question
+    await anyio.sleep(0.01)
+    await bus.publish("dead", entry(reason="no order 4"))
+    action = html.unescape(re.search(r'action="\.([^"]*)"', question)[1])
+    await browser.post(action, headers=SAME_SITE)
+    left = [each.fact("reason") for each in await unresolved(admin, "dead")]
+    assert left == ["Error", "no order 4"]
+    assert "All 2 entries" in await settled(browser, "/poison")
+
+
+async def test_paging_back_shows_each_message_once_through_bursts(bus, admin):
+    await bus.publish("t", *(Message("old") for _ in range(3000)))
+    for first in range(0, 160, 80):
+        await bus.publish(
+            "t", *(Message(f"m{n}", key=str(n % 2)) for n in range(first, first + 80))
+        )
+    browser = client(admin)
+    for address, wanted in [("", range(159, -1, -1)), ("&key=1", range(159, 0, -2))]:
+        seen, address = [], f"/topic?topic=t{address}"
+        for _ in range(4):
+            text = address and await settled(browser, address)
+            seen += re.findall(r"<code>m(\d+)<", text or "")
+            address = text and target(text, "Older")
+        assert list(map(int, seen)) == list(wanted)
+
+
+@on_sqlite
+async def test_a_key_that_is_not_text_can_be_acted_on(bus, admin):
+    async with service(bus, broken := {"1"}, handled := []):
+        await bus.publish("orders", Message("1", key="\udcff\n+ %"))
+        await until(admin.stuck)
+        browser = client(admin)
+        action = re.search(r'action="\.([^"]*)"', (await browser.get("/stuck")).text)[1]
+        broken.clear()
+        await browser.post(html.unescape(action), headers=SAME_SITE)
+        await until(lambda: handled)
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("address", "status", "words"),
+    [
+        ("/topic", 400, "no topic was given"),
+        ("/topic?topic=typo", 404, "there is no topic"),
+        ("/topic?topic=t&since=soon", 400, "is no time"),
+        ("/topic?topic=t&skip=-1", 400, "whole number"),
+        ("/entry?topic=t&id=1&at=99999999999999", 404, "has no entry"),
+        ("/queue?queue=q&state=odd", 400, "state must be"),
+        ("/job?queue=q&id=1", 404, "has no job"),
+        ("/ask-drop?topic=t", 400, "no entry is selected"),
+    ],
+)
+async def test_a_bad_address_gets_a_reason(bus, admin, address, status, words):
+    await bus.publish("t", Message())
+    response = await client(admin).get(address)
+    assert (response.status_code, words in response.text) == (status, True)
+
+
+async def test_what_a_backend_cannot_do_is_said():
+    class Plain:
+        def subscribe(self, topic, *, group=None, start=None): ...
+
+    browser = client(Admin(Plain()))
+    for address in ("/", "/stuck", "/poison", "/jobs", "/replicas", "/delayed?topic=t"):
+        assert "This backend cannot do that" in (await browser.get(address)).text
+
+
+@on_sqlite
+async def test_a_backlog_that_grows_is_on_the_first_screen(bus, admin, monkeypatch):
+    monkeypatch.setattr("headrace.admin._web.watch._READING_INTERVAL", 0)
+    browser = client(admin)
+    async with bus.subscribe("t", group="g"):
+        for _ in range(4):
+            await bus.publish("t", Message())
+            text = (await browser.get("/")).text
+    assert "g is falling further behind on t" in text
