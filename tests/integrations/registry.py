@@ -67,7 +67,7 @@ class StubRegistry(ThreadingHTTPServer):
 
 
 def _avro_name(schema):
-    return json.loads(schema["schema"])["name"] if schema["schemaType"] == "AVRO" else None
+    return json.loads(schema["schema"]).get("name") if schema["schemaType"] == "AVRO" else None
 
 
 class _Handler(BaseHTTPRequestHandler):
