@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Most tests wait rather than compute, so more workers than cores still pay.
 WORKERS ?= 4
 
-.PHONY: install demo test test-go quick lint docs matrix bench chaos chaos-cluster brokers
+.PHONY: install demo demo-ui test test-go quick lint docs matrix bench chaos chaos-cluster brokers
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -15,6 +15,9 @@ install: $(BIN)/uv
 
 demo: install
 	$(BIN)/python $(if $(URL),examples/orders.py $(URL),examples/crash.py)
+
+demo-ui: install
+	cd examples && ../$(BIN)/python -m shop.demo
 
 test: install
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)

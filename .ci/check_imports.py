@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CORE = "router"
-LAYERS = ["pubsub", "middlewares", "plugins", "jobs", "integrations", "admin", "cli"]
+LAYERS = ["pubsub", "middlewares", "plugins", "jobs", "admin", "cli", "integrations"]
 OUTSIDERS = ["examples", "tests/third_party"]
 
 

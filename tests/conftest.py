@@ -35,7 +35,10 @@ _MARKED = {
         "support/test_redis_server.py",
     ),
     "slow": (
+        "admin/",
         "cli/",
+        "django_app/",
+        "integrations/",
         "examples/test_chat_server.py",
         "examples/test_telegram_",
         "plugins/test_loop_monitor.py",

@@ -14,20 +14,27 @@ PINNED = Path(__file__).with_name("public_api.txt")
 
 MODULES = [
     "headrace",
+    "headrace.admin",
     "headrace.backend",
+    "headrace.integrations.cloudevents",
+    "headrace.integrations.protobuf",
+    "headrace.integrations.schema_registry",
     "headrace.jobs",
     "headrace.lowlevel",
     "headrace.middlewares",
     "headrace.plugins",
     "headrace.pubsub",
+    "headrace.pubsub.amqp",
     "headrace.pubsub.conformance",
     "headrace.pubsub.cron",
     "headrace.pubsub.kafka",
     "headrace.pubsub.memory",
+    "headrace.pubsub.nats",
     "headrace.pubsub.redis",
     "headrace.pubsub.sql",
     "headrace.pubsub.telegram",
     "headrace.pubsub.telegram.aiogram",
+    "headrace.pubsub.telegram.ptb",
     "headrace.pubsub.telegram.testing",
 ]
 
@@ -73,6 +80,8 @@ def public_api():
                 yield from members_of(name, value)
             else:
                 yield call_of(name, value) if inspect.isfunction(value) else name
+    django = importlib.import_module("headrace.integrations.django")  # Its names need settings.
+    yield from (f"{django.__name__}.{name}" for name in sorted(django.__all__))
     yield from commands_of("headrace", headrace)
 
 
