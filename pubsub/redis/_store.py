@@ -57,11 +57,10 @@ class RedisStore:
         """As `Store.write_records`."""
         any_delayed = check_outgoing(change.publish, can_delay=True)
         arguments = [
-            [
-                (encode_text(key), value is not None and value)
-                for key, value in change.expect.items()
-            ],
-            [(encode_text(key), value) for key, value in change.put.items()],
+            list(map(encode_text, change.expect)),
+            [value is not None and value for value in change.expect.values()],
+            list(map(encode_text, change.put)),
+            list(change.put.values()),
             change.ttl is not None and math.ceil(change.ttl * 1000),
             [encode_text(key) for key in change.delete if key not in change.put],
             self._writer.encode(space, change.publish, any_delayed),

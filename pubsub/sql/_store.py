@@ -1,7 +1,8 @@
 """The store's records, as rows. Concurrent calls share a transaction.
 
-A write first locks the row of every key that it names, in order of id, and inserts an expired row
-where there is none. So writers wait only for those of the same keys, and cannot deadlock.
+On Postgres a write first locks the row of every key that it names, in order of id, and inserts an
+expired row where there is none. So writers wait only for those of the same keys, and cannot
+deadlock. SQLite has one writer at a time.
 """
 
 from collections import defaultdict
@@ -104,8 +105,9 @@ class SqlStore:
         return await self._database.read(partial(_read, reads=reads))
 
     async def _send_writes(self, _: str, writes: list[_Write]) -> list[Any]:
-        results = await self._database.write(partial(_write, writes=writes))
-        skip = " FOR UPDATE SKIP LOCKED" if self._database.driver.vendor == "postgresql" else ""
+        locks = self._database.driver.vendor == "postgresql"
+        results = await self._database.write(partial(_write, writes=writes, locks=locks))
+        skip = " FOR UPDATE SKIP LOCKED" if locks else ""
         self._sweeper.sweep("records", partial(_delete_expired, skip_locked=skip))
         return results
 
@@ -119,10 +121,8 @@ def _share_of(write: _Write) -> float:
 
 def _read(sql: Sql, reads: list[_Read]) -> list[Records]:
     select = f"SELECT {_COLUMNS} FROM {{records}} WHERE"
-    by_id: dict[bytes, Row] = {}
+    by_id = _rows_by_id(sql, [each for read in reads for each in read.ids or ()])
     by_space = defaultdict(list)
-    if ids := [each for read in reads for each in read.ids or ()]:
-        by_id = {row[0]: row for row in sql(f"{select} id = ANY_BYTES(:ids)", ids=ids)}
     if spaces := [read.space.stored for read in reads if read.ids is None and not read.prefix]:
         for row in sql(f"{select} space = ANY_BYTES(:spaces)", spaces=spaces):
             by_space[row[1]].append(row)
@@ -143,12 +143,17 @@ def _read(sql: Sql, reads: list[_Read]) -> list[Records]:
     return results
 
 
-def _write(sql: Sql, writes: list[_Write]) -> list[bool | Verdict]:
-    before = _lock(sql, {each: w.space.stored for w in writes for each in w.ids.values()})
+def _write(sql: Sql, writes: list[_Write], locks: bool) -> list[bool | Verdict]:
+    spaces = {each: write.space.stored for write in writes for each in write.ids.values()}
+    if locks:
+        _lock(sql, spaces)
+    before = _rows_by_id(sql, list(spaces))
     [(now,)] = sql("SELECT :now")
     rows, results = before.copy(), list[bool | Verdict]()
     for space, ids, request, messages in writes:
-        values = {key: rows[each][2] for key, each in ids.items() if rows[each][3] > now}
+        values = {
+            key: row[2] for key, each in ids.items() if (row := rows.get(each)) and row[3] > now
+        }
         if isinstance(request, Reservation):
             verdict, changed = request.apply(values, now)
             results.append(verdict)
@@ -165,22 +170,23 @@ def _write(sql: Sql, writes: list[_Write]) -> list[bool | Verdict]:
         rows |= {ids[key]: (ids[key], space.stored, *record) for key, record in changed.items()}
     if gone := [each for each, row in rows.items() if row[3] <= now]:
         sql("DELETE FROM {records} WHERE id = ANY_BYTES(:ids)", ids=gone)
-    new = [row for each, row in rows.items() if row[3] > now and row is not before[each]]
+    new = [row for each, row in rows.items() if row[3] > now and row is not before.get(each)]
     update = "ON CONFLICT (id) DO UPDATE SET value = excluded.value, expires = excluded.expires"
     sql.insert("records", _COLUMNS, new, update)
     return results
 
 
-def _lock(sql: Sql, spaces: dict[bytes, bytes]) -> dict[bytes, Row]:
-    """The rows with these ids. Postgres locks a conflicting row even if it updates nothing."""
-    if not spaces:
-        return {}
+def _lock(sql: Sql, spaces: dict[bytes, bytes]) -> None:
+    """Postgres locks a conflicting row even if it updates nothing."""
     absent = [(each, space, b"", 0.0) for each, space in sorted(spaces.items())]
     sql.insert(
         "records", _COLUMNS, absent, "ON CONFLICT (id) DO UPDATE SET expires = 0 WHERE false"
     )
-    found = sql(f"SELECT {_COLUMNS} FROM {{records}} WHERE id = ANY_BYTES(:ids)", ids=list(spaces))
-    return {row[0]: row for row in found}
+
+
+def _rows_by_id(sql: Sql, ids: list[bytes]) -> dict[bytes, Row]:
+    select = f"SELECT {_COLUMNS} FROM {{records}} WHERE id = ANY_BYTES(:ids)"
+    return {row[0]: row for row in sql(select, ids=ids)} if ids else {}
 
 
 def _delete_expired(sql: Sql, skip_locked: str) -> bool:

@@ -53,11 +53,11 @@ _BROKEN_TEXT = re.compile(
 )
 
 
-class _Party(msgspec.Struct):
+class _Party(msgspec.Struct, gc=False):
     id: int
 
 
-class Event(msgspec.Struct):
+class Event(msgspec.Struct, gc=False):
     """The fields that say where an update happened, whatever its kind.
 
     A button's message and a boost's source are nested in it, and are read the same way.
@@ -100,7 +100,7 @@ _decode_id = msgspec.json.Decoder(int).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 
 
-class Update(msgspec.Struct):
+class Update(msgspec.Struct, gc=False):
     """One update."""
 
     id: int
@@ -117,7 +117,7 @@ class Update(msgspec.Struct):
     def key(self) -> str | None:
         """The chat's id, else the user's."""
         party = self.event.chat_id or self.event.user_id
-        return str(party) if party and self.is_ordered else None
+        return str(party) if party and self.kind != _STOP_BUTTON else None
 
     @property
     def speaker(self) -> str:
@@ -127,7 +127,7 @@ class Update(msgspec.Struct):
     @property
     def stops(self) -> bool:
         """Whether it asks the bot to stop answering."""
-        is_command = self.kind == "message" and _STOP_COMMAND.match(bytes(self.event.text))
+        is_command = self.kind == "message" and _STOP_COMMAND.match(self.event.text)
         return self.kind == _STOP_BUTTON or bool(is_command)
 
     @property
@@ -150,7 +150,10 @@ def read_update(payload: bytes, *, refuse_deep: bool = False) -> Update | None:
     With `refuse_deep`, one that is nested too deeply to find its chat gives None too.
     """
     try:
-        payload, fields = decode_leniently(lambda data: (data, decode_fields(data)), payload)
+        try:
+            fields = decode_fields(payload)
+        except UNREADABLE:
+            fields = decode_fields(payload := _mended(payload))
         update_id = _decode_id(fields.pop("update_id"))
     except (KeyError, *UNREADABLE):
         return None
@@ -170,5 +173,8 @@ def decode_leniently(decode: Callable[[bytes], T], content: bytes) -> T:
     try:
         return decode(content)
     except UNREADABLE:
-        mended = _BROKEN_TEXT.sub(lambda found: found[1] or "\ufffd", decode_text(content))
-        return decode(mended.encode())
+        return decode(_mended(content))
+
+
+def _mended(content: bytes) -> bytes:
+    return _BROKEN_TEXT.sub(lambda found: found[1] or "\ufffd", decode_text(content)).encode()

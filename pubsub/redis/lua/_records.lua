@@ -6,7 +6,8 @@
 -- A record that has expired counts as absent, and each write deletes a sample of those.
 --#include _stream _released_records
 
-local STAMP, LARGE, SAMPLED = 16, 32, 4
+local STAMP, LARGE, SAMPLED, ONE_SAMPLE = 16, 32, 4, 20
+local AT_ONCE = 500  -- records in one command, since Lua's stack is small
 local clock = now_ms()
 
 local function value_of(stored)
@@ -14,10 +15,17 @@ local function value_of(stored)
   return stored and (expires == 0 or expires > clock) and string.sub(stored, STAMP + 1)
 end
 
-local function get(space, key)
-  local stored = redis.call('HGET', space.hash, key)
-  if stored then return value_of(stored) end
-  return released_value(space, key)
+-- The value of each key, or false.
+local function get(space, keys)
+  local values = {}
+  for first = 1, #keys, AT_ONCE do
+    local last = math.min(first + AT_ONCE - 1, #keys)
+    for i, stored in ipairs(redis.call('HMGET', space.hash, unpack(keys, first, last))) do
+      local at = first + i - 1
+      values[at] = value_of(stored) or not stored and released_value(space, keys[at])
+    end
+  end
+  return values
 end
 
 local function keys_with(space, prefix)
@@ -37,10 +45,18 @@ local function delete(space, key)
   redis.call('ZREM', space.index, key)
 end
 
-local function sweep(space)
-  local sample = redis.call('HRANDFIELD', space.hash, SAMPLED, 'WITHVALUES')
-  for i = 1, #sample, 2 do
-    if not value_of(sample[i + 1]) then delete(space, sample[i]) end
+-- Looks at up to `most` records, and stops early at a sample of which few have expired.
+local function sweep(space, most)
+  for left = most, 1, -ONE_SAMPLE do
+    local sample = redis.call('HRANDFIELD', space.hash, math.min(left, ONE_SAMPLE), 'WITHVALUES')
+    local expired = 0
+    for i = 1, #sample, 2 do
+      if not value_of(sample[i + 1]) then
+        delete(space, sample[i])
+        expired = expired + 1
+      end
+    end
+    if expired * SAMPLED < ONE_SAMPLE then return end
   end
 end
 
@@ -50,12 +66,22 @@ local function keep_until(key, expires)
 end
 
 -- `expires` is in ms, or 0 for never.
-local function put(space, key, value, expires)
+local function put(space, keys, values, expires)
+  if #keys == 0 then return end
   local before = redis.call('PEXPIRETIME', space.hash)  -- -1 if never, -2 if it is missing
-  redis.call('HSET', space.hash, key, string.format('%016.0f', expires) .. value)
-  if redis.call('EXISTS', space.index) == 1 then
-    redis.call('ZADD', space.index, 0, key)
-    sweep(space)
+  local stamp, is_large = string.format('%016.0f', expires), redis.call('EXISTS', space.index) == 1
+  for first = 1, #keys, AT_ONCE do
+    local fields, members, count = {}, {}, 0
+    for i = first, math.min(first + AT_ONCE - 1, #keys) do
+      count = count + 2
+      fields[count - 1], fields[count] = keys[i], stamp .. values[i]
+      members[count - 1], members[count] = '0', keys[i]
+    end
+    redis.call('HSET', space.hash, unpack(fields))
+    if is_large then redis.call('ZADD', space.index, unpack(members)) end
+  end
+  if is_large then
+    sweep(space, SAMPLED * #keys)
   elseif redis.call('HLEN', space.hash) > LARGE then
     for _, each in ipairs(redis.call('HKEYS', space.hash)) do
       redis.call('ZADD', space.index, 0, each)

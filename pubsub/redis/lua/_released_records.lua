@@ -35,5 +35,9 @@ local RELEASED = {
 }
 
 local function released_value(space, key)
-  return space.released ~= '' and RELEASED[space.released](space.released_keys, key)
+  if space.released == '' then return false end
+  if space.has_released == nil then
+    space.has_released = redis.call('EXISTS', unpack(space.released_keys)) > 0
+  end
+  return space.has_released and RELEASED[space.released](space.released_keys, key)
 end

@@ -23,7 +23,8 @@ local function store_meter(space, key, meter, now)
   for _, pairs_list in pairs(meter) do
     for _, pair in ipairs(pairs_list) do ends = math.max(ends, pair[2]) end
   end
-  put(space, key, cmsgpack.pack({now, meter.spent, meter.due, meter.claims}), math.ceil(ends * 1000))
+  local value = cmsgpack.pack({now, meter.spent, meter.due, meter.claims})
+  put(space, {key}, {value}, math.ceil(ends * 1000))
 end
 
 local function lane_of(meter, use)
@@ -69,7 +70,9 @@ end
 local function reserve(space, uses, rank, claim, patience)
   local time = redis.call('TIME')
   local now, meters, wait, refused = time[1] + time[2] / 1e6, {}, 0, nil
-  for _, use in ipairs(uses) do meters[use.key] = load_meter(get(space, use.key), now, claim) end
+  for _, use in ipairs(uses) do
+    meters[use.key] = load_meter(get(space, {use.key})[1], now, claim)
+  end
   for _, use in ipairs(uses) do
     wait = allowed_at(meters[use.key], use, rank, now) - now
     if wait > 0 then refused = use.key break end

@@ -10,23 +10,23 @@ local METHODS = {reserve = reserve}
 function METHODS.read(space, keys, prefix)
   local time = redis.call('TIME')
   local reply = {time[1], time[2]}
-  for _, key in ipairs(keys or keys_with(space, prefix)) do
-    local value = get(space, key)
+  keys = keys or keys_with(space, prefix)
+  for i, value in ipairs(get(space, keys)) do
     if value then
-      table.insert(reply, key)
+      table.insert(reply, keys[i])
       table.insert(reply, value)
     end
   end
   return reply
 end
 
-function METHODS.write(space, expected, records, ttl, deleted, entries)
-  for _, pair in ipairs(expected) do
-    if get(space, pair[1]) ~= pair[2] then return 0 end
+function METHODS.write(space, checked, expected, keys, values, ttl, deleted, entries)
+  for i, value in ipairs(get(space, checked)) do
+    if value ~= expected[i] then return 0 end
   end
   -- A script is not rolled back, so the publish, which Redis may refuse, comes first.
   store_all(entries)
-  for _, pair in ipairs(records) do put(space, pair[1], pair[2], ttl and clock + ttl or 0) end
+  put(space, keys, values, ttl and clock + ttl or 0)
   for _, key in ipairs(deleted) do delete(space, key) end
   return 1
 end
