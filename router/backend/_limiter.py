@@ -23,7 +23,7 @@ import anyio
 from headrace._checks import check_count
 from headrace._errors import BrokerError, Limited
 from headrace._loops import Notifier, fork_safe_lock
-from headrace.backend._local_store import LocalStore
+from headrace.backend._local_limits import LocalLimits
 from headrace.backend._outages import RECONNECT
 from headrace.backend._reservations import Reservation, Use, Verdict
 from headrace.backend._store_link import StoreLink
@@ -156,7 +156,7 @@ class Limiter:
         self, store: StoreLink | None = None, on_error: Callable[[BrokerError], object] = _raise
     ) -> None:
         self._store = store
-        self._local = LocalStore()
+        self._local = LocalLimits()
         self._on_error = on_error
         self._queues: dict[tuple[str, str], _Queue] = {}
         self._arrivals = itertools.count()
