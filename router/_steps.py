@@ -50,6 +50,7 @@ class Steps:
         self._space = f"headrace:steps:v1:{derived_uuid(owner)}"
         self._ttl = check_duration("ttl", ttl)
         self._known: dict[str, bytes] | None = None
+        self._unstored: dict[str, bytes] = {}  # results whose writes have yet to end
         self._ends_with_message = False
 
     async def results(self) -> dict[str, bytes]:
@@ -65,12 +66,14 @@ class Steps:
         if self._known is None:
             results = await retry(self.results, _log_outage)
             self._known = results | (self._known or {})  # A step beside this one may have ended.
+        if name in self._unstored:  # An earlier attempt was cancelled while the store was down.
+            return await self._keep(name, self._unstored[name])
         return self._known.get(name)
 
     async def _keep(self, name: str, result: bytes) -> bytes:
         """Store the result, and return it. If another member was first, return that one."""
         assert self._known is not None
-        self._known[name] = result  # If the write is cut short, this process still has it.
+        self._known[name] = self._unstored[name] = result
         change = Change(expect={name: None}, put={name: result}, ttl=self._ttl)
         write = partial(self._store.write_records, self._space, change)
         is_first = None
@@ -80,6 +83,7 @@ class Steps:
             is_first = await retry(write, _log_outage)
         if not is_first:
             self._known |= await retry(self.results, _log_outage)
+        self._unstored.pop(name, None)
         return self._known[name]
 
     async def _committed(self) -> None:
@@ -110,10 +114,10 @@ class _Step:
         """The result of `func(*args, **kwargs)`. A plain `def` runs in a thread."""
         run = _Run(name, func)
         if (stored := await run.steps._find(run.key)) is not None:
-            return run.decode(stored)
+            return run.replay(stored)
         call = partial(func, *args, **kwargs)
         if run.is_async:
-            return run.decode(await run.steps._keep(run.key, run.encode(await call())))
+            return await run.await_and_keep(call())
         # The thread stores the result too, since it goes on if this call is cancelled.
         return await _in_thread(run, call)
 
@@ -127,8 +131,10 @@ class _Step:
         """The same, for a plain `def` handler."""
         run = _Run(name, func)
         if (stored := wait_on_shared_loop(run.steps._find(run.key))) is not None:
-            return run.decode(stored)
-        return run.call_and_keep(partial(func, *args, **kwargs))
+            return run.replay(stored)
+        if inspect.isawaitable(result := func(*args, **kwargs)):
+            result = anyio.from_thread.run(_awaited, result)
+        return run.keep(result)
 
 
 class _Run:
@@ -165,11 +171,27 @@ class _Run:
             raise Reject(f"the result of step {self.name!r} cannot be stored: {error}") from None
         return encoded
 
-    def call_and_keep(self, call: Callable[[], Any]) -> Any:
+    def replay(self, stored: bytes) -> Any:
+        try:
+            return self.decode(stored)
+        except HeadraceError as error:
+            raise Reject(
+                f"the stored result of step {self.name!r} does not fit its function's return "
+                f"annotation ({error}): to run the step again, give it a new name"
+            ) from None
+
+    async def await_and_keep(self, result: Awaitable[object]) -> Any:
+        return self.decode(await self.steps._keep(self.key, self.encode(await result)))
+
+    def keep(self, result: object) -> Any:
         """In a thread."""
-        if inspect.isawaitable(result := call()):
-            result = anyio.from_thread.run(_awaited, result)
         return self.decode(wait_on_shared_loop(self.steps._keep(self.key, self.encode(result))))
+
+    def call_and_keep(self, call: Callable[[], Any]) -> Any:
+        """In a thread. What a lambda leaves to be awaited goes to the caller, who may cancel it."""
+        if inspect.isawaitable(result := call()):
+            return self.await_and_keep(result)
+        return self.keep(result)
 
 
 def _steps_of(held: Held, context: Context) -> Steps:

@@ -73,6 +73,7 @@ __all__ = [
     "is_hopeless",
     "json_schema",
     "marking",
+    "name_part",
     "needs_extra",
     "on_worker_start",
     "output_uuid",
@@ -157,6 +158,11 @@ def marking(message: Message) -> tuple[str, str, str]:
     if function := running_function.get(None):
         group += f"/{function}"
     return group, context.info.subscribe_topic, message.uuid
+
+
+def name_part(name: str) -> None:
+    """Give the running task steps and inbox records of its own, as one of a call's parts."""
+    running_function.set(f"{running_function.get('')}#{name}")
 
 
 def router_context(router: Router) -> RouterContext:

@@ -16,7 +16,7 @@ import anyio
 
 from headrace import Message
 from headrace.backend import Change, Store
-from headrace.lowlevel import Delivery, delivery_of, handler_context
+from headrace.lowlevel import Delivery, delivery_of, handler_context, name_part
 from headrace.pubsub.telegram._spool import topic_of
 from headrace.pubsub.telegram._updates import Update, read_update
 
@@ -36,7 +36,12 @@ async def with_album(message: Message, handle: Callable[[Message], Awaitable[Non
     if await records.take_mark():
         return None
     held, kept_back = await _gather(delivery, first, records)
-    parts = map(handle, [message, *held, *kept_back])
+
+    async def handle_later(part: Message) -> None:
+        name_part(part.uuid)
+        await handle(part)
+
+    parts = [handle(message), *map(handle_later, held + kept_back)]
     # One part's failure must not cancel the others halfway.
     for outcome in await asyncio.gather(*parts, return_exceptions=True):
         if outcome is not None:

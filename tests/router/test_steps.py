@@ -7,6 +7,7 @@ import pytest
 
 from headrace import (
     ArgumentError,
+    BrokerError,
     LifecycleError,
     Message,
     RetryLater,
@@ -215,6 +216,56 @@ async def test_a_bus_with_no_store_needs_one_given(bus, topic, store):
     async with router:
         await until(lambda: outcomes)
     assert ("done" if store else "store=") in outcomes[0]
+
+
+@in_memory
+async def test_a_timeout_interrupts_what_a_lambda_left_to_be_awaited(bus, topic):
+    waits, got = [3600, 0], []
+
+    async def generate(seconds):
+        await anyio.sleep(seconds)
+        return seconds
+
+    async def handle(_: Message):
+        got.append(await step("generate", lambda: generate(waits.pop(0))))
+
+    await run(bus, topic, handle, middlewares=[Timeout(0.5)])
+    assert got == [0]
+
+
+@in_memory
+async def test_a_result_whose_write_was_cut_short_is_stored_by_the_next_attempt(
+    bus, topic, monkeypatch, logs
+):
+    provider, attempts, seen, write = Provider(), [], [], bus.write_records
+
+    async def write_records(space, change):
+        if space.startswith("headrace:steps:") and len(attempts) == 1:
+            raise BrokerError("the store is down")
+        return await write(space, change)
+
+    async def handle(_: Message):
+        attempts.append(None)
+        await step("transcribe", provider.transcribe, "a")
+        seen.extend(await stored(bus, topic))
+
+    monkeypatch.setattr(bus, "write_records", write_records)
+    await run(bus, topic, handle, middlewares=[Timeout(0.5)])
+    assert (provider.billed, seen) == (["a"], ["transcribe"])
+
+
+@in_memory
+async def test_a_stored_result_that_no_longer_fits_fails_its_step_by_name(bus, topic):
+    provider = Provider()
+    versions = [provider.summarize, provider.transcribe]
+
+    async def handle(_: Message):
+        await step("it", versions.pop(0), "a")
+        raise RetryLater(0)
+
+    await run(bus, topic, handle, middlewares=[PoisonQueue("poison", max_attempts=9)])
+    [entry] = bus.messages("poison")
+    assert "stored result of step 'it' does not fit" in entry.metadata["reason_poisoned"]
 
 
 async def test_a_step_needs_a_running_message():

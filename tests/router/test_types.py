@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Annotated, Any, assert_type
 
-from headrace import Blueprint, Depends, Message, Requester, Router, by_type, event
+from headrace import Blueprint, Depends, Message, Requester, Router, by_type, event, step
 from headrace.middlewares import Reply
 from headrace.pubsub import from_url
 from headrace.pubsub.memory import MemoryPubSub
@@ -52,6 +52,26 @@ async def main() -> None:
 async def ask(requester: Requester) -> Stock:
     async with requester:
         return await requester.request("stock", 1, reply=Stock)
+
+
+async def count(name: str, *, twice: bool = False) -> Stock:
+    return Stock(len(name))
+
+
+def weigh(stock: Stock) -> list[float]:
+    return [stock.count]
+
+
+async def stages() -> None:
+    assert_type(await step("count", count, "tea", twice=True), Stock)
+    assert_type(await step("named", count, name="tea"), Stock)
+    assert_type(await step("weigh", weigh, Stock(1)), list[float])
+    assert_type(await step("lambda", lambda: count("tea")), Stock)
+    assert_type(step.sync("count", count, "tea"), Stock)
+    assert_type(step.sync("weigh", weigh, Stock(1)), list[float])
+    await step("count", count, 7)  # wrong
+    await step("count", count)  # wrong
+    step.sync("weigh", weigh, Stock(1), twice=True)  # wrong
 
 
 Stock("many")  # wrong
