@@ -1,8 +1,8 @@
 """Job state in SQLite or Postgres, shared by every process.
 
-Concurrent calls share a transaction, under the queue's lock. One that has events stores them under
-the next number, and listeners poll for the numbers that they lack. A user's transaction writes only
-to the inbox, and so never holds that lock.
+Concurrent calls share a transaction, under the queue's lock unless they only read. One that has
+events stores them under the next number, and listeners poll for the numbers that they lack. A
+user's transaction writes only to the inbox, and so never holds that lock.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -28,6 +28,7 @@ Run = Callable[..., Awaitable[list[tuple[Any, ...]]]]
 _POLL_INTERVAL = 0.1
 _EVENTS_KEPT = 1000
 _IDS_AT_ONCE = 400
+_READS = frozenset({"read", "part", "newest", "count", "totals", "overview"})
 
 
 class SqlStore(JobStore):
@@ -84,11 +85,22 @@ class SqlStore(JobStore):
         return {"changes": Notifier(), "work": Notifier()}
 
     async def _send(self, kind: str, calls: list[Call]) -> list[Any]:
+        names, read = {c[0] for _, each in calls for c in each}, partial(self._read, calls=calls)
+        if names and names <= _READS and (replies := await self.backend.run_transaction(read)):
+            return replies  # type: ignore[no-any-return]
         command, lock = partial(self._take_commands, calls=calls), f"jobs {self.queue}"
         replies, channels = await self.backend.run_transaction(command, lock=lock)
         for channel in channels:
             self._changed_here[channel].notify()
         return replies  # type: ignore[no-any-return]
+
+    def _read(self, sql: Any, calls: list[Call]) -> list[Any] | None:
+        """The replies, without the lock. None if the inbox or the clock has work to do first."""
+        sql.snapshot()
+        rows = SqlRows(sql, self.queue, [command for _, commands in calls for command in commands])
+        if rows.has_inbox or 0 < rows.queue.next_check <= rows.now:
+            return None
+        return [Commands(rows, rows.now, self.keep_for).run(each) for _, each in calls]
 
     def _take_commands(self, sql: Any, calls: list[Call]) -> tuple[list[Any], list[Channel]]:
         rows = SqlRows(sql, self.queue, [command for _, commands in calls for command in commands])

@@ -1,6 +1,5 @@
 """Starting a group where another is."""
 
-
 from headrace.backend import decode_text
 from headrace.pubsub.sql import _log, _runs
 from headrace.pubsub.sql._driver import Row, Sql

@@ -241,7 +241,7 @@ class _Pool:
             self._refused_until = monotonic() + _RECONNECT_AFTER
             if self._pass_on(call):
                 return False
-            call.fail(BrokerError(str(error)))
+            call.fail(error.reason)
         return True
 
     def _take(self, connection: Connection) -> bool:

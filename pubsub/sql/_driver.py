@@ -27,8 +27,16 @@ Row = tuple[Any, ...]
 Vendor = Literal["sqlite", "postgresql"]
 
 
-class ConnectError(BrokerError):
-    """A connection could not be opened, so its transaction has not begun."""
+class RefusedError(BrokerError):
+    """The database refuses the login, or access to the tables."""
+
+
+class ConnectError(Exception):
+    """A connection could not be opened, so its transaction has not begun. `reason` says why."""
+
+    def __init__(self, reason: BrokerError) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class Sql(Protocol):
@@ -41,6 +49,9 @@ class Sql(Protocol):
 
     def defer(self, statement: str, /, **parameters: object) -> None:
         """Run a statement whose rows nobody reads, in the round trip of the next or the commit."""
+
+    def snapshot(self) -> None:
+        """Before a read's first statement: have all its statements see the same moment."""
 
     def insert(
         self, table: str, columns: str, rows: Sequence[Row], then: str = "", /, **shared: object
@@ -66,8 +77,8 @@ class Connection(Protocol):
     ) -> AbstractContextManager[Sql]:
         """Commits at the end of the block, and raises the database's errors as `BrokerError`.
 
-        Transactions that write and have the same `lock` take turns. `check` raises if the caller
-        no longer waits.
+        Transactions that write and have the same `lock` take turns, from their first statement on.
+        `check` raises if the caller no longer waits.
         """
 
     def interrupt(self) -> None:

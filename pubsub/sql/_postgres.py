@@ -13,8 +13,9 @@ import re
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from hashlib import blake2b
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 import anyio
@@ -23,7 +24,7 @@ from headrace import ArgumentError, BrokerError
 from headrace.backend import decode_text
 from headrace.lowlevel import check_name, needs_extra
 from headrace.pubsub.sql import _tables
-from headrace.pubsub.sql._driver import ConnectError, Connection, Row, Sql, Vendor
+from headrace.pubsub.sql._driver import ConnectError, Connection, RefusedError, Row, Sql, Vendor
 from headrace.pubsub.sql._transactions import Transaction, run_here, transaction_of
 from headrace.pubsub.sql._urls import postgres_options
 
@@ -32,14 +33,21 @@ with needs_extra("postgres"):
     from psycopg import errors
     from psycopg.pq import Conninfo, ExecStatus
 
+    from headrace.pubsub.sql._postgres_pipeline import Pipeline, Statement
     from headrace.pubsub.sql._postgres_sql import PostgresSql
 
 _OLDEST = 14_00_00
 _READ_ONLY = "current_setting('transaction_read_only') = 'on'"
 _LISTENER_CHECK = 2.0
+# libpq gives no code for an error at the connect.
+_REFUSED = re.compile(r'authentication failed|no password|pg_hba|FATAL: \w+ ".*" does not exist')
 
 # These leave the planner only the index that a statement was written for.
 _PLANS = ["enable_seqscan = off", "enable_bitmapscan = off", "enable_sort = off", "jit = off"]
+_SESSION = [
+    "plan_cache_mode = force_generic_plan",
+    "default_transaction_isolation = 'read committed'",
+]
 
 _ADVICE: dict[type, str] = {
     errors.InsufficientPrivilege: (
@@ -127,8 +135,11 @@ class Postgres:
 
     def locking(self, lock: bytes) -> str:
         """The statement that takes a lock until the transaction ends."""
-        digest = blake2b(self.prefix.encode() + lock, digest_size=8).digest()
-        return f"SELECT 1 FROM pg_advisory_xact_lock({int.from_bytes(digest) >> 1})"
+        return f"SELECT 1 FROM pg_advisory_xact_lock({self.number_of(lock)})"
+
+    def number_of(self, lock: bytes) -> int:
+        """What Postgres knows a lock by."""
+        return int.from_bytes(blake2b(self.prefix.encode() + lock, digest_size=8).digest()) >> 1
 
     async def announcements(self) -> AsyncIterator[bytes | None]:
         try:
@@ -151,13 +162,16 @@ class Postgres:
         """The error without its details, which may quote a row."""
         reason = " ".join((error.diag.message_primary or str(error)).split())
         advice = _ADVICE.get(type(error))
-        return BrokerError(f"{self.name}: {reason}" + (f": {advice}" if advice else ""))
+        is_refusal = isinstance(error, errors.InsufficientPrivilege) or _REFUSED.search(reason)
+        kind = RefusedError if is_refusal else BrokerError
+        return kind(f"{self.name}: {reason}" + (f": {advice}" if advice else ""))
 
 
 class _Connection:
     def __init__(self, driver: Postgres) -> None:
         self._driver = driver
         self._session: psycopg.Connection[Row] | None = None
+        self._pipeline: Pipeline
         self._is_pooled = False
 
     @property
@@ -169,15 +183,22 @@ class _Connection:
         self, writes: bool, lock: bytes | None, check: Callable[[], None]
     ) -> Iterator[Sql]:
         try:
-            cursor = self._begin(lock)
-            sql = PostgresSql(cursor, self._driver.schema, prepare=not self._is_pooled)
+            if self._session is None:
+                self._connect()
+            begin = partial(self._begin, lock, check)
+            # Behind a pooler even a read needs a transaction, for its settings.
+            sql = PostgresSql(begin, self._driver.schema, writes=writes or self._is_pooled)
             try:
                 yield sql
-            except BaseException:
-                with suppress(psycopg.Error):
-                    cursor.execute("ROLLBACK")
+                sql.commit(check)
+            except psycopg.Error:
                 raise
-            sql.commit()
+            except BaseException:
+                try:
+                    sql.roll_back()
+                except psycopg.Error:
+                    self.close()
+                raise
         except psycopg.Error as error:
             self.close()
             raise self._driver.explained(error) from None
@@ -194,64 +215,76 @@ class _Connection:
         if session is not None:
             session.close()
 
-    def _begin(self, lock: bytes | None) -> psycopg.Cursor[Row]:
+    def _begin(
+        self,
+        lock: bytes | None,
+        check: Callable[[], None],
+        isolation: str | None,
+        statements: list[Statement],
+    ) -> tuple[Pipeline, list[Row]]:
+        """Send a transaction's first statements, and again if the session turns out to be stale."""
+        assert self._session is not None
         try:
-            if (session := self._session) is not None:
-                try:
-                    cursor, is_current = self._begin_in(session, lock)
-                    if is_current:
-                        return cursor
-                except psycopg.OperationalError:
-                    if not session.broken:  # Otherwise the server dropped it, perhaps long ago.
-                        raise
+            try:
+                is_current, results = self._begin_here(lock, isolation, statements)
+            except psycopg.OperationalError:
+                if not self._session.broken:  # Otherwise the server dropped it, perhaps long ago.
+                    raise
+                is_current = False
+            if not is_current:
                 self.close()
-            return self._begin_in(self._connect(), lock)[0]
+                check()
+                self._connect()
+                _, results = self._begin_here(lock, isolation, statements)
+            return self._pipeline, [[], *results][-1]
         except BaseException:
             self.close()
             raise
 
-    def _begin_in(
-        self, session: psycopg.Connection[Row], lock: bytes | None
-    ) -> tuple[psycopg.Cursor[Row], bool]:
-        """Also says whether the server and the tables are still as they were at the connect."""
-        driver = self._driver
-        look = f"SELECT version, {_READ_ONLY} FROM {driver.prefix}version"
-        cursor = session.execute(f"{self._opening(lock)}; {look}", prepare=False)
-        while cursor.nextset():
-            pass
-        is_current = _tables.version_of(rows := cursor.fetchall(), driver.name) == _tables.VERSION
-        has_moved = rows[0][1] and driver.options["target_session_attrs"] == "read-write"
-        return cursor, is_current and not has_moved
-
-    def _opening(self, lock: bytes | None) -> str:
-        # In a stricter mode, what the lock's last holder wrote would be hidden.
-        statements = ["BEGIN ISOLATION LEVEL READ COMMITTED"]
+    def _begin_here(
+        self, lock: bytes | None, isolation: str | None, statements: list[Statement]
+    ) -> tuple[bool, Iterator[list[Row]]]:
+        """Whether the server and the tables are as they were at the connect, and the results."""
+        driver, opening = self._driver, list[Statement]()
+        if isolation is not None:
+            opening.append((f"BEGIN ISOLATION LEVEL {isolation}", ()))
         if self._is_pooled:
-            statements += [f"SET LOCAL {setting}" for setting in self._driver.settings]
+            opening += [(f"SET LOCAL {setting}", ()) for setting in driver.settings]
         if lock is not None:
-            statements.append(self._driver.locking(lock))
-        return "; ".join(statements)
+            opening.append(("SELECT 1 FROM pg_advisory_xact_lock($1)", [driver.number_of(lock)]))
+        opening.append((f"SELECT version, {_READ_ONLY} FROM {driver.prefix}version", ()))
+        results = self._pipeline.run(opening + statements)
+        *_, rows = islice(results, len(opening))
+        is_current = _tables.version_of(rows, driver.name) == _tables.VERSION
+        has_moved = rows[0][1] and driver.options["target_session_attrs"] == "read-write"
+        return is_current and not has_moved, results
 
-    def _connect(self) -> psycopg.Connection[Row]:
-        driver = self._driver
+    def _connect(self) -> None:
         try:
-            self._session = session = psycopg.connect(autocommit=True, **driver.options)
+            self._session = session = psycopg.connect(autocommit=True, **self._driver.options)
         except psycopg.OperationalError as error:
-            raise ConnectError(str(driver.explained(error))) from None
+            raise ConnectError(self._driver.explained(error)) from None
+        try:
+            self._set_up(session)
+        except BaseException:
+            self.close()
+            raise
+        self._pipeline = Pipeline(session, prepares=not self._is_pooled)
+
+    def _set_up(self, session: psycopg.Connection[Row]) -> None:
+        driver, session.prepare_threshold = self._driver, None
         if session.info.server_version < _OLDEST:
             raise BrokerError(f"{driver.name} is too old: use version 14 or later", permanent=True)
         pids = session.execute("SELECT pg_backend_pid()").fetchone()
         self._is_pooled = pids != (session.info.backend_pid,)
-        if self._is_pooled:
-            session.prepare_threshold = None
-        else:
-            settings = [*driver.settings, "plan_cache_mode = force_generic_plan"]
-            session.execute("; ".join(f"SET {setting}" for setting in settings))
+        if not self._is_pooled:
+            session.execute("; ".join(f"SET {each}" for each in [*driver.settings, *_SESSION]))
         if driver.version(session) < _tables.VERSION:
-            session.execute(self._opening(b"tables"))
+            local = [f"SET LOCAL {setting}" for setting in driver.settings]
+            begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+            session.execute("; ".join([begin, *local, driver.locking(b"tables")]))
             run_here(driver.upgrade(run_here(transaction_of(session)), driver.version(session)))
             session.execute("COMMIT")
-        return session
 
 
 async def _ask(session: psycopg.AsyncConnection[Row], statement: str) -> str | None:

@@ -1,15 +1,12 @@
 """An open transaction on Postgres: our statements in its dialect, and their values."""
 
 import re
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
-
-import psycopg
 
 from headrace.pubsub.sql import _tables
 from headrace.pubsub.sql._driver import Row, Vendor
+from headrace.pubsub.sql._postgres_pipeline import Pipeline, Statement
 
 _TYPES = {float: "float8", int: "bigint", str: "text", bytes: "bytea"}
 
@@ -21,26 +18,41 @@ _AMONG = r"""ctid = ANY(ARRAY(
 
 
 class PostgresSql:
-    """An `Sql` on a cursor whose transaction has begun."""
+    """An `Sql` that begins in the round trip of its first statement.
+
+    Args:
+        begin: Sends those statements, and gives the session and the last one's rows. It is also
+            told the isolation level, which is None if they need no transaction.
+    """
 
     vendor: Vendor = "postgresql"
 
-    def __init__(self, cursor: psycopg.Cursor[Row], schema: str, *, prepare: bool) -> None:
-        self._cursor = cursor
+    def __init__(
+        self,
+        begin: Callable[[str | None, list[Statement]], tuple[Pipeline, list[Row]]],
+        schema: str,
+        *,
+        writes: bool,
+    ) -> None:
+        self._begin = begin
         self._schema = schema
         self._prefix = f'"{schema}".'
-        self._prepare = prepare
-        self._deferred: list[tuple[str, Any]] = []
+        # In a stricter mode, what the lock's last holder wrote would be hidden.
+        self._isolation = "READ COMMITTED" if writes else None
+        self._pipeline: Pipeline | None = None
+        self._deferred: list[Statement] = []
         self._announced: set[bytes] = set()
 
     def __call__(self, statement: str, /, **parameters: object) -> list[Row]:
         self.defer(statement, **parameters)
-        self._send()
-        return self._cursor.fetchall() if self._cursor.rownumber is not None else []
+        return self._send()
 
     def defer(self, statement: str, /, **parameters: object) -> None:
-        values = {name: _parameter(value) for name, value in parameters.items()}
-        self._deferred.append((_translated(statement, self._prefix), values))
+        text, names = _translated(statement, self._prefix)
+        self._deferred.append((text, [_parameter(parameters[name]) for name in names]))
+
+    def snapshot(self) -> None:
+        self._isolation = "REPEATABLE READ"
 
     def insert(
         self, table: str, columns: str, rows: Sequence[Row], then: str = "", /, **shared: object
@@ -61,38 +73,49 @@ class PostgresSql:
     def announce(self, topic: bytes) -> None:
         self._announced.add(topic)
 
-    def commit(self) -> None:
+    def commit(self, check: Callable[[], None]) -> None:
         """Commit, and then notify: within a transaction, that makes all commits take turns."""
-        notices = [f"NOTIFY \"{self._schema}\", '{topic.hex()}'" for topic in self._announced]
-        if self._deferred:
-            self._deferred += [(statement, None) for statement in ("COMMIT", *notices)]
+        if self._pipeline is None:  # Its lock must be held before its commit can be on the way.
             self._send()
-        else:
-            self._cursor.execute("; ".join(["COMMIT", *notices]), prepare=False)
+            check()
+        self._deferred += [("COMMIT", None)] if self._isolation else []
+        for topic in self._announced:
+            self._deferred.append((f"NOTIFY \"{self._schema}\", '{topic.hex()}'", None))
+        if self._deferred:
+            self._send()
 
-    def _send(self) -> None:
+    def roll_back(self) -> None:
+        if self._pipeline is not None and self._isolation:
+            list(self._pipeline.run([("ROLLBACK", None)]))
+
+    def _send(self) -> list[Row]:
         statements, self._deferred = self._deferred, []
-        with self._cursor.connection.pipeline() if len(statements) > 1 else nullcontext():
-            for statement, values in statements:
-                prepare = self._prepare and values is not None
-                self._cursor.execute(statement, values, prepare=prepare, binary=True)
+        if self._pipeline is None:
+            self._pipeline, rows = self._begin(self._isolation, statements)
+        else:
+            *_, rows = self._pipeline.run(statements)
+        return rows
 
 
 @lru_cache(1024)
-def _translated(statement: str, prefix: str) -> str:
+def _translated(statement: str, prefix: str) -> tuple[str, list[str]]:
+    """The statement with numbered parameters, and their names."""
     statement = re.sub(r":(now|uptime)\b", _tables.NOW["postgresql"], statement)
     statement = re.sub(r"AMONG\((\S+), (.+?)\)", _AMONG, statement)
     statement = re.sub(r"ANY_BYTES\((:\w+)\)", r"ANY(CAST(\1 AS bytea[]))", statement)
     statement = re.sub(r"unnest\((:\w+)\)", r"unnest(CAST(\1 AS text[]))", statement)
-    return _tables.with_tables(re.sub(r":(\w+)", r"%(\1)s", statement), prefix)
+    names = list(dict.fromkeys(re.findall(r":(\w+)", statement)))
+    statement = re.sub(r":(\w+)", lambda name: f"${names.index(name[1]) + 1}", statement)
+    return _tables.with_tables(statement, prefix), names
 
 
 @lru_cache(256)
 def _insertion(table: str, types: tuple[tuple[str, str], ...], then: str, *shared: str) -> str:
-    arrays = [f"{'%b' if kind == 'bytea' else '%s'}::{kind}[]" for _, kind in types]
+    values = [f"${number}" for number in range(1, len(shared) + 1)]
+    arrays = [f"${number}::{kind}[]" for number, (_, kind) in enumerate(types, len(shared) + 1)]
     return (
         f"INSERT INTO {table} ({', '.join([*shared, *dict(types)])}) "
-        f"SELECT {'%s, ' * len(shared)}* FROM unnest({', '.join(arrays)}) {then}"
+        f"SELECT {', '.join([*values, '*'])} FROM unnest({', '.join(arrays)}) {then}"
     )
 
 

@@ -273,8 +273,9 @@ class _SqlPubSub:
 
         `sql(statement, **values)` returns rows, and `sql.defer` saves a round trip if none are
         wanted. In a statement, `:name` is a value, `:now` the database's time in epoch seconds, and
-        `{jobs}` the table of that name. Steps with the same `lock` take turns, in all processes;
-        one with none may only read. Raises `BrokerError`.
+        `{jobs}` the table of that name. Steps with the same `lock` take turns, in all processes,
+        from their first statement on. One with none may only read, and after `sql.snapshot()` sees
+        one moment. Raises `BrokerError`.
         """
         if lock is None:
             return await self._usable().read(step)

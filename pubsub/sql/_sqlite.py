@@ -213,6 +213,9 @@ class _Sql:
     def defer(self, statement: str, /, **parameters: object) -> None:
         self(statement, **parameters)
 
+    def snapshot(self) -> None:
+        pass  # Every transaction has one.
+
     def insert(
         self, table: str, columns: str, rows: Sequence[Row], then: str = "", /, **shared: object
     ) -> None:

@@ -6,22 +6,27 @@ deadlock. SQLite has one writer at a time.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from headrace import ArgumentError
+from headrace import ArgumentError, BrokerError
 from headrace.backend import Change, Merger, Records, Reservation, Verdict, decode_text, encode_text
 from headrace.lowlevel import check_name
 from headrace.pubsub.sql import _log, _released_records
 from headrace.pubsub.sql._database import running_loop
-from headrace.pubsub.sql._driver import Row, Sql
+from headrace.pubsub.sql._driver import RefusedError, Row, Sql
 from headrace.pubsub.sql._rows import rows_of, stored_name
 from headrace.pubsub.sql._sweeper import Sweeper
 from headrace.pubsub.sql._topics import Topics
 
 _COLUMNS = "id, space, value, expires"
+_NOW_AND_ROWS = f"""
+    SELECT {_COLUMNS} FROM {{records}} WHERE id = ANY_BYTES(:ids)
+    UNION ALL SELECT {_COLUMNS} FROM {{records}} WHERE space = ANY_BYTES(:spaces)
+    UNION ALL SELECT NULL, NULL, NULL, :now"""
 _NEVER = 1e15
 _LONGEST_NAME = 1000  # bytes, of a space and of a key; Postgres cannot index much more
 _SWEEP_ROWS = 5000
@@ -97,19 +102,30 @@ class SqlStore:
         self._database.check_usable()
         space = _Space(name)
         if name.startswith(_released_records.SPACES) and name not in self._adopted:
-            await self._database.write(partial(_adopt, space=space))
+            with _refusals_permanent():
+                await self._database.write(partial(_adopt, space=space))
             self._adopted.add(name)
         return space
 
     async def _send_reads(self, _: str, reads: list[_Read]) -> list[Records]:
-        return await self._database.read(partial(_read, reads=reads))
+        with _refusals_permanent():
+            return await self._database.read(partial(_read, reads=reads))
 
     async def _send_writes(self, _: str, writes: list[_Write]) -> list[Any]:
-        locks = self._database.driver.vendor == "postgresql"
-        results = await self._database.write(partial(_write, writes=writes, locks=locks))
-        skip = " FOR UPDATE SKIP LOCKED" if locks else ""
+        with _refusals_permanent():
+            results = await self._database.write(partial(_write, writes=writes))
+        skip = " FOR UPDATE SKIP LOCKED" if self._database.driver.vendor == "postgresql" else ""
         self._sweeper.sweep("records", partial(_delete_expired, skip_locked=skip))
         return results
+
+
+@contextmanager
+def _refusals_permanent() -> Iterator[None]:
+    """So that a middleware with a wrong password fails its start, and does not wait for ever."""
+    try:
+        yield
+    except RefusedError as error:
+        raise BrokerError(str(error), permanent=True) from None
 
 
 def _share_of(write: _Write) -> float:
@@ -121,12 +137,12 @@ def _share_of(write: _Write) -> float:
 
 def _read(sql: Sql, reads: list[_Read]) -> list[Records]:
     select = f"SELECT {_COLUMNS} FROM {{records}} WHERE"
-    by_id = _rows_by_id(sql, [each for read in reads for each in read.ids or ()])
+    ids = [each for read in reads for each in read.ids or ()]
+    spaces = [read.space.stored for read in reads if read.ids is None and not read.prefix]
+    now, by_id = _now_and_rows(sql, ids, spaces)
     by_space = defaultdict(list)
-    if spaces := [read.space.stored for read in reads if read.ids is None and not read.prefix]:
-        for row in sql(f"{select} space = ANY_BYTES(:spaces)", spaces=spaces):
-            by_space[row[1]].append(row)
-    [(now,)] = sql("SELECT :now")
+    for row in by_id.values():
+        by_space[row[1]].append(row)
     results = []
     for space, wanted, prefix in reads:
         if wanted is not None:
@@ -143,17 +159,17 @@ def _read(sql: Sql, reads: list[_Read]) -> list[Records]:
     return results
 
 
-def _write(sql: Sql, writes: list[_Write], locks: bool) -> list[bool | Verdict]:
+def _write(sql: Sql, writes: list[_Write]) -> list[bool | Verdict]:
     spaces = {each: write.space.stored for write in writes for each in write.ids.values()}
-    if locks:
-        _lock(sql, spaces)
-    before = _rows_by_id(sql, list(spaces))
-    [(now,)] = sql("SELECT :now")
+    if sql.vendor == "postgresql":  # It locks a conflicting row even if it updates nothing.
+        absent = [(each, space, b"", 0.0) for each, space in sorted(spaces.items())]
+        locking = "ON CONFLICT (id) DO UPDATE SET expires = 0 WHERE false"
+        sql.insert("records", _COLUMNS, absent, locking)
+    now, before = _now_and_rows(sql, list(spaces), [])
     rows, results = before.copy(), list[bool | Verdict]()
     for space, ids, request, messages in writes:
-        values = {
-            key: row[2] for key, each in ids.items() if (row := rows.get(each)) and row[3] > now
-        }
+        found = {key: rows[each] for key, each in ids.items() if each in rows}
+        values = {key: row[2] for key, row in found.items() if row[3] > now}
         if isinstance(request, Reservation):
             verdict, changed = request.apply(values, now)
             results.append(verdict)
@@ -169,24 +185,20 @@ def _write(sql: Sql, writes: list[_Write], locks: bool) -> list[bool | Verdict]:
             results.append(False)
         rows |= {ids[key]: (ids[key], space.stored, *record) for key, record in changed.items()}
     if gone := [each for each, row in rows.items() if row[3] <= now]:
-        sql("DELETE FROM {records} WHERE id = ANY_BYTES(:ids)", ids=gone)
+        sql.defer("DELETE FROM {records} WHERE id = ANY_BYTES(:ids)", ids=gone)
     new = [row for each, row in rows.items() if row[3] > now and row is not before.get(each)]
     update = "ON CONFLICT (id) DO UPDATE SET value = excluded.value, expires = excluded.expires"
     sql.insert("records", _COLUMNS, new, update)
     return results
 
 
-def _lock(sql: Sql, spaces: dict[bytes, bytes]) -> None:
-    """Postgres locks a conflicting row even if it updates nothing."""
-    absent = [(each, space, b"", 0.0) for each, space in sorted(spaces.items())]
-    sql.insert(
-        "records", _COLUMNS, absent, "ON CONFLICT (id) DO UPDATE SET expires = 0 WHERE false"
-    )
-
-
-def _rows_by_id(sql: Sql, ids: list[bytes]) -> dict[bytes, Row]:
-    select = f"SELECT {_COLUMNS} FROM {{records}} WHERE id = ANY_BYTES(:ids)"
-    return {row[0]: row for row in sql(select, ids=ids)} if ids else {}
+def _now_and_rows(
+    sql: Sql, ids: list[bytes], spaces: list[bytes]
+) -> tuple[float, dict[bytes, Row]]:
+    """The time, and by id the rows that have these ids or are in these spaces."""
+    rows = sql(_NOW_AND_ROWS, ids=ids, spaces=spaces)
+    [now] = [row[3] for row in rows if row[0] is None]
+    return now, {row[0]: row for row in rows if row[0] is not None}
 
 
 def _delete_expired(sql: Sql, skip_locked: str) -> bool:

@@ -11,6 +11,7 @@ import anyio
 import pytest
 
 from headrace import Backoff, BrokerError, Message, PublishError, RetryLater
+from headrace.jobs import JobQueue
 from headrace.pubsub import from_url
 from tests.support import Proxy, or_skip
 from tests.support.databases import connect, stored
@@ -205,7 +206,8 @@ async def test_a_client_that_freezes_with_a_lock_loses_it(url):
     async with from_url(url, lease=1.5) as frozen, from_url(url) as other:
         has_lock, thawed = anyio.Event(), []
 
-        def freeze(_sql):
+        def freeze(sql):
+            sql("SELECT 1")
             loop.call_soon_threadsafe(has_lock.set)
             wait_until(lambda: thawed)
 
@@ -217,7 +219,7 @@ async def test_a_client_that_freezes_with_a_lock_loses_it(url):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(fail)
             await has_lock.wait()
-            await other.run_transaction(thawed.append, lock="x")
+            await other.run_transaction(lambda sql: thawed.append(sql("SELECT 1")), lock="x")
 
 
 @pytest.mark.parametrize("beside", ["a long transaction", "a key that waits"])
@@ -292,15 +294,47 @@ async def test_a_publish_notifies_in_a_transaction_of_its_own(bus, query):
     assert next_id - written_in >= 2
 
 
-async def test_one_poll_serves_any_number_of_private_readers(url, monkeypatch):
-    import psycopg
+@pytest.fixture
+def trips(monkeypatch):
+    """The statements of each round trip."""
+    from headrace.pubsub.sql._postgres_pipeline import Pipeline
 
-    statements, execute = [], psycopg.Cursor.execute
+    trips, run = [], Pipeline.run
 
-    def counted(cursor, statement, *args, **options):
-        statements.append(statement)
-        return execute(cursor, statement, *args, **options)
+    def counted(pipeline, statements):
+        trips.append([text for text, _ in statements])
+        return run(pipeline, statements)
 
+    monkeypatch.setattr(Pipeline, "run", counted)
+    return trips
+
+
+async def test_a_read_takes_one_round_trip_and_a_write_two(url, trips):
+    async def count(call):
+        trips.clear()
+        await call
+        return len(trips)
+
+    async with from_url(url) as bus, JobQueue("q", bus) as jobs:
+        await bus.publish("t", Message())
+        await jobs.submit_many(range(9))
+        assert await count(bus.publish("t", Message())) == 2
+        assert await count(bus.read_records("s", ["k"])) == 1
+        assert await count(jobs.pause_intake("full")) == 2
+        await jobs.counts()
+        assert not any("advisory" in text for trip in trips[2:] for text in trip)
+
+
+async def test_more_than_a_socket_holds_is_sent_and_unprepared_statements_run(url):
+    def step(sql):
+        [(size,)] = sql("SELECT length(:data)", data=bytes(20_000_000))
+        return size, [sql(f"SELECT {number} % 7")[0][0] for number in range(400)]
+
+    async with from_url(url) as bus:
+        assert await bus.run_transaction(step) == (20_000_000, [n % 7 for n in range(400)])
+
+
+async def test_one_poll_serves_any_number_of_private_readers(url, trips):
     async with from_url(url) as bus, AsyncExitStack() as stack:
         for number in range(30):
             reader = await stack.enter_async_context(bus.subscribe(f"t{number}"))
@@ -308,6 +342,7 @@ async def test_one_poll_serves_any_number_of_private_readers(url, monkeypatch):
             await reader.fetch(1)
             with anyio.move_on_after(0.02):
                 await reader.fetch(1)
-        monkeypatch.setattr(psycopg.Cursor, "execute", counted)
-        await until(lambda: statements.count("COMMIT") >= 10)
-        assert len(statements) <= 3 * statements.count("COMMIT") + 3
+        trips.clear()
+        await until(lambda: len(trips) >= 10)
+        polls = sum('FROM "headrace".version' in text for trip in trips for text in trip)
+        assert sum(map(len, trips)) <= 2 * polls + 3

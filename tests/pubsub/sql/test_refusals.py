@@ -6,12 +6,14 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
-from headrace import ArgumentError, BrokerError, Message, PublishError, blocking
+from headrace import ArgumentError, BrokerError, Message, PublishError, Router, blocking
+from headrace.middlewares import Deduplicate, Throttle
 from headrace.pubsub import from_url
 from headrace.pubsub.sql import PostgresPubSub, SqlitePubSub
 from tests.support.databases import connect, stored
@@ -142,6 +144,27 @@ async def test_a_wrong_password_fails_the_start_and_is_not_shown(role, service, 
         with pytest.raises(BrokerError, match="password authentication failed") as refusal:
             await service(bus, lambda _: None).run()
     assert "hunter2" not in f"{refusal.value} {bus!r} {logs}"
+
+
+@on_postgres
+@pytest.mark.parametrize("make", [Deduplicate, partial(Throttle, 5)])
+@pytest.mark.parametrize(
+    ("right", "wrong", "reason"),
+    [
+        ("sesame", "hunter2", "authentication failed"),
+        (":sesame", "", "no password"),
+        ("/test_", "/none_", "does not exist"),
+        ("", "", "permission denied"),
+    ],
+)
+async def test_a_middleware_whose_store_refuses_it_fails_the_start(
+    role, make, right, wrong, reason
+):
+    router = Router("r", from_url("memory://"))
+    middleware = make(store=role[1].replace(right, wrong))
+    router.add_handler("h", lambda message: None, topic="t", middlewares=[middleware])
+    with pytest.raises(BrokerError, match=reason):
+        await router.run()
 
 
 @on_postgres
