@@ -1,19 +1,22 @@
-"""Publishing the ends of jobs, off the path of the calls."""
+"""What follows a job's end, off the path of the calls: publishing it, and letting its steps go."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from headrace import Message, PublishError
+from headrace import BrokerError, Message, PublishError
 from headrace.backend import derived_uuid
 from headrace.jobs._requests import JOB_ID
-from headrace.lowlevel import HandlerContext
+from headrace.jobs._store import JobStore
+from headrace.lowlevel import HandlerContext, Steps, task_group
 
 Holding = tuple[str, str]
 """A job's id, and the ticket under which a member holds it."""
 
 _CARRIED = ("correlation_id", "traceparent", "tracestate")
+_FORGETTING = 30.0  # A job may be forgotten so many seconds later than `keep_for` says.
 
 
 class Announcer:
@@ -27,17 +30,20 @@ class Announcer:
     def __init__(
         self,
         bus: Any,
-        queue: str,
+        store: JobStore,
         context: HandlerContext,
         sent: Callable[[Holding, str], object],
         unsent: Callable[[Holding], object],
     ) -> None:
         self.waiting: list[tuple[Holding, str, list[Message]]] = []
         self._bus, self._context, self._sent, self._unsent = bus, context, sent, unsent
-        self._topics = f"{queue}.finished", f"{queue}.failed"
+        self._topics = f"{store.queue}.finished", f"{store.queue}.failed"
+        self._store, self._steps = store, list[Steps]()
 
-    def add(self, holding: Holding, source: Message, ending: list[Any]) -> None:
-        """`ending` begins with the state, the attempts and the error."""
+    def add(
+        self, holding: Holding, source: Message, ending: list[Any], steps: Steps | None
+    ) -> None:
+        """`ending` begins with the state, the attempts and the error. `steps` are any it used."""
         job_id, (state, attempts, error, _), metadata = holding[0], ending, source.metadata
         summary = {JOB_ID: job_id, "state": state, "attempts": attempts, "error": error or None}
         carried = {n: metadata[n] for n in _CARRIED if n in metadata} if len(metadata) > 1 else {}
@@ -45,6 +51,8 @@ class Announcer:
         if state == "failed":
             details = carried | {JOB_ID: job_id, "attempts": str(attempts), "error": error}
             outputs.append(self._output(1, source, source.payload, details))
+        if steps is not None or state != "done" or attempts > 1:  # Another call may have had some.
+            self._steps.append(steps or self._store.steps_of(source))
         self.waiting.append((holding, state, outputs))
 
     async def publish(self) -> None:
@@ -63,6 +71,14 @@ class Announcer:
                 self._sent(holding, state)
             else:
                 self._unsent(holding)
+        async with task_group() as tasks:
+            for steps in (spent := self._steps[:]):
+                tasks.start_soon(self._expire, steps)
+        del self._steps[: len(spent)]
+
+    async def _expire(self, steps: Steps) -> None:
+        with suppress(BrokerError):  # They expire later.
+            await steps.keep_for(self._store.keep_for / 1000 + _FORGETTING)
 
     def _output(
         self, index: int, source: Message, body: bytes, metadata: dict[str, str]

@@ -25,7 +25,7 @@ from headrace.jobs._requests import JOB_ID, stored_message, stored_request, vali
 from headrace.jobs._source import Poller
 from headrace.jobs._status import FINAL_STATES
 from headrace.jobs._store import Command, JobStore, milliseconds
-from headrace.lowlevel import REQUEUED_FOR, HandlerContext, Notifier, Steps, background, task_group
+from headrace.lowlevel import REQUEUED_FOR, HandlerContext, Notifier, Steps, background
 
 _LONGEST_UNCHECKED = 4.0
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.25
@@ -97,7 +97,7 @@ class Member:
         self._name = valid_text(f"{socket.gethostname()}:{os.getpid()}/{self._poller.name}")
         self._identity = self._name, milliseconds(settings.lease)
         self._announcer = Announcer(
-            settings.bus, self._store.queue, context, self._announced, self._disown
+            settings.bus, self._store, context, self._announced, self._disown
         )
         self._owned: set[Holding] = set()  # A renewal gives back any other that the store lists.
         self._taking: set[str] = set()
@@ -107,7 +107,6 @@ class Member:
         self._latency = 0.0
         # With many slots, half of them work while the store fills the other half.
         self._batch = min(max(-(-settings.concurrency // 2), _SMALL_BATCH), settings.concurrency)
-        self._spent_steps: list[Steps] = []
         self._releases: list[Command] = []  # They go with the next request.
         self._paused = self._renew_now = self._unannounced = False
         self._in_touch_since = monotonic()
@@ -205,9 +204,7 @@ class Member:
         """Have a job's end published, as the store has given it."""
         if self.lease.held.pop(job, None) is not None:
             job.message.receipt = None  # Breaks the cycle.
-            self._announcer.add((job.id, job.ticket), job.message, ending)
-            if job.steps is not None and ending[0] == "done":
-                self._spent_steps.append(job.steps)
+            self._announcer.add((job.id, job.ticket), job.message, ending, job.steps)
             self._changed.notify()
 
     def measured(self, name: str, value: float = 1) -> None:
@@ -305,10 +302,11 @@ class Member:
                 [rows] = await self._store.run(("take_ended", *self._identity, ticket))
                 for job_id, request, ending in rows:
                     self._owned.add((job_id, ticket))
-                    self._announcer.add((job_id, ticket), stored_message(request, job_id), ending)
+                    message = stored_message(request, job_id)
+                    steps = self._store.steps_of(message)
+                    self._announcer.add((job_id, ticket), message, ending, steps)
             self._taking.remove(ticket)
         await self._announcer.publish()
-        await self._forget_steps()
         self._poller.changed.notify()
         if self._poller.is_idle or self._paused:
             self._on_event("ended")
@@ -375,17 +373,6 @@ class Member:
             await self._store.run(*unfinished)
         await self._announcer.publish()
         await self._store.run(*self._releases, ("leave", self._name, False))
-        await self._forget_steps()
-
-    async def _forget_steps(self) -> None:
-        async def forget(steps: Steps) -> None:
-            with suppress(BrokerError):  # They expire.
-                await steps.forget()
-            self._spent_steps.remove(steps)
-
-        async with task_group() as tasks:
-            for steps in self._spent_steps:
-                tasks.start_soon(forget, steps)
 
     def _gave_up(self, jobs: dict[Taken, Message]) -> None:
         for job in jobs:

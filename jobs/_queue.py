@@ -30,7 +30,7 @@ from headrace.jobs._member import Settings
 from headrace.jobs._memory_store import MemoryStore
 from headrace.jobs._reading import Reader
 from headrace.jobs._redis_store import RedisStore
-from headrace.jobs._requests import JOB_ID, STEPS_OF, stored_message, valid_text
+from headrace.jobs._requests import JOB_ID, stored_message, valid_text
 from headrace.jobs._source import Source
 from headrace.jobs._sql_store import Run, SqlStore
 from headrace.jobs._status import FINAL_STATES, JobStats, JobStatus, State
@@ -145,7 +145,7 @@ class JobQueue:
             worker.context = handler_context(handler)
             worker.context.observers.append(worker)
             worker.context.steps_for = worker.steps_for
-            self._reader.decode_as(worker.handler_functions[0])
+            self._reader.function = worker.function
             return func
 
         return register
@@ -252,7 +252,7 @@ class JobQueue:
     async def retry(self, job_id: str) -> str:
         """Submit a failed, cancelled or expired job again, and return the new job's id.
 
-        It has the same request, key, owner, priority and inputs. The old job stays as it is.
+        It has the same request, key, owner, priority, inputs and steps. The old job is unchanged.
         """
         job, _ = await self._reader.read(checked_id(job_id))
         if job["state"] not in FINAL_STATES - {"done"}:
@@ -269,11 +269,11 @@ class JobQueue:
         owner, old = job["owner"] or None, stored_message(job["request"], job_id)
         again = submission_of([], None, owner=owner, priority=job["priority"], after=after)
         del old.metadata[JOB_ID]
-        old.metadata.setdefault(STEPS_OF, old.uuid)
         again.messages = [message := Message(old.payload, metadata=old.metadata, key=old.key)]
         again.ids = [message.uuid]
         if job["superseded"]:
             [again.options.superseded] = await self._store.run(("part", job_id, "superseded"))
+        await self._store.steps_of(message).copy_from(self._store.steps_of(old))
         return (await self._send(again))[0]
 
     async def status(self, job_id: str) -> JobStatus:

@@ -29,17 +29,16 @@ _OUTAGE_RETRY = Backoff(initial=0.5, maximum=0.5, jitter=0)
 
 
 class Reader:
-    """Decodes requests and results as the worker's annotations say, once it has been told them."""
+    """Decodes requests and results as the worker's annotations say.
+
+    Attributes:
+        function: The worker's, if this process has declared one.
+    """
 
     def __init__(self, store: JobStore) -> None:
         self._store = store
         self._watchers = Watchers(store)
-        self._function: Function | None = None
-        self._result_type: Any = Any
-
-    def decode_as(self, function: Function) -> None:
-        self._function = function
-        self._result_type = Any if function.reads == "batch" else function.returns()
+        self.function: Function | None = None
 
     async def read(self, job_id: str, most_bytes: int = EVERY) -> tuple[View, Any]:
         """The job, and the queue's totals. Raises `UnknownJob`."""
@@ -96,6 +95,7 @@ class Reader:
                 await watch.wait(job["check_in"] / 1000 or None, positions=positions)
 
     def describe(self, job: View, totals: Any, type: Any = None) -> JobStatus:
+        message = stored_message(job["request"], job["id"]) if job["request"] else None
         return JobStatus(
             id=job["id"],
             state=job["state"],
@@ -103,11 +103,11 @@ class Reader:
             attempts=job["attempts"],
             position=None if job["position"] < 0 else job["position"],
             eta=_estimate(job, Counter(totals or {})),
-            result=self._result(job["result"], type) if job["result"] else None,
+            result=self._result(job["result"], message, type) if job["result"] else None,
             error=job["error"] or None,
             owner=job["owner"] or None,
             priority=job["priority"],
-            request=self._request(job) if job["request"] else None,
+            request=None if message is None else self.request_in(message),
             key=job["key"] or None,
             submitted_at=_time(job["submitted"] or job["since"]),
             started_at=_time(job["started"]),
@@ -123,22 +123,26 @@ class Reader:
             "ended longer ago than keep_for"
         )
 
-    def _result(self, result: str, type: Any) -> Any:
-        if type is not None:
-            return Message(result).json(type)
-        # If the annotation is wrong, or has changed since, the data is still good.
-        with suppress(Reject, ArgumentTypeError):
-            return Message(result).json(self._result_type)
-        return Message(result).json()
-
-    def _request(self, job: View) -> Any:
-        message = stored_message(job["request"], job["id"])
-        if self._function is not None:
+    def request_in(self, message: Message) -> Any:
+        """If the annotation is wrong, or has changed since, the data is still good."""
+        for function in self._takers_of(message)[:1]:
             with suppress(Reject, ArgumentTypeError):
-                return self._function.decode(message)
+                return function.decode(message)
         with suppress(Reject):
             return message.json()
         return message.payload
+
+    def _result(self, result: str, request: Message | None, type: Any) -> Any:
+        if type is not None:
+            return Message(result).json(type)
+        takers = self._takers_of(Message() if request is None else request)
+        if len(takers) == 1 and takers[0].reads != "batch":
+            with suppress(Reject, ArgumentTypeError):
+                return Message(result).json(takers[0].returns())
+        return Message(result).json()
+
+    def _takers_of(self, message: Message) -> list[Function]:
+        return [] if self.function is None else self.function.takers_of(message)
 
 
 def _time(milliseconds: int) -> datetime | None:

@@ -10,8 +10,6 @@ from headrace.backend import decode_text, encode_text
 from headrace.lowlevel import escaped
 
 JOB_ID = "job_id"
-STEPS_OF = "_headrace_steps_of"
-"""In a retried job's metadata: the first job's uuid, under which their steps are kept."""
 
 
 class _Binary(msgspec.Struct):

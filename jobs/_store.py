@@ -19,7 +19,6 @@ import msgspec
 
 from headrace import Message
 from headrace.backend import Merger, StoreLink
-from headrace.jobs._requests import STEPS_OF
 from headrace.lowlevel import Steps
 
 EVERY = 2**31 - 1
@@ -98,9 +97,8 @@ class JobStore:
 
     def steps_of(self, message: Message) -> Steps:
         """Where the results of a job's steps are kept."""
-        first = message.metadata.get(STEPS_OF) or message.uuid
         ttl = self.keep_for / 1000 + _LONGEST_JOB
-        return Steps(self.link.get(), f"job\0{self.queue}\0{first}", ttl)
+        return Steps(self.link.get(), f"job\0{self.queue}\0{message.uuid}", ttl)
 
     async def queues(self) -> list[str]:
         """The names of all the queues in this store."""

@@ -31,7 +31,7 @@ class SharedOptions(TypedDict, total=False):
     priority: int
     owner: str | int | None
     delay: float | timedelta | None
-    after: Iterable[str]
+    after: Iterable[str] | None
     supersede: bool
 
 
@@ -64,7 +64,7 @@ class Submission:
 
 
 def submission_of(
-    requests: Iterable[object], job_id: str | None, **given: Unpack[SharedOptions]
+    requests: Iterable[object], job_id: str | None, /, **given: Unpack[SharedOptions]
 ) -> Submission:
     """Raises `ArgumentError` or `ArgumentTypeError` for whatever cannot be a job."""
     if unknown := given.keys() - SharedOptions.__optional_keys__:
@@ -76,7 +76,8 @@ def submission_of(
         options.ttl = milliseconds(check_duration("ttl", ttl))
     if (delay := given.get("delay")) is not None:
         options.delay = milliseconds(check_duration("delay", delay, allow_zero=True))
-    after = [checked_id(each, "after") for each in listed("after", given.get("after", ()))]
+    inputs = [] if given.get("after") is None else listed("after", given["after"])
+    after = [checked_id(each, "after") for each in inputs]
     if len(after) > _MOST_INPUTS:
         raise ArgumentError(f"after has {len(after):,} jobs, and may have {_MOST_INPUTS:,}")
     options.inputs, options.after = len(after), ["\n".join(page) for page in pages_of(after)]

@@ -23,7 +23,15 @@ from headrace.jobs._reading import Reader
 from headrace.jobs._requests import JOB_ID, stored_message, valid_text
 from headrace.jobs._status import FINAL_STATES
 from headrace.jobs._store import LARGEST_REQUEST, Command, milliseconds
-from headrace.lowlevel import Function, HandlerContext, Steps, delivery_of, describe, traceback_of
+from headrace.lowlevel import (
+    Function,
+    HandlerContext,
+    Steps,
+    delivery_of,
+    describe,
+    is_hopeless,
+    traceback_of,
+)
 
 _LONGEST_TEXT = 2000  # characters of an error or a stage
 _LONGEST_TRACEBACK = 8000
@@ -116,7 +124,7 @@ class Worker(Observer):
             if len(result) > LARGEST_REQUEST:
                 raise Reject(f"the result cannot be stored: it has over {LARGEST_REQUEST:,} bytes")
             taken.result = result.decode()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if isinstance(error, RetryLater) and not error.counts:
                 wait = milliseconds(error.seconds)
                 await self._record(taken, ("postpone", taken.id, taken.ticket, wait))
@@ -134,7 +142,7 @@ class Worker(Observer):
         if taken.superseded:
             [lines] = await self._settings.store.run(("part", taken.id, "superseded"))
             messages = [stored_message(line, taken.id) for line in lines.split("\n") if line]
-            job.superseded = [self.handler_functions[0].decode(message) for message in messages]
+            job.superseded = [self._reader.request_in(message) for message in messages]
 
     async def _progress(self, job_id: str, run: str, stage: str) -> None:
         with suppress(BrokerError):
@@ -144,8 +152,9 @@ class Worker(Observer):
 
     async def _fail(self, taken: Taken, job: Job, run: str, error: BaseException) -> bool:
         """Record a failed attempt, and return whether another follows."""
-        left = 0 if isinstance(error, Reject) else self._settings.max_attempts - job.attempt
-        reason = describe(error)[:_LONGEST_TEXT] if isinstance(error, Exception) else _INTERRUPTED
+        left = 0 if is_hopeless(error) else self._settings.max_attempts - job.attempt
+        is_raised = isinstance(error, Exception | SystemExit)
+        reason = describe(error)[:_LONGEST_TEXT] if is_raised else _INTERRUPTED
         if len(trace := traceback_of(error)) > _LONGEST_TRACEBACK:
             trace = f"{trace[: _LONGEST_TRACEBACK // 2]}\n...\n{trace[-_LONGEST_TRACEBACK // 2 :]}"
         delivery = delivery_of(taken.message)
@@ -156,6 +165,8 @@ class Worker(Observer):
             self.context.log.error("job failed", error, job_id=job.id, attempts=job.attempt)
         if delivery is not None:
             delivery.failure = "job_failed" if left < 1 else ""
+            if left < 1 and isinstance(error, Exception):
+                delivery.last_error = error
             delivery.outlook = f"job {job.id} has {left} attempt{'s' * (left != 1)} left"
         return bool(goes_on)
 

@@ -24,7 +24,7 @@ from headrace._errors import ArgumentError, BrokerError, HeadraceError, Lifecycl
 from headrace._loops import wait_on_shared_loop
 from headrace._message import current_message
 from headrace._uuids import derived_uuid
-from headrace.backend import Change, Store, retry
+from headrace.backend import Change, Store, in_chunks, retry
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +61,19 @@ class Steps:
         """Delete the results."""
         if names := list(await self.results() if self._known is None else self._known):
             await self._store.write_records(self._space, Change(delete=names))
+
+    async def keep_for(self, ttl: float | timedelta) -> None:
+        """Have the results last for so long from now."""
+        results = await self.results() if self._known is None else self._known
+        await self._put(results, check_duration("ttl", ttl))
+
+    async def copy_from(self, other: "Steps") -> None:
+        """Take over another's results, so that those steps are not repeated here."""
+        await self._put(await other.results(), self._ttl)
+
+    async def _put(self, results: dict[str, bytes], ttl: float) -> None:
+        for some in in_chunks(list(results.items()), lambda each: len(each[1]) / _LARGEST_RESULT):
+            await self._store.write_records(self._space, Change(put=dict(some), ttl=ttl))
 
     async def _find(self, name: str) -> bytes | None:
         if self._known is None:

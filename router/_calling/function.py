@@ -83,7 +83,12 @@ class Function:
 
     def returns(self) -> Any:
         """The return annotation, or `Any` if there is none that can be resolved."""
-        return self._signature.returns()
+        return self._returns
+
+    def takers_of(self, message: Message) -> "list[Function]":
+        """The users' functions that get the message: of several, those that take its event."""
+        functions, name = functions_in(self), name_in(message.metadata)
+        return [each for each in functions if len(functions) == 1 or name in each.events]
 
     def decode(self, message: Message) -> Any:
         """The first argument, or for a batch one element of it. Raises `Reject`."""
@@ -135,6 +140,10 @@ class Function:
         vars(self).pop("_reader", None)
         for inner in self._wraps:
             inner._read_json()
+
+    @cached_property
+    def _returns(self) -> Any:
+        return self._signature.returns()
 
     @cached_property
     def _reader(self) -> Reader | None:

@@ -1,5 +1,6 @@
 """What is refused, what goes on, and what is shown, when things go wrong."""
 
+import asyncio
 import os
 import sys
 import tracemalloc
@@ -12,6 +13,7 @@ from pydantic import BaseModel, SecretStr
 
 from headrace import (
     ArgumentError,
+    ArgumentTypeError,
     Backoff,
     BrokerError,
     CloseTimeoutError,
@@ -136,7 +138,7 @@ async def test_forgetting_jobs_takes_few_statements(bus, router, topic):
                 statements.append(args[0])
                 return sql(*args, **values)
 
-            call.defer, call.insert = sql.defer, sql.insert
+            call.defer, call.insert, call.snapshot = sql.defer, sql.insert, sql.snapshot
             return step(call)
 
         return run(counted, **options)
@@ -341,3 +343,33 @@ async def test_the_store_may_be_apart_from_the_bus(request, store, topic):
     if store == "redis":
         with pytest.raises(ArgumentError, match="store="):
             await jobs.submit_in(None, 1)
+
+
+async def _cancelled_future():
+    (future := asyncio.Future()).cancel()
+    await future
+
+
+@pytest.mark.parametrize("bus", ["memory"], indirect=True)
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda request: sys.exit(3), "SystemExit"),
+        (lambda request: next(iter(())), "StopIteration"),
+        (lambda request: _cancelled_future(), "interrupted"),
+    ],
+)
+async def test_whatever_a_function_raises_spends_an_attempt(bus, jobs, topic, function, error):
+    async def work(request):
+        await function(request)
+
+    async with workers(bus, topic, work, max_attempts=2, backoff=Backoff(0, 0)):
+        with pytest.raises(JobError, match=error) as caught:
+            await jobs.result(await jobs.submit(None, after=None), 10)
+    assert caught.value.status.attempts == 2
+
+
+@pytest.mark.parametrize("bus", ["memory"], indirect=True)
+async def test_many_jobs_cannot_share_an_id(jobs):
+    with pytest.raises(ArgumentTypeError, match="job_id= is not an option"):
+        await jobs.submit_many([1, 2], job_id="same")
