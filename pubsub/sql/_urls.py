@@ -19,6 +19,7 @@ _SSL_MODES = {"true": "require", "false": "disable"}
 # These concern only the user's own driver or engine.
 _FOR_ANY_DRIVER = {"plugin", "async_fallback"}
 _FOR_POSTGRES_DRIVERS = _FOR_ANY_DRIVER | {
+    "autocommit",
     "command_timeout",
     "max_cacheable_statement_size",
     "max_cached_statement_lifetime",

@@ -184,14 +184,26 @@ async def test_all_connections_leave_an_old_primary_that_stays_up(pair):
 
 
 @pytest.fixture
-def step_clock(monkeypatch):
-    true_time = time.time
-    return lambda seconds: monkeypatch.setattr(time, "time", lambda: true_time() + seconds)
+def step_clock(url, query, monkeypatch):
+    """Sets how far the database's clock is ahead. On Postgres, a function hides the true one."""
+    if url.startswith("sqlite"):
+        true_time = time.time
+        return lambda seconds: monkeypatch.setattr(time, "time", lambda: true_time() + seconds)
+    query("CREATE TABLE clock AS SELECT interval '0' AS lead")
+    query(
+        """CREATE FUNCTION public.statement_timestamp() RETURNS timestamptz STABLE
+           RETURN pg_catalog.statement_timestamp() + (SELECT lead FROM clock)"""
+    )
+    monkeypatch.setenv("PGOPTIONS", "-c search_path=public,pg_catalog")
+    return lambda seconds: query(f"UPDATE clock SET lead = '{seconds} s'")
 
 
-@on_sqlite
 @pytest.mark.parametrize("seconds", [60, 365 * 86400])
-@pytest.mark.parametrize("rival_joins", ["before", "after"])
+@pytest.mark.parametrize(
+    ("url", "rival_joins"),
+    [("sqlite", "before"), ("sqlite", "after"), ("postgres", "before")],
+    indirect=["url"],
+)
 async def test_a_clock_that_steps_ahead_evicts_nobody(bus, step_clock, seconds, rival_joins):
     await bus.publish("t", Message("0"))
     async with bus.subscribe("t", group="g") as holder, AsyncExitStack() as stack:
@@ -205,7 +217,6 @@ async def test_a_clock_that_steps_ahead_evicts_nobody(bus, step_clock, seconds, 
         assert not held.withdrawn
 
 
-@on_sqlite
 @pytest.mark.parametrize("key", [None, "k"])
 async def test_a_wait_that_began_under_a_wrong_clock_ends_in_time(bus, step_clock, key):
     await bus.publish("t", Message("0", key=key))

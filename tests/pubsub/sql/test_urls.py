@@ -33,6 +33,12 @@ def test_libpq_gets_what_sqlalchemy_would_give_it(url):
     assert {n: str(v) for n, v in expected.items()}.items() <= options_of(url).items()
 
 
+@pytest.mark.parametrize("option", ["autocommit=true", "prepare_threshold=0"])
+def test_an_option_for_the_users_own_driver_is_ignored(option):
+    url = "postgresql+psycopg://me@host/db"
+    assert options_of(f"{url}?{option}") == options_of(url)
+
+
 def test_a_url_that_only_libpq_reads_rightly_keeps_its_meaning():
     options = options_of("postgresql://a:1,b:2/db?user=me@server&password=a+b")
     wanted = {"host": "a,b", "port": "1,2", "user": "me@server", "password": "a+b"}
