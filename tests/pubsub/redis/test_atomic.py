@@ -63,7 +63,7 @@ async def test_a_lost_reply_adds_no_second_output(proxy, own_redis, topic, servi
 
 
 async def test_an_output_that_cannot_be_stored_leaves_its_input_unacked_and_adds_nothing(
-    redis_url, client, topic, service
+    redis_url, client, topic, service, logs
 ):
     errors = []
 
@@ -75,7 +75,7 @@ async def test_an_output_that_cannot_be_stored_leaves_its_input_unacked_and_adds
     async with RedisPubSub(redis_url, max_size=100) as bus:
         await bus.publish(topic, *numbered(10))
         async with service(bus, func, publish_to=f"{topic}.a", atomic=True) as router:
-            await until(lambda: any("WRONGTYPE" in str(error) for error in errors))
+            await until(lambda: any("WRONGTYPE" in line.get("error", "") for line in logs))
             assert await stored(client, f"{topic}.a") == []
             await client.delete(f"{topic}.b")
             await until(lambda: router.handlers["h"].stats().acked == 9)

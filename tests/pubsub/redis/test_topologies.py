@@ -64,11 +64,8 @@ async def test_a_topic_moves_between_nodes_under_a_running_handler(cluster, topi
     assert seen == list(range(300))
 
 
-async def test_on_a_cluster_atomic_needs_one_hash_tag_and_says_so(cluster, topic):
-    errors = []
-
+async def test_on_a_cluster_atomic_needs_one_hash_tag_and_says_so(cluster, topic, logs):
     async def relay(message):
-        errors.append(str(message.last_error))
         return message.payload
 
     async with RedisPubSub(cluster[0].url) as bus:
@@ -78,7 +75,7 @@ async def test_on_a_cluster_atomic_needs_one_hash_tag_and_says_so(cluster, topic
         async with router:
             await bus.publish(source, Message())
             await drained(bus, source, "r.a")
-            await until(lambda: any("one hash tag" in error for error in errors))
+            await until(lambda: any("one hash tag" in line.get("error", "") for line in logs))
 
 
 async def test_jobs_run_on_a_cluster(cluster, topic):
