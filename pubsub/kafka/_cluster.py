@@ -29,6 +29,8 @@ Marks = dict[int, tuple[int, str]]
 """For each partition, a committed offset and the note that goes with it."""
 
 _HAS_MEMBERS = (68, 86)  # NON_EMPTY_GROUP and GROUP_SUBSCRIBED_TO_TOPIC
+_NO_LIMIT = {"retention.ms": "-1"}
+_SET_ON_TOPIC = 1  # the source of a setting that is no default
 _TOPIC_IDS = 2**35  # So much of a random id is enough to tell a topic from its predecessors.
 
 
@@ -78,8 +80,7 @@ class Cluster:
 
         async def create() -> Layout:
             is_kept = topic in self.poison_topics or topic.endswith(RESOLVED)
-            settings = {"retention.ms": "-1"} if is_kept else {}
-            new = NewTopic(topic, self.options.new_partitions, -1, {}, settings)
+            new = NewTopic(topic, self.options.new_partitions, -1, {}, _NO_LIMIT if is_kept else {})
             [(_, code, detail)] = (await (await self._admin()).create_topics([new])).topic_errors
             if code != errors.TopicAlreadyExistsError.errno:
                 require(code, f"create topic {topic!r}", detail)
@@ -97,9 +98,23 @@ class Cluster:
 
     async def setting(self, topic: str, name: str) -> str:
         """One of the topic's settings. Empty if this login may not read it."""
-        wanted = [ConfigResource(ConfigResourceType.TOPIC, topic, {name: None})]
-        [answer] = await self._ask_admin("describe a topic", lambda a: a.describe_configs(wanted))
-        return "".join(value for *_, each in answer.resources for _, value, *_ in each)
+        return "".join(value for each, value, *_ in await self._settings(topic) if each == name)
+
+    async def keep_forever(self, topic: str) -> str:
+        """Provide a poison topic, and return the `retention.ms` that it is left with.
+
+        If topics are ours to create, it lifts a limit that is only the broker's default.
+        """
+        self.poison_topics.add(topic)
+        await self.provide(topic)
+        settings = await self._settings(topic)
+        own = {name: value for name, value, _, source, *_ in settings if source == _SET_ON_TOPIC}
+        if settings and "retention.ms" not in own and self.options.new_partitions is not None:
+            wanted = [ConfigResource(ConfigResourceType.TOPIC, topic, own | _NO_LIMIT)]
+            [answer] = await self._ask_admin("alter a topic", lambda a: a.alter_configs(wanted))
+            if not answer.resources[0][0]:
+                return "-1"
+        return "".join(value for name, value, *_ in settings if name == "retention.ms")
 
     async def starts(self, topic: str, numbers: Collection[int]) -> dict[int, int]:
         """Each partition's oldest offset."""
@@ -178,6 +193,11 @@ class Cluster:
             return
         if marks:
             await self._patiently(action, delete)
+
+    async def _settings(self, topic: str) -> list[Any]:
+        wanted = [ConfigResource(ConfigResourceType.TOPIC, topic)]
+        [answer] = await self._ask_admin("describe a topic", lambda a: a.describe_configs(wanted))
+        return [setting for *_, each in answer.resources for setting in each]
 
     async def _look_up(self, topic: str) -> Layout:
         code, topic_id, partitions = topic_in(await self.brokers.metadata([topic]))

@@ -150,9 +150,7 @@ class KafkaPubSub:
     async def check_topic(self, topic: str) -> None:
         """For a poison topic: create it if that was asked for, or else require it."""
         client = self._client()
-        client.cluster.poison_topics.add(check_topic(topic))
-        await client.call(client.cluster.provide, topic)
-        retention = await client.call(client.cluster.setting, topic, "retention.ms")
+        retention = await client.call(client.cluster.keep_forever, check_topic(topic))
         if retention not in ("", "-1"):
             Log(topic=topic).warning(
                 "Kafka will delete this poison topic's entries, even unresolved ones",
