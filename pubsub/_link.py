@@ -23,6 +23,9 @@ class Connection(Protocol):
     async def open(self, on_lost: Callable[[str], None]) -> None:
         """Connect, and from then on call `on_lost` with the reason if the connection fails."""
 
+    async def ping(self) -> object:
+        """Make a round trip to the part of the broker that stores messages."""
+
     async def aclose(self) -> None:
         """Disconnect, even if `open` did not finish."""
 

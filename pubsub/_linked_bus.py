@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from datetime import timedelta
 from functools import partial
 from typing import ClassVar, Generic, Protocol, Self, TypeVar
 
 from headrace import BrokerError, Message, PublishError, Subscription
 from headrace.backend import Merger, check_outgoing, in_chunks
+from headrace.lowlevel import check_duration
 from headrace.pubsub._connections import PerLoop
 from headrace.pubsub._headers import Outgoing, encode
 from headrace.pubsub._link import Connection, Link
@@ -32,9 +34,11 @@ class LinkedBus(ABC, Generic[C]):
     _broker: ClassVar[str]
     _max_headers: ClassVar[int]
 
-    def __init__(self, address: str, connection: Callable[[], C], timeout: float) -> None:
+    def __init__(
+        self, address: str, connection: Callable[[], C], timeout: float | timedelta
+    ) -> None:
         self.server_address = address
-        server = f"{self._broker} at {address}"
+        server, timeout = f"{self._broker} at {address}", check_duration("timeout", timeout)
         self._new_link: Callable[[], Link[C]] = partial(Link, server, connection, timeout)
         self._links: PerLoop[Link[C]] = PerLoop(type(self).__name__, self._new_link, Link.aclose)
         self._merger = Merger(self._send_chunks, lambda chunk: sum(map(_share, chunk)))
@@ -54,6 +58,10 @@ class LinkedBus(ABC, Generic[C]):
         except BrokerError as error:
             reason, unsent = f"cannot publish to {topic!r}: {error}", messages[confirmed:]
             raise PublishError(reason, unsent=unsent, permanent=error.permanent) from None
+
+    async def check_connection(self) -> None:
+        """Raise `BrokerError` if the broker is out of reach or refuses the login."""
+        await self._run(lambda connection: connection.ping())
 
     async def aclose(self) -> None:
         """Finish the publishes under way, end every fetch, and disconnect."""

@@ -3,8 +3,7 @@
 aio-pika connects. Messages use the channels underneath it, without a wrapper around each.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from ssl import SSLContext
 from typing import TypeVar, cast
 
@@ -37,7 +36,7 @@ class Connection:
     async def open(self, on_lost: Callable[[str], None]) -> None:
         """Connect and log in."""
         self._client = aio_pika.Connection(self._url, ssl_context=self._ssl_context)
-        self._client.close_callbacks.add(lambda _, error: on_lost(lost_because(error)))
+        self._client.close_callbacks.add(lambda _, error: on_lost(why_lost(error)))
         await self._client.connect()
 
     async def aclose(self) -> None:
@@ -50,24 +49,20 @@ class Connection:
         self._wrappers = [wrapper, *(each for each in self._wrappers if not each.is_closed)]
         return cast(Channel, await wrapper.get_underlay_channel())
 
-    @asynccontextmanager
-    async def channel(self) -> AsyncIterator[Channel]:
-        """A channel for the block. A refusal raises `BrokerError`, and spares the connection."""
+    async def do(self, request: Callable[[Channel], Awaitable[T]]) -> T:
+        """The reply. A refusal raises `BrokerError`, and spares the connection."""
         channel = self._idle.pop() if self._idle else await self.new_channel()
         try:
-            yield channel
+            reply = await request(channel)
         except AMQPChannelError as error:
             raise BrokerError(f"RabbitMQ refused: {describe(error)}") from error
-        except BrokerError:
-            self._idle.append(channel)
-            raise
         self._idle.append(channel)
+        return reply
 
     async def ask(self, request: Callable[[Channel], Awaitable[T]]) -> T | None:
-        """The reply, or None if the request's subject is missing or has other settings."""
+        """As `do`, but None if the request's subject is missing or has other settings."""
         try:
-            async with self.channel() as channel:
-                return await request(channel)
+            return await self.do(request)
         except BrokerError as error:
             if isinstance(error.__cause__, ChannelNotFoundEntity | ChannelPreconditionFailed):
                 return None
@@ -78,6 +73,6 @@ class Connection:
         await self.ask(lambda channel: channel.basic_qos(prefetch_count=1))
 
 
-def lost_because(error: BaseException | None) -> str:
+def why_lost(error: BaseException | None) -> str:
     """Why a connection or a channel has closed, for an error's text."""
     return describe(error) if isinstance(error, Exception) else "the connection was lost"

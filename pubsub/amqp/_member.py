@@ -24,11 +24,11 @@ from aiormq.abc import ConsumerCallback, DeliveredMessage
 
 from headrace import BrokerError, Message
 from headrace.backend import HandBack, Lease, release
-from headrace.lowlevel import Log, Notifier
+from headrace.lowlevel import Notifier
 from headrace.pubsub._deliveries import Deliveries
 from headrace.pubsub._link import Link
 from headrace.pubsub.amqp import _wire
-from headrace.pubsub.amqp._connection import Connection, lost_because
+from headrace.pubsub.amqp._connection import Connection, why_lost
 from headrace.pubsub.amqp._queues import Queues, inspect
 
 _MOST_PREFETCH = 65_535
@@ -43,14 +43,13 @@ class Member:
     """Takes what RabbitMQ pushes into a buffer, from which `fetch` gives it out."""
 
     def __init__(
-        self, queues: Queues, lease: float, wants_unread: bool, link: Link[Connection], log: Log
+        self, queues: Queues, lease: float, from_start: bool, link: Link[Connection]
     ) -> None:
         self.queues = queues
         self.lease: Lease[int] = Lease(lease, self._gave_up, lambda _: self._takes_turns)
         self.withdraw_expired = self.lease.withdraw_expired
         self._link = link
-        self._wants_unread = wants_unread
-        self._log = log
+        self._declare = partial(queues.declare, lease, from_start)
         self._deliveries = Deliveries(link.run, queues.read_notes, queues.write_notes)
         self._buffer: deque[Message] = deque()
         self._changed, self._hungry = Notifier(), Notifier()
@@ -59,8 +58,7 @@ class Member:
         self._reading: asyncio.Task[Any] | None = None
         self._failure: str | None = None
         self._takes_turns = self._has_ended = False
-        self._window = 1000
-        self._wanted = 0
+        self._window, self._wanted = 1000, 0
         link.on_drop.add(self._dropped)
 
     @asynccontextmanager
@@ -72,7 +70,7 @@ class Member:
                 yield self
         finally:
             if self._link.current and (error := await release(self._leave)):
-                self._log.warning("could not leave in good order", error=str(error))
+                self.queues.log.warning("could not leave in good order", error=str(error))
             await release(self._link.aclose)
 
     def end(self) -> None:
@@ -139,9 +137,8 @@ class Member:
             await channel.basic_ack(tag, wait=False)
 
     async def _join(self) -> None:
-        declare = partial(self.queues.declare, self.lease.seconds, self._wants_unread)
         asked_at = monotonic()
-        self._sources = await self._link.run(declare)
+        self._sources = await self._link.run(self._declare)
         self.lease.renewed(asked_at)
 
     async def _leave(self) -> None:
@@ -185,9 +182,8 @@ class Member:
             # A consumer's prefetch is fixed. Order needs one consumer, with the whole window.
             # Others are added as the work demands, which leaves a backlog to idle replicas.
             if not credit or (not is_in_order and self._wanted and len(held) >= credit):
-                credit += (
-                    more := self._window if is_in_order else max(self._wanted, credit // 4, 1)
-                )
+                more = self._window if is_in_order else max(self._wanted, credit // 4, 1)
+                credit += more
                 await self._link.run(partial(_add_consumer, channel, queue, more, receive))
             elif queue == self.queues.own:
                 await self._hungry.wait()
@@ -206,7 +202,7 @@ class Member:
         with anyio.move_on_after(self.lease.seconds):
             await self._wait_for_no_consumer()
             return
-        self._log.warning("keys may lose their order: the queue has a consumer that takes no turns")
+        self.queues.log.warning("keys may lose their order: another consumer takes no turns")
 
     async def _wait_for_no_consumer(self) -> None:
         for queue in self._sources:
@@ -214,14 +210,15 @@ class Member:
                 await anyio.sleep(_POLL)
 
     async def _watched_channel(self, connection: Connection) -> Channel:
-        def closed(closing: asyncio.Future[Any]) -> None:
-            if not closing.cancelled() and self._reading is not None:
-                self._link.drop(connection, lost_because(closing.exception()))
+        def lost(reason: str) -> None:
+            if self._reading is not None:  # Otherwise it is leaving, and has caused this itself.
+                self._link.drop(connection, reason)
 
         channel = await connection.new_channel()
-        channel.closing.add_done_callback(closed)
-        deleted = "a queue was deleted, or its node went down"
-        channel.on_consumer_cancel_callbacks.add(lambda _: self._link.drop(connection, deleted))
+        channel.closing.add_done_callback(
+            lambda closing: None if closing.cancelled() else lost(why_lost(closing.exception()))
+        )
+        channel.on_consumer_cancel_callbacks.add(lambda _: lost("a queue or its node is gone"))
         return channel
 
     def _gave_up(self, _: dict[int, Message]) -> None:

@@ -8,14 +8,14 @@ from ssl import SSLContext
 
 from headrace import ArgumentError, Subscription
 from headrace.backend import Backlog, Start, check_subscription
-from headrace.lowlevel import Log, check_count, check_duration, check_name
+from headrace.lowlevel import check_count, check_duration, check_name
 from headrace.pubsub._addresses import parse_url
 from headrace.pubsub._headers import Outgoing
 from headrace.pubsub._linked_bus import LinkedBus
 from headrace.pubsub.amqp import _wire
 from headrace.pubsub.amqp._connection import Connection
 from headrace.pubsub.amqp._member import Member
-from headrace.pubsub.amqp._queues import Queues, exchange_of, keep_everything
+from headrace.pubsub.amqp._queues import Queues, exchange_of
 
 
 class AmqpPubSub(LinkedBus[Connection]):
@@ -55,7 +55,7 @@ class AmqpPubSub(LinkedBus[Connection]):
         self._size_limit = check_count("max_size", max_size)
         # RabbitMQ closes a connection after two to three heartbeat periods of silence.
         connection = partial(Connection, url, math.ceil(self.lease / 2), ssl_context)
-        super().__init__(parts.hosts[0], connection, check_duration("timeout", timeout))
+        super().__init__(parts.hosts[0], connection, timeout)
 
     def subscribe(
         self, topic: str, *, group: str | None = None, start: Start | None = None
@@ -68,8 +68,7 @@ class AmqpPubSub(LinkedBus[Connection]):
                 "read with a group, or from now on"
             )
         member = partial(Member, Queues(topic, group), self.lease, start != "latest")
-        log = Log(topic=topic, group=group)
-        return self._subscribed(lambda _: member(self._new_link(), log).opened())
+        return self._subscribed(lambda _: member(self._new_link()).opened())
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog. AMQP tells neither ages nor what other processes hold."""
@@ -90,11 +89,7 @@ class AmqpPubSub(LinkedBus[Connection]):
 
     async def check_topic(self, topic: str) -> None:
         """Make the topic, and keep all its messages until it has a group."""
-        await self._run(partial(keep_everything, exchange=exchange_of(topic)))
-
-    async def check_connection(self) -> None:
-        """Raise `BrokerError` if RabbitMQ is out of reach or refuses the login."""
-        await self._run(Connection.ping)
+        await self._run(Queues(topic, None).keep_everything)
 
     async def _max_size(self, topic: str) -> int:
         return self._size_limit

@@ -7,13 +7,17 @@ the unread queue, ahead of its own.
 
 import re
 import secrets
+from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from aiormq import Channel, spec
 
+from headrace.lowlevel import Log
 from headrace.pubsub._addresses import escape_name
 from headrace.pubsub.amqp._connection import Connection
 
+UNREAD = ":#unread"  # ends the name of the queue for what an exchange could not route
 # By default, holding a message for 30 minutes closes the channel.
 _PATIENT: dict[str, Any] = {"x-consumer-timeout": 365 * 86_400_000}
 # By default a message is deleted at its 21st delivery. -1 would send returned ones to the back.
@@ -37,16 +41,10 @@ def exchange_of(topic: str) -> str:
     return escape_name("topic", topic, _UNFIT_IN_TOPIC, "#", _LONGEST_NAME)
 
 
-def unread_queue_of(exchange: str) -> str:
-    """The name of the queue for what the exchange could not route."""
-    return f"{exchange}:#unread"
-
-
-async def declare_exchange(connection: Connection, exchange: str) -> None:
+async def declare_exchange(connection: Connection, name: str) -> None:
     """Make the exchange, as Watermill does."""
-    async with connection.channel() as channel:
-        await channel.exchange_declare(exchange, exchange_type="fanout", durable=True)
-    connection.exchanges.add(exchange)
+    await connection.do(lambda on: on.exchange_declare(name, exchange_type="fanout", durable=True))
+    connection.exchanges.add(name)
 
 
 async def declare_queue(
@@ -54,15 +52,6 @@ async def declare_queue(
 ) -> None:
     """Make the queue. One that somebody made with other settings is used as it is."""
     await connection.ask(lambda on: on.queue_declare(name, durable=True, arguments=arguments))
-
-
-async def keep_everything(connection: Connection, exchange: str) -> None:
-    """Until the topic has a group, also keep the messages that a private reader takes."""
-    await declare_exchange(connection, exchange)
-    if not await _has_first_group(connection, exchange):
-        await declare_queue(connection, unread := unread_queue_of(exchange))
-        async with connection.channel() as channel:
-            await channel.queue_bind(unread, exchange)
 
 
 async def inspect(queue: str, connection: Connection) -> Counts:
@@ -88,10 +77,12 @@ class Queues:
         name = f"#private-{secrets.token_hex(8)}"
         if group is not None:
             name = escape_name("group", group, _UNFIT_IN_GROUP, "#", _LONGEST_NAME)
-        self.own, self.unread = f"{self.exchange}:{name}", unread_queue_of(self.exchange)
+        self.own, self.unread = f"{self.exchange}:{name}", self.exchange + UNREAD
         self.turn, self.notes = f"{self.own}:#turn", f"{self.own}:#notes"
+        self.log, self._claim = Log(topic=topic, group=group), f"{self.exchange}:#first"
+        self._is_claimed = partial(self._declare_claim, passive=True)
 
-    async def declare(self, lease: float, wants_unread: bool, connection: Connection) -> list[str]:
+    async def declare(self, lease: float, from_start: bool, connection: Connection) -> list[str]:
         """Make and bind what is missing. Returns the queues to read, in order."""
         # A private reader's queue outlasts a lost connection, but not its reader.
         private = _PATIENT | {"x-queue-type": "classic", "x-expires": int(max(lease, 30) * 2000)}
@@ -101,17 +92,26 @@ class Queues:
             return [self.own]
         await declare_queue(connection, self.unread)
         await declare_queue(connection, self.notes, _ONE_MESSAGE)
-        if not (wants_unread and await self._claim_unread(connection)):
-            return [self.own]
-        async with connection.channel() as channel:
-            await channel.queue_unbind(self.unread, self.exchange)
-        return [self.unread, self.own]
+        if from_start and await self._claim_unread(connection):
+            await connection.do(lambda on: on.queue_unbind(self.unread, self.exchange))
+            return [self.unread, self.own]
+        if from_start and (missed := (await inspect(self.unread, connection)).waiting):
+            self.log.warning("only the first group gets what came before it", messages=missed)
+        return [self.own]
 
     async def bind(self, connection: Connection) -> None:
         """Have the queue get the topic's messages, even if the exchange has been deleted."""
         await declare_exchange(connection, self.exchange)
-        async with connection.channel() as channel:
-            await channel.queue_bind(self.own, self.exchange)
+        await connection.do(lambda on: on.queue_bind(self.own, self.exchange))
+
+    async def keep_everything(self, connection: Connection) -> None:
+        """Until the topic has a group, also keep the messages that a private reader takes."""
+        await declare_exchange(connection, self.exchange)
+        if not await self._is_claimed(connection):
+            await declare_queue(connection, self.unread)
+            await connection.do(lambda on: on.queue_bind(self.unread, self.exchange))
+            if await self._is_claimed(connection):  # That group would get each message twice.
+                await connection.do(lambda on: on.queue_unbind(self.unread, self.exchange))
 
     async def offer_turn(self, connection: Connection) -> None:
         """See that the turn queue has its token."""
@@ -146,38 +146,26 @@ class Queues:
 
     async def delete(self, connection: Connection) -> None:
         """Delete the queues, with their messages."""
+        queues = [self.own] if self.is_private else [self.own, self.turn, self.notes]
         is_first = not self.is_private and await self._reads_unread(connection)
-        async with connection.channel() as channel:
-            for queue in [self.own] if self.is_private else [self.own, self.turn, self.notes]:
-                await channel.queue_delete(queue)
-            if is_first:
-                await channel.queue_delete(self.unread)
-                await channel.exchange_delete(_claim_of(self.exchange))
+        for queue in [*queues, self.unread] if is_first else queues:
+            await connection.do(methodcaller("queue_delete", queue))
+        if is_first:
+            await connection.do(lambda on: on.exchange_delete(self._claim))
 
     async def _reads_unread(self, connection: Connection) -> bool:
-        is_claimed = await _has_first_group(connection, self.exchange)
-        return is_claimed and await self._claim_unread(connection)
+        return await self._is_claimed(connection) and await self._claim_unread(connection)
 
     async def _claim_unread(self, connection: Connection) -> bool:
         # The exchange routes nothing. RabbitMQ compares this argument at each declare, so the
         # first group to declare it succeeds for good, and every other is refused.
-        name, owner = _claim_of(self.exchange), {"alternate-exchange": self.own}
-        reply = await connection.ask(
-            lambda on: on.exchange_declare(name, durable=True, internal=True, arguments={**owner})
-        )
-        return reply is not None
+        owner = {"alternate-exchange": self.own}
+        return await self._declare_claim(connection, durable=True, internal=True, arguments=owner)
 
-
-def _claim_of(exchange: str) -> str:
-    return f"{exchange}:#first"
-
-
-async def _has_first_group(connection: Connection, exchange: str) -> bool:
-    name = _claim_of(exchange)
-    return await connection.ask(lambda on: on.exchange_declare(name, passive=True)) is not None
+    async def _declare_claim(self, connection: Connection, **how: Any) -> bool:
+        return await connection.ask(lambda on: on.exchange_declare(self._claim, **how)) is not None
 
 
 async def _put(connection: Connection, queue: str, body: bytes) -> None:
-    async with connection.channel() as channel:
-        persistent = spec.Basic.Properties(delivery_mode=2)
-        await channel.basic_publish(body, routing_key=queue, properties=persistent)
+    persistent = spec.Basic.Properties(delivery_mode=2)
+    await connection.do(lambda on: on.basic_publish(body, routing_key=queue, properties=persistent))

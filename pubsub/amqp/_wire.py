@@ -2,10 +2,11 @@
 
 import asyncio
 import re
+from functools import partial
 from typing import Any
 
 import msgspec
-from aiormq import DeliveryError, PublishError, spec
+from aiormq import Channel, DeliveryError, PublishError, spec
 from aiormq.abc import DeliveredMessage
 
 from headrace import BrokerError, Message
@@ -13,7 +14,7 @@ from headrace.backend import decode_text
 from headrace.pubsub import _headers
 from headrace.pubsub._headers import Outgoing
 from headrace.pubsub.amqp._connection import Connection
-from headrace.pubsub.amqp._queues import declare_exchange, declare_queue, unread_queue_of
+from headrace.pubsub.amqp._queues import UNREAD, declare_exchange, declare_queue
 
 MAX_HEADERS = 120_000  # They must fit in one frame of 128 KiB, with those that RabbitMQ adds.
 
@@ -31,9 +32,8 @@ class Receipt(msgspec.Struct, frozen=True, gc=False):
 
 def fits(name: str, value: str) -> bool:
     """Whether a header would arrive as it is, and not be taken for one of RabbitMQ's."""
-    if _BROKERS_OWN.match(name) or _NOT_UTF8.search(name + value):
-        return False
-    return len(name.encode()) <= _LONGEST_HEADER_NAME
+    is_unfit = _BROKERS_OWN.match(name) or _NOT_UTF8.search(name + value)
+    return not is_unfit and len(name.encode()) <= _LONGEST_HEADER_NAME
 
 
 def decode(delivery: DeliveredMessage) -> Message:
@@ -67,7 +67,7 @@ async def send(exchange: str, batch: list[Outgoing], connection: Connection) -> 
         returned = await _publish(connection, exchange, "", batch[ahead:])
     if returned:
         connection.routed.discard(exchange)
-        await declare_queue(connection, unread := unread_queue_of(exchange))
+        await declare_queue(connection, unread := exchange + UNREAD)
         if await _publish(connection, "", unread, returned):
             raise BrokerError(f"no group reads it, and the queue {unread!r} has been deleted")
     else:
@@ -79,24 +79,23 @@ async def _publish(
     connection: Connection, exchange: str, queue: str, batch: list[Outgoing]
 ) -> list[Outgoing]:
     """Returns the messages that no queue took."""
-    async with connection.channel() as channel:
+
+    async def confirm(channel: Channel) -> list[object]:
+        publish = partial(channel.basic_publish, exchange=exchange, routing_key=queue, wait=False)
+        persistent = partial(spec.Basic.Properties, delivery_mode=2)
         confirms = (
-            channel.basic_publish(
-                each.payload,
-                exchange=exchange,
-                routing_key=queue,
-                properties=spec.Basic.Properties(headers={**each.headers}, delivery_mode=2),
-                mandatory=True,
-                wait=False,
-            )
+            publish(each.payload, properties=persistent(headers={**each.headers}), mandatory=True)
             for each in batch
         )
-        results = await asyncio.gather(*confirms, return_exceptions=True)
+        results: list[object] = await asyncio.gather(*confirms, return_exceptions=True)
         for result in results:
-            if isinstance(result, BaseException) and not isinstance(result, PublishError):
-                if isinstance(result, DeliveryError):
-                    raise BrokerError("a queue refused a message: it may be full, or lack a quorum")
+            if isinstance(result, BaseException) and not isinstance(result, DeliveryError):
                 raise result
+        return results
+
+    results = await connection.do(confirm)
+    if any(type(result) is DeliveryError for result in results):
+        raise BrokerError("a queue refused a message: it may be full, or lack a quorum")
     return [each for each, r in zip(batch, results, strict=True) if isinstance(r, PublishError)]
 
 

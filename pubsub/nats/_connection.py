@@ -85,6 +85,10 @@ class Connection:
         """Disconnect."""
         await self.client.close()
 
+    async def ping(self) -> None:
+        """Raise `BrokerError` if JetStream is off."""
+        await self.call("INFO")
+
     async def call(self, request: str, **body: Any) -> Any:
         """JetStream's reply, or None if the request's stream, consumer or message is missing."""
         return await self.request(f"$JS.API.{request}", msgspec.json.encode(body) if body else b"")

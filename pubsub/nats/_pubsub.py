@@ -53,16 +53,12 @@ class NatsPubSub(LinkedBus[Connection]):
         parts = parse_url(url, {"nats": 4222}, "tls", "credentials")
         settings: dict[str, Any] = {"servers": [f"nats://{host}" for host in parts.hosts]}
         settings["user_credentials"] = parts.query.pop("credentials", None)
-        if (
-            ssl_context
-            or parts.query.keys() - {"tls"}
-            or parts.query.get("tls", "false") != "false"
-        ):
+        if parts.query.pop("tls", "false") != "false" or parts.query or ssl_context:
             settings["tls"] = ssl_context or parts.ssl_context()
         settings |= {"user" if parts.password else "token": parts.user, "password": parts.password}
         self.lease = check_duration("lease", lease)
         connection = partial(Connection, settings, check_count("replicas", replicas))
-        super().__init__(parts.hosts[0], connection, check_duration("timeout", timeout))
+        super().__init__(parts.hosts[0], connection, timeout)
 
     def subscribe(
         self, topic: str, *, group: str | None = None, start: Start | None = None
@@ -118,7 +114,7 @@ class NatsPubSub(LinkedBus[Connection]):
         stream = await self._run(lambda connection: connection.find_stream(topic))
         return int(stream["state"]["last_seq"]) if stream else 0
 
-    async def trim(self, topic: str, older_than: float) -> None:
+    async def trim(self, topic: str, older_than: float | timedelta) -> None:
         """Drop the messages that are older than so many seconds, unless a group needs them."""
         self.check_topic_name(topic)
         cutoff = time.time() - check_duration("older_than", older_than, allow_zero=True)
@@ -127,10 +123,6 @@ class NatsPubSub(LinkedBus[Connection]):
     def check_topic_name(self, topic: str) -> None:
         """Raise `ArgumentError` if the name is not one subject."""
         name_for("topic", topic)
-
-    async def check_connection(self) -> None:
-        """Raise `BrokerError` if NATS is out of reach, refuses the login or has no JetStream."""
-        await self._run(lambda connection: connection.call("INFO"))
 
     async def _max_size(self, topic: str) -> int:
         current = self._links.get().current

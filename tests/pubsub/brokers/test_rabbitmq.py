@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 import aio_pika
+import aiormq
 import anyio
 import pytest
 
@@ -39,13 +40,18 @@ async def numbers(*arguments, **options):
     return [int(message.payload) for message in await take(*arguments, **options)]
 
 
-async def test_the_first_group_gets_what_nobody_read_ahead_of_the_rest(bus, topic):
+def warnings_in(logs):
+    return [line for line in logs if line["log_level"] == "warning"]
+
+
+async def test_the_first_group_gets_what_nobody_read_ahead_of_the_rest(bus, topic, logs):
     await bus.publish(topic, *(Message(str(n), key="k") for n in range(300)))
     for group, start in [("latest", "latest"), ("first", None), ("second", None)]:
         async with bus.subscribe(topic, group=group, start=start):
             pass
     await bus.publish(topic, Message("300", key="k"))
 
+    assert [(each["group"], each["messages"]) for each in warnings_in(logs)] == [("second", 300)]
     assert (await bus.backlog(topic, "first")).waiting == 301
     assert (await bus.backlog(topic, "second")).waiting == 1
     assert await numbers(bus, topic, 1, "second") == await numbers(bus, topic, 1, "latest") == [300]
@@ -62,6 +68,28 @@ async def test_a_group_that_starts_amid_publishes_gets_them_all_in_order(bus, to
         tasks.start_soon(publish)
         await anyio.sleep(0.03)
         assert await numbers(bus, topic, 40 * batch) == list(range(40 * batch))
+
+
+async def test_a_group_that_starts_while_its_poison_topic_is_checked_gets_each_entry_once(
+    bus, topic, monkeypatch
+):
+    async def bind_after_the_group_has_started(channel, *names):
+        monkeypatch.undo()
+        await take(bus, topic, 0)
+        return await channel.queue_bind(*names)
+
+    monkeypatch.setattr(aiormq.Channel, "queue_bind", bind_after_the_group_has_started)
+    await bus.check_topic(topic)
+    await bus.publish(topic, Message("1"))
+    assert (await bus.backlog(topic, "g")).waiting == 1
+
+
+async def test_a_private_reader_leaves_without_a_warning(bus, topic, logs):
+    for number in range(20):
+        async with bus.subscribe(topic) as reader:
+            await bus.publish(topic, Message(str(number)))
+            await reader.fetch(1)
+    assert warnings_in(logs) == []
 
 
 async def test_a_deleted_group_loses_its_messages_and_its_place_as_the_first(bus, topic):
