@@ -74,11 +74,15 @@ def _peer(*requirements: str, python: str | None = None) -> Environment:
     return environment
 
 
+_DJANGO = "django==5.2.*", "psycopg[binary]"
+
 PEERS = {
     "ardiq": _peer("ardiq==1.2.0", python="3.12"),
     "arq": _peer("arq"),
+    "celery": _peer("celery[redis]", "hiredis", *_DJANGO),
     "chasquimq": _peer("chasquimq==1.3.0"),
     "dbos": _peer("dbos==3.9.0"),
+    "django-tasks-db": _peer("django-tasks-db", "django-tasks", *_DJANGO),
     "repid": _peer("repid[redis,nats,amqp]==2.1.4", "hiredis"),
 }
 

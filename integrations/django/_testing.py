@@ -16,7 +16,9 @@ _current: tuple[list[object], MemoryPubSub] | None = None
 
 
 def is_testing() -> bool:
-    """Whether a test runner has called Django's `setup_test_environment`."""
+    """Whether a test runner has called Django's `setup_test_environment`, or is about to."""
+    if "pytest_django.plugin" in sys.modules:  # It imports the project first.
+        return True
     state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
     return hasattr(state, "saved_data")
 

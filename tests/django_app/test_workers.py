@@ -58,6 +58,10 @@ def test_tasks_of_every_kind_run_in_a_worker(project):
                 assert waiting.status == "READY"
             assert ended(waiting).return_value == 1
 
+            from lab.handlers import sums
+            total = blocking(sums).submit(0, after=blocking(sums).submit_many([1, 2, 3]))
+            assert blocking(sums).result(total, timeout=60) == 6
+
             mail.refresh()
             assert mail.status == "READY"
             drain()

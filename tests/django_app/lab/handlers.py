@@ -2,10 +2,18 @@ from asgiref.sync import sync_to_async
 from lab import tasks
 
 from headrace import RetryLater
-from headrace.integrations.django import router
+from headrace.integrations.django import bus, router
+from headrace.jobs import Job, JobQueue
 from headrace.middlewares import PoisonQueue
 
 poison = PoisonQueue("poison", max_attempts=1)
+sums = JobQueue("sums", bus)
+
+
+@sums.worker(router)
+def add(number: int, job: Job) -> int:
+    tasks.mark(str(number))
+    return number + sum(each.result for each in job.inputs)
 
 
 @router.handler("plain", topic="plain", concurrency=4, middlewares=[poison])

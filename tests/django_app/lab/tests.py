@@ -9,7 +9,7 @@ from asgiref.sync import async_to_sync
 from django.db import connection, transaction
 from django.test import TestCase
 from django.utils import timezone
-from lab import tasks
+from lab import handlers, tasks
 from lab.api import TaskResultDoesNotExist, signals
 from shop.models import Order
 
@@ -144,6 +144,13 @@ def test_drain_does_not_wait_for_a_message_that_is_put_off(database):
     assert items() == []
     drain(advance=601)
     assert items() == ["early"]
+
+
+def test_drain_runs_a_chord_of_the_projects_own_jobs(database):
+    sums = blocking(handlers.sums)
+    total = sums.submit(0, after=sums.submit_many([1, 2, 3]))
+    drain()
+    assert sums.result(total, timeout=0) == 6
 
 
 def test_drain_raises_the_error_of_a_handler(database):
