@@ -5,9 +5,11 @@ import pytest
 import sentry_sdk
 from sentry_sdk.transport import Transport
 
-from headrace import Message, Reject, RetryLater
+from headrace import Backoff, Message, Reject, RetryLater
+from headrace.jobs import JobQueue
 from headrace.middlewares import PoisonQueue
 from headrace.plugins import Sentry
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -94,3 +96,19 @@ async def test_calls_at_once_keep_their_breadcrumbs_apart(service, events):
     assert {uuid: [c["message"] for c in each] for uuid, each in crumbs.items()} == {
         n: [n] for n in "abc"
     }
+
+
+@pytest.mark.parametrize(("attempts", "first"), [(1, []), (3, [("first_failure", "OSError")])])
+async def test_a_failed_job_is_reported(service, events, attempts, first):
+    def fail(request: str):
+        raise OSError
+
+    jobs = JobQueue("jobs", service.bus)
+    jobs.worker(service.router, max_attempts=attempts, backoff=Backoff(0.001, 0.001))(fail)
+    async with service.router:
+        job_id = await jobs.submit(PAYLOAD)
+        await until(lambda: len(events) > len(first))
+
+    assert outcomes(events) == [*first, ("job_failed", "OSError")]
+    assert events[-1]["tags"]["headrace.uuid"] == job_id
+    assert PAYLOAD not in json.dumps(events)
