@@ -38,7 +38,8 @@ class Timeout:
         new_scope = type(anyio.CancelScope()) if context.subscriber else anyio.CancelScope
         # A timer costs as much as a quick call, so only calls that last get one.
         untimed: dict[anyio.CancelScope, float] = {}
-        is_swept = context.subscriber is not None and seconds >= _SHORTEST_SWEPT
+        can_add_loop = context.subscriber is not None and context.subscription is None
+        is_swept = can_add_loop and seconds >= _SHORTEST_SWEPT
 
         async def set_timers() -> None:
             while True:

@@ -16,13 +16,22 @@ import msgspec
 
 from headrace import _pydantic
 from headrace._errors import ArgumentError, ArgumentTypeError, HeadraceError, Reject
-from headrace._values import UNKNOWN, changes, fields_of, leaves, members_of, parts_if_exact
+from headrace._values import (
+    UNKNOWN,
+    changes,
+    compares_every_field,
+    fields_of,
+    leaves,
+    members_of,
+    parts_if_exact,
+)
 
 Decoder = Callable[[bytes], Any]
 
 _UNREADABLE = (ValueError, RecursionError, msgspec.DecodeError)
 _UNWRITABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
 _SURROGATE = re.compile(rb"(?i)(?:\\ud[89ab]..\\ud[c-f]..|\\\\)|(\\ud[89a-f]..)")
+_REPLACEMENT_CHARACTER = "\ufffd".encode()
 _SAFE = {str, int, bool, NoneType}
 _AS_BASE_TYPE: dict[type, Callable[[Any], object]] = {
     str: str.__str__,
@@ -78,7 +87,9 @@ def _make_writer(kind: type) -> Callable[[Any], bytes]:
         dumps.insert(0, _encode)  # For a plain dataclass, pydantic would write base64 as for URLs.
     if (parts := parts_if_exact(kind)) is None or not fields:
         return partial(_write_checked, dumps=dumps)
-    has_floats = float in parts
+    # pydantic lets None pass for any type, and replaces half a surrogate pair in a dict's key.
+    may_lose_to_null = float in parts or not is_msgspecs
+    may_lose_keys = dict in parts and not is_msgspecs
     inner_records = [part for part in parts if isinstance(part, type) and fields_of(part)]
     dump = _flat_dumper(fields) if is_msgspecs else partial(dumps[0], warnings="error")
 
@@ -88,8 +99,10 @@ def _make_writer(kind: type) -> Callable[[Any], bytes]:
         except _UNWRITABLE:  # as when a field does not hold what its annotation says
             return _write_checked(value, dumps)
         # A field may hold an instance of a subclass, whose own fields would be lost.
-        if (has_floats and b"null" in payload) or (
-            inner_records and any(map(type.__subclasses__, inner_records))
+        if (
+            (may_lose_to_null and b"null" in payload)
+            or (may_lose_keys and _REPLACEMENT_CHARACTER in payload)
+            or (inner_records and any(map(type.__subclasses__, inner_records)))
         ):
             return _write_checked(value, dumps)
         return payload
@@ -120,8 +133,8 @@ def _write_checked(value: object, dumps: list[Callable[..., bytes]]) -> bytes:
     errors = []
     for dump in dumps:
         try:
-            payload = dump(value)
-            if (arrived := _read_back(value, payload)) != value:
+            arrived = _read_back(value, payload := dump(value))
+            if not compares_every_field(type(value)) or arrived != value:
                 _refuse_changes(value, arrived)
         except _UNWRITABLE as error:
             errors.append(error)

@@ -57,7 +57,12 @@ class Log:
         self, level: str, event: str, cause: BaseException | None, fields: dict[str, Any]
     ) -> None:
         sink, now = self._sink or router_sink.get(_default_sink), time.monotonic()
-        fields = self._fields | fields
+        # A call's uuid and correlation id are bound for structlog, which would write them raw.
+        bound = get_contextvars().items()
+        unsafe = {
+            name: text for name, text in bound if type(text) is str and not text.isprintable()
+        }
+        fields = unsafe | self._fields | fields
         quiet_until = self._quiet_until.get(event, now)
         if quiet_until - now > (_BURST - 1) * _SECONDS_PER_LINE:
             sink.suppress((self, event), level, fields)

@@ -16,13 +16,13 @@ def owns(kind: Any) -> bool:
     return "pydantic" in sys.modules and any(
         _has_validator(part)
         or (part if isinstance(part, type) else type(part)).__module__.startswith(_MODULES)
-        for part in _parts_of(kind, set())
+        for part in parts_of(kind, set())
     )
 
 
 def is_of_version_1(kind: Any) -> bool:
     """Whether the type has a `pydantic.v1` model in it, which version 2 accepts and cannot read."""
-    return any(type(part).__module__ == "pydantic.v1.main" for part in _parts_of(kind, set()))
+    return any(type(part).__module__ == "pydantic.v1.main" for part in parts_of(kind, set()))
 
 
 def parser_for(kind: Any) -> Callable[[bytes], Any] | None:
@@ -90,7 +90,7 @@ serialized_by_user: Callable[[Any], frozenset[str]] = lru_cache(maxsize=1024)(_s
 
 def has_users_serializer(kind: Any) -> bool:
     """Whether `serialized_by_user` has any field of this class, or of one inside it."""
-    parts = _parts_of(kind, set(), in_models=True)
+    parts = parts_of(kind, set(), in_models=True)
     return any(serialized_by_user(part) for part in parts if isinstance(part, type))
 
 
@@ -103,6 +103,7 @@ def only_stores_fields(kind: Any) -> bool:
         or getattr(kind, "__pydantic_custom_init__", None)
         or config.get("extra") == "allow"
         or config.get("validate_by_alias") is False
+        or any(name.startswith("str_") for name in config)
         or serialized_by_user(kind)
         or any(
             field.metadata or field.validation_alias != field.serialization_alias
@@ -123,7 +124,7 @@ def _adapter_for(kind: Any) -> Any:
     config = None
     if not _has_validator(kind) and any(
         isinstance(part, type) and is_dataclass(part) and not _has_validator(part)
-        for part in _parts_of(kind, set())
+        for part in parts_of(kind, set())
     ):
         # msgspec writes a plain dataclass's bytes in base64. Only a NewType can be given a config.
         kind = cast(Any, NewType)("Plain", kind)
@@ -156,7 +157,8 @@ def _arguments_in(annotation: Any) -> Iterator[Any]:
         yield from _arguments_in(part)
 
 
-def _parts_of(kind: Any, seen: set[type], *, in_models: bool = False) -> Iterator[Any]:
+def parts_of(kind: Any, seen: set[type], *, in_models: bool = False) -> Iterator[Any]:
+    """The type and those inside it. It looks into pydantic's models only if `in_models`."""
     yield kind
     inner = list(get_args(kind))
     if isinstance(origin := get_origin(kind) or kind, type) and origin not in seen:
@@ -167,4 +169,4 @@ def _parts_of(kind: Any, seen: set[type], *, in_models: bool = False) -> Iterato
         elif in_models:
             inner += [field.annotation for field in (fields_of(origin) or {}).values()]
     for part in inner:
-        yield from _parts_of(part, seen, in_models=in_models)
+        yield from parts_of(part, seen, in_models=in_models)

@@ -15,13 +15,13 @@ TEXT_ERRORS = "surrogateescape"
 _MASK = "***"
 _LONGEST_SECRET = 2500
 _SECRET_NAME = (
-    r"[\w.-]{0,40}?(?:passw(?:or)?d|pwd|secret|token|api[_-]?key|access[_-]?key|signature"
-    r"|credentials?)"
+    r"[\w.-]{0,40}?(?:passw(?:or)?d|pwd|secret|token|api[_-]?key|signature|credentials?"
+    r"|(?:access|secret|private)[_-]?key)"
 )
 # In each pattern, group 1 is what stays.
 _SECRETS = [
     # A URL's password ends at the last @ before the host, and a lone user name is often a token.
-    re.compile(r"(://[^\s:/@'\"]{0,256}:)(?!\d+(?:[/?#,]|['\"]?(?:\s|$)))\S{1,2048}(?=@)"),
+    re.compile(r"(://[^\s:/'\"]{0,256}:)(?!\d+(?:[/?#,]|['\"]?(?:\s|$)))\S{1,2048}(?=@)"),
     re.compile(r"(https?://)[^\s:/@'\"]{1,2048}(?=@)"),
     # A Telegram bot's token, whose first part is the bot's public id.
     re.compile(r"(?i)((?<!\d)\d{3,20}(?::|%3A))[\w-]{30,}"),
@@ -31,6 +31,7 @@ _SECRETS = [
     re.compile(rf"(?i)((?<![\w.-]){_SECRET_NAME}=)(?:'[^']*'|\"[^\"]*\"|[^\s&'\"]+)"),
     re.compile(rf"(?i)(['\"]{_SECRET_NAME}['\"]: ?b?['\"])[^'\"]+"),
     re.compile(r"(?i)(\bauthorization['\"]?[:,=] ?b?['\"]?(?:\w+ )?)[^\s'\"]+"),
+    re.compile(rf"(?i)(\bx-{_SECRET_NAME}(?:: ?|['\"], b?['\"]))[^\s'\"]+"),  # a header
     re.compile(r"(\bBearer )[\w.~+/=-]{8,}"),
     # These webhooks have their secret in their path.
     re.compile(r"(hooks\.slack\.com/\w+/|discord(?:app)?\.com/api/webhooks/)[\w/-]+"),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import date, datetime, timezone
 from functools import lru_cache
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 from uuid import UUID
 
 from headrace import _pydantic
@@ -56,11 +56,10 @@ def parts_if_exact(kind: Any) -> set[Any] | None:
 
     def is_exact(part: Any) -> bool:
         origin, inner = get_origin(part), get_args(part)
-        if origin is Literal:
-            return all(type(value) in _EXACT for value in inner)
         if origin in (Union, UnionType):
             return len(inner) == 2 and NoneType in inner and all(map(is_exact, inner))
         if origin in (list, tuple) or (origin is dict and inner[:1] == (str,)):
+            parts.add(origin)
             return bool(inner) and all(map(is_exact, inner))
         if origin is not None or not (isinstance(part, type) or part is ...):
             return False
@@ -75,6 +74,24 @@ def parts_if_exact(kind: Any) -> set[Any] | None:
         return all(map(is_exact, fields.values()))
 
     return parts if is_exact_record(kind) else None
+
+
+def _compares_every_field(kind: Any) -> bool:
+    """Whether `==` would notice any change, in this record and in those inside it."""
+    for part in _pydantic.parts_of(kind, set(), in_models=True):
+        if isinstance(part, type) and fields_of(part):
+            code = getattr(part.__eq__, "__code__", None)
+            is_written = code is not None and not code.co_filename.startswith("<")
+            if is_written and not part.__eq__.__module__.startswith("pydantic."):
+                return False
+            if dataclasses.is_dataclass(part) and not all(
+                field.compare for field in dataclasses.fields(part)
+            ):
+                return False
+    return True
+
+
+compares_every_field: Callable[[Any], bool] = lru_cache(maxsize=1024)(_compares_every_field)
 
 
 def changes(sent: Any, arrived: Any = UNKNOWN, path: str = "") -> Iterator[str]:

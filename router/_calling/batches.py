@@ -16,7 +16,7 @@ from headrace._calling.wrapper import WrappedFunction
 from headrace._checks import check_count, check_duration
 from headrace._context import Context, current_context
 from headrace._engine.early_starts import OutOfTurn
-from headrace._engine.held import Held
+from headrace._engine.held import EarlyStart, Held
 from headrace._errors import HeadraceError, Reject, RetryLater
 from headrace._loops import EventLoop, Signal
 from headrace._message import Message
@@ -95,6 +95,11 @@ class _Batch:
         self.ended.set()
 
 
+def _voided(early: EarlyStart) -> OutOfTurn:
+    early.is_void = True  # or middleware that hides errors would ack a message that had no call
+    return OutOfTurn()
+
+
 class _InBatches(WrappedFunction):
     def __init__(self, function: Function, size: int, wait: float) -> None:
         self.handler_defaults = {"concurrency": size}
@@ -114,7 +119,8 @@ class _InBatches(WrappedFunction):
     async def __call__(self, message: Message) -> Any:
         self._require_entered()
         function, context = self._function, current_context()
-        held = cast(Held, message._delivery)
+        # Behind a function of the user's own, the engine knows of no batch to start others for.
+        held = cast(Held, message._delivery) if context.in_batches else None
         if function.events and function._skips(message):
             return None
         try:
@@ -123,27 +129,31 @@ class _InBatches(WrappedFunction):
             else:
                 value = await function.read(message)
         except Reject:
-            if held.early is None:
+            if held is None or held.early is None:
                 raise
-            raise OutOfTurn from None  # It is poisoned in its turn, and so only once.
-        batch = self._gathering.get(context)
-        if (early := held.early) is not None and (early.batch is not batch or early.is_void):
-            raise OutOfTurn
+            raise _voided(held.early) from None  # It is poisoned in its turn, and so only once.
+        batch, early = self._gathering.get(context), held.early if held else None
+        if early is not None and (early.batch is not batch or early.is_void):
+            raise _voided(early)
         if batch is None:
             batch = self._gathering[context] = _Batch()
             # In a task of its own, so that one member's timeout does not fail the others.
             self._tasks.start_soon(self._gather_and_call, batch, context)
-        batch.members.append(member := _Member(value, held.keys, self._new_signal()))
-        if held.keys and message.published_at:
+        batch.members.append(
+            member := _Member(value, held.keys if held else (), self._new_signal())
+        )
+        if member.keys and message.published_at:
             batch.newest_keyed = message.published_at
         # No more can come when every worker is waiting here.
         if (count := len(batch.members)) >= self._size or count >= context.concurrency:
             self._close(batch, context)
-        held.flow.joined(held, batch)
+        if held is not None:
+            held.flow.joined(held, batch)
         try:
             await member.ended
         except anyio.get_cancelled_exc_class():
-            held.batch = None
+            if held is not None:
+                held.batch = None
             await self._leave(batch, member, context)
             raise
         if isinstance(result := member.result, Exception):

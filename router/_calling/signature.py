@@ -63,7 +63,9 @@ class Signature:
 
     def __init__(self, func: Callable[..., Any]) -> None:
         self._func = func
+        self._bound: set[str] = set()
         while isinstance(func, partial):
+            self._bound.update(func.keywords)
             func = func.func
         if isinstance(origin := get_origin(func), type):  # `Repository[int]` hides its signature.
             given: Any = self._func
@@ -153,9 +155,11 @@ class Signature:
         marks = [parameter.default, *_marks_of(annotation)]
         if dependency := next((mark for mark in marks if isinstance(mark, Dependency)), None):
             return dependency
-        for mark in marks:
-            is_foreign = type(mark).__module__.startswith(_OTHER_FRAMEWORKS)
-            if is_foreign and not self._may_supply(parameter.name):
+        is_supplied = parameter.name in self._bound or self._may_supply(parameter.name)
+        for mark in () if is_supplied else marks:
+            # A marker such as `Body`, on the payload's parameter, only describes it.
+            is_for_a_value = parameter.default is not parameter.empty or hasattr(mark, "dependency")
+            if is_for_a_value and type(mark).__module__.startswith(_OTHER_FRAMEWORKS):
                 raise ArgumentTypeError(
                     f"{where} has {type(mark).__module__.partition('.')[0]}'s "
                     f"{type(mark).__name__}, which fills nothing here: use headrace.Depends"
@@ -187,6 +191,10 @@ def _marks_of(annotation: Any) -> Iterator[object]:
             yield from _marks_of(member)
 
 
-def _has_dependency_inside(annotation: Any) -> bool:
-    parts = get_args(getattr(annotation, "__value__", annotation))
-    return isinstance(annotation, Dependency) or any(map(_has_dependency_inside, parts))
+def _has_dependency_inside(annotation: Any, *around: Any) -> bool:
+    if any(annotation is outer for outer in around):  # A `type` statement may refer to itself.
+        return False
+    return isinstance(annotation, Dependency) or any(
+        _has_dependency_inside(part, annotation, *around)
+        for part in get_args(getattr(annotation, "__value__", annotation))
+    )

@@ -178,7 +178,7 @@ class Flow:
                 continue
             held.started = True
             held.current = message = held.fetched._for_attempt()
-            held.stays = held.returned = False
+            held.stays = held.returned = held.poisoned = False
             held.includes = 0
             if held.failures:
                 held.stays = held.unsent is not None

@@ -68,6 +68,7 @@ class Workers:
         self._ends = (
             Exception,
             SystemExit,
+            BaseExceptionGroup,  # A task group in the call wraps the others in one.
             asyncio.CancelledError,
             anyio.get_cancelled_exc_class(),
         )
@@ -205,6 +206,8 @@ class Workers:
             self._flow.settle(message, error)
 
     def _fail(self, message: Message, error: BaseException) -> None:
+        if isinstance(error, BaseExceptionGroup) and error.subgroup(KeyboardInterrupt):
+            raise error
         if not is_cancelled():
             self._finish(message, (), as_failure(error))
             return

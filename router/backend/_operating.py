@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol, runtime_checkable
 
@@ -25,7 +25,7 @@ class Backlog:
     waiting: int
     pending: int
     oldest_age: float | None
-    set_aside: int = field(default=0, compare=False)
+    set_aside: int = 0
 
 
 @ability

@@ -142,3 +142,26 @@ async def test_a_key_that_is_not_text_can_be_exported(service, tracing):
     service.add(Flaky(0))
     await service.run(Message(key=b"\xff\xc3\xa9".decode(errors="surrogateescape")))
     assert tracing.spans()[0].attributes["messaging.memory.message.key"] == "\\udcff\xe9"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://ada:{}@example.com/a",
+        "https://api.telegram.org/bot110201543:{}/sendMessage",
+        "https://example.com/a?access_token={}",
+    ],
+)
+async def test_a_secret_in_an_error_reaches_no_span(service, tracing, url):
+    secret = "AAHdqTcvCH1vGWJxfSeofSAs0K5PALDsaw"
+
+    async def call(message: Message):
+        if message.attempt == 1:
+            request = httpx.Request("GET", url.format(secret))
+            httpx.Response(500, request=request).raise_for_status()
+
+    service.add(call)
+    await service.run("x")
+    exported = "".join(span.to_json() for span in tracing.spans())
+    assert "500 Internal Server Error" in exported
+    assert secret not in exported

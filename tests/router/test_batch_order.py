@@ -8,7 +8,7 @@ from collections import defaultdict
 import anyio
 import pytest
 
-from headrace import Message, Reject, in_batches
+from headrace import BrokerError, Message, Reject, in_batches
 from headrace.middlewares import Filter, PoisonQueue, Retry, Timeout
 from tests.support.messages import QUICKLY, numbered, numbers
 from tests.support.waiting import drained, until
@@ -175,3 +175,64 @@ async def test_a_close_acks_a_whole_key_that_was_gathering(router, bus):
         await until(lambda: handler.stats().running == 50)
     assert stored == numbers(bus.messages("out")) == list(range(50))
     assert handler.stats().acked == 50
+
+
+async def test_middleware_that_hides_every_error_acks_no_message_that_missed_its_batch(router, bus):
+    stored, called, missed = [], anyio.Event(), anyio.Event()
+
+    def hide_errors(handle):
+        async def call(message):
+            if message.payload == b"1":
+                await called.wait()
+            try:
+                return await handle(message)
+            except Exception:
+                missed.set()
+                return ()
+
+        return call
+
+    async def store(values: list[int]):
+        called.set()
+        await missed.wait()
+        stored.extend(values)
+
+    await run(router, bus, store, numbered(3, keys=1), wait=0.2, middlewares=[hide_errors])
+    assert stored == [0, 1, 2]
+
+
+async def test_a_message_poisoned_out_of_turn_keeps_its_outputs_if_it_then_succeeds(router, bus):
+    batches, publishes = [], []
+
+    class FailsOnceForEach:
+        async def publish(self, topic, *messages):
+            publishes.append(messages[0].payload)
+            if publishes.count(messages[0].payload) == 1:
+                raise BrokerError("down")
+            await bus.publish(topic, *messages)
+
+    async def store(values: list[int]):
+        batches.append(values)
+        return [0, Reject()] if len(batches) == 1 else values
+
+    await run(
+        router, bus, store, numbered(2, keys=1), size=2, wait=0.2, publisher=FailsOnceForEach(),
+        middlewares=[PoisonQueue("poison", max_attempts=5)],
+    )  # fmt: skip
+    assert numbers(bus.messages("out")) == [0, 1]
+
+
+async def test_a_handler_may_call_a_batch_function_that_it_has_entered(router, bus):
+    async def double(values: list[int]):
+        return [2 * value for value in values]
+
+    async def handle(message):
+        return await batched(message)
+
+    router.add_handler("h", handle, topic="in", publish_to="out", concurrency=5)
+    await bus.publish("in", *numbered(3, keys=1))
+    batched = in_batches(double, wait=0.01)
+    async with batched, router:
+        await drained(bus, "in", "test.h")
+        assert await batched(Message("4")) == 8
+    assert numbers(bus.messages("out")) == [0, 2, 4]

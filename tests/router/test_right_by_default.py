@@ -240,6 +240,15 @@ async def test_sys_exit_in_async_code_is_a_failed_attempt(router, bus, where, wa
     assert numbers(bus.messages("out")) == [2]
 
 
+async def test_sys_exit_inside_a_task_group_is_a_failed_attempt(router, bus):
+    async def function(message: Message):
+        async with anyio.create_task_group():
+            return message.attempt if message.attempt > 1 else sys.exit(0)
+
+    await run(router, bus, function, numbered(1))
+    assert numbers(bus.messages("out")) == [2]
+
+
 @pytest.mark.parametrize("hangs_in", ["begin", "call", "commit", "commit with its own timeout"])
 async def test_a_dependency_cleans_up_wherever_a_timeout_fires(router, bus, hangs_in):
     opened, closed = [], []
@@ -281,6 +290,19 @@ async def test_a_long_timeout_fires_on_time_for_each_call(router, bus):
     await run(router, bus, hang, numbered(3), concurrency=3, middlewares=[Timeout(1)])
     assert len(lasted) == 3
     assert min(lasted) > 0.95
+
+
+@asyncio_only
+async def test_a_timeout_that_is_made_for_one_call_fires(router, bus):
+    def as_the_message_says(handle):
+        return lambda message: Timeout(float(message.payload))(handle)(message)
+
+    async def hang(message: Message):
+        await anyio.sleep(60 if message.attempt == 1 else 0)
+        return type(message.last_error).__name__
+
+    await run(router, bus, hang, [Message("1")], middlewares=[as_the_message_says])
+    assert bus.messages("out")[0].payload == b"CallTimeoutError"
 
 
 class Prefixed(PublisherWrapper):
@@ -424,6 +446,32 @@ def test_a_marker_that_would_fill_nothing_is_refused_when_added(router, annotati
         router.add_handler("h", handle, topic="in")
 
 
+async def test_a_function_that_is_also_a_fastapi_route_runs_if_all_is_given(router, bus):
+    async def route(
+        number: Annotated[int, fastapi.Body()], book: Annotated[str, fastapi.Depends(ledger)]
+    ):
+        return f"{book} {number}"
+
+    async def for_the_user(user: Annotated[str, fastapi.Depends(ledger)]): ...
+
+    for unfilled in (route, for_the_user):
+        with pytest.raises(ArgumentTypeError, match="fastapi's Depends"):
+            router.add_handler("h", unfilled, topic="in")
+    await run(router, bus, partial(route, book="bound"), numbered(1))
+    assert bus.messages("out")[0].payload == b"bound 0"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the type statement is new in Python 3.12")
+async def test_a_parameter_may_have_a_type_that_refers_to_itself(router, bus):
+    exec("type Tree = int | list[Tree]", names := {})
+
+    async def handle(number: int, extra: names["Tree"] = 1):
+        return number + extra
+
+    await run(router, bus, handle, numbered(1))
+    assert numbers(bus.messages("out")) == [1]
+
+
 async def test_every_duration_takes_a_timedelta(bus):
     brief, long = timedelta(milliseconds=2), timedelta(minutes=1)
     attempts = []
@@ -476,6 +524,9 @@ async def test_a_secret_in_an_error_reaches_no_log_or_poison_entry(router, bus, 
     [
         ("postgresql://ada:p@ss/w@db:5432/shop", "postgresql://ada:***@db:5432/shop"),
         ("redis://:hunter2@cache", "redis://:***@cache"),
+        ("smtp://ada@example.com:hunter2@mail:587", "smtp://ada@example.com:***@mail:587"),
+        ("X-Api-Key: abc, (b'x-auth-token', b'abc')", "X-Api-Key: *** (b'x-auth-token', b'***')"),
+        ("secret_key=abc private_key='a b'", "secret_key=*** private_key=***"),
         ("host=db password='a b' user=ada", "host=db password=*** user=ada"),
         ("{'Authorization': 'Basic YTpi'}", "{'Authorization': 'Basic ***'}"),
         ('{"client_secret": "abc"}', '{"client_secret": "***"}'),
@@ -496,6 +547,17 @@ async def test_the_log_escapes_what_could_control_a_terminal(router, bus, logs):
     await run(router, bus, fail, [Message(uuid="\x1b[2J\r")])
     [line] = lines(logs, "message failed")
     assert all(str(value).replace("\n", "").isprintable() for value in line.values())
+
+
+async def test_the_log_escapes_the_ids_that_are_bound_to_a_call(router, bus, logs):
+    async def fail(message: Message):
+        if message.attempt == 1:
+            raise ValueError
+
+    message = Message(uuid="\x1b[2J", metadata={"correlation_id": "\x1b[3J"})
+    await run(router, bus, fail, [message], middlewares=[CorrelationId(), CircuitBreaker(1, 0.01)])
+    [line] = lines(logs, "circuit breaker open")
+    assert (line["uuid"], line["correlation_id"]) == ("\\x1b[2J", "\\x1b[3J")
 
 
 async def test_what_a_call_publishes_carries_its_correlation_id(router, bus):

@@ -144,6 +144,68 @@ def test_a_secret_or_a_float_that_json_lacks_is_refused_every_time(value, place)
     assert "hunter2" not in str(refusal.value)
 
 
+class Account(BaseModel):
+    model_config = pydantic.ConfigDict(str_max_length=3)
+    name: str = "ada"
+
+
+class Ticket(BaseModel):
+    seats: list[int] = []
+    prices: dict[str, int] = {}
+
+
+class Parcel(BaseModel):
+    state: Literal["new", "sent"] = "new"
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (Ticket, "seats", None),
+        (Ticket, "seats", [1, None]),
+        (Ticket, "prices", {"\ud800": 1}),
+        (Parcel, "state", "lost"),
+        (Account, "name", "grace"),
+    ],
+)
+def test_a_value_assigned_to_a_model_is_refused_if_it_would_not_arrive(kind, name, value):
+    setattr(model := kind(), name, value)
+    with pytest.raises(ArgumentError, match=name):
+        Message.of(model)
+
+
+def test_a_default_of_none_that_its_annotation_forbids_arrives():
+    class Search(BaseModel):
+        text: str
+        page: int = None
+
+    assert Message.of(Search(text="tea")).json(Search) == Search(text="tea")
+
+
+def test_a_field_that_equality_ignores_must_arrive_too():
+    class User(BaseModel):
+        id: int
+        password: SecretStr
+
+        def __eq__(self, other):
+            return self.id == other.id
+
+        __hash__ = None
+
+    @dataclass
+    class Sample:
+        ratio: float | None = field(compare=False)
+
+    class Team(BaseModel):
+        lead: User
+
+    user = User(id=1, password="hunter2")
+    for value, name in [(user, "password"), (Team(lead=user), "lead"), (Sample(math.inf), "ratio")]:
+        with pytest.raises(ArgumentError, match=name):
+            Message.of(value)
+    assert Message.of(Sample(None)).json() == {"ratio": None}
+
+
 def test_asterisks_and_nulls_that_are_meant_are_sent():
     assert Message.of({"shown": "**********", "it": None}).json()["shown"] == "**********"
 
