@@ -21,7 +21,7 @@ _SECRET_NAME = (
 # In each pattern, group 1 is what stays.
 _SECRETS = [
     # A URL's password ends at the last @ before the host, and a lone user name is often a token.
-    re.compile(r"(://[^\s:/'\"]{0,256}:)(?!\d+(?:[/?#,]|['\"]?(?:\s|$)))\S{1,2048}(?=@)"),
+    re.compile(r"(://[^\s:/\['\"]{0,256}:)(?!\d+(?:[/?#,]|['\"]?(?:\s|$)))\S{1,2048}(?=@)"),
     re.compile(r"(https?://)[^\s:/@'\"]{1,2048}(?=@)"),
     # A Telegram bot's token, whose first part is the bot's public id.
     re.compile(r"(?i)((?<!\d)\d{3,20}(?::|%3A))[\w-]{30,}"),

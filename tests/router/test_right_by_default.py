@@ -464,8 +464,9 @@ async def test_a_function_that_is_also_a_fastapi_route_runs_if_all_is_given(rout
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="the type statement is new in Python 3.12")
 async def test_a_parameter_may_have_a_type_that_refers_to_itself(router, bus):
     exec("type Tree = int | list[Tree]", names := {})
+    tree = names["Tree"]
 
-    async def handle(number: int, extra: names["Tree"] = 1):
+    async def handle(number: int, extra: tree = 1):
         return number + extra
 
     await run(router, bus, handle, numbered(1))
@@ -531,6 +532,7 @@ async def test_a_secret_in_an_error_reaches_no_log_or_poison_entry(router, bus, 
         ("{'Authorization': 'Basic YTpi'}", "{'Authorization': 'Basic ***'}"),
         ('{"client_secret": "abc"}', '{"client_secret": "***"}'),
         ("http://db:80/users/ada@example.com", "http://db:80/users/ada@example.com"),
+        ("redis://[user:password@]host", "redis://[user:password@]host"),
         ("max_tokens=5, tokens=7", "max_tokens=5, tokens=7"),
         ("\x1b[2J\u202e\udcff\n", "\\x1b[2J\\u202e\\udcff\\n"),
     ],
