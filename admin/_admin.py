@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
-from headrace import Codec, HeadraceError, Message
+from headrace import ArgumentError, Codec, HeadraceError, Message
 from headrace.admin import _stuck
 from headrace.admin._broker import UnableError, able_to, groups_of, reading, topics_of
 from headrace.admin._meter import GroupStats, Meter
@@ -213,7 +213,10 @@ class Admin:
         """The names of the job queues."""
         from headrace.jobs import queues
 
-        return await queues(self.bus, self._store())
+        try:
+            return await queues(self.bus, self._store())
+        except ArgumentError as error:  # Not every store can keep jobs.
+            raise UnableError(str(error)) from None
 
     def queue(self, name: str) -> JobQueue:
         """A job queue, to list, cancel and pause. Use it in `async with`."""

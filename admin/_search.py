@@ -7,6 +7,7 @@ of a burst costs no more than a page of a trickle.
 import heapq
 import math
 import time
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 from headrace import Message
@@ -25,11 +26,18 @@ class Search:
     """
 
     def __init__(
-        self, bus: object, topic: str, wanted: int, key: str | None = None, uuid: str | None = None
+        self,
+        bus: object,
+        topic: str,
+        wanted: int,
+        key: str | None,
+        uuid: str | None,
+        after_batch: Callable[[], Awaitable[None]],
     ) -> None:
         self.found: list[Message] = []
         self.read = 0
         self._bus, self._topic, self._wanted, self._key, self._uuid = bus, topic, wanted, key, uuid
+        self._after_batch = after_batch
 
     async def run(self, since: float = 0.0, until: float = math.inf) -> None:
         """Search from `until` back to `since`, in epoch seconds."""
@@ -63,6 +71,7 @@ class Search:
                 self.read += len(batch)
                 if self.read - first >= _CROWDED + self._wanted and not reads_all:
                     return None
+                await self._after_batch()
         return [message for _, _, message in best]
 
 

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -45,11 +45,12 @@ class Tally:
         kinds: How many there are of each `Entry.kind`.
     """
 
-    def __init__(self, bus: Any, topic: str) -> None:
+    def __init__(self, bus: Any, topic: str, after_batch: Callable[[], Awaitable[None]]) -> None:
         self.rows: dict[Mark, Row] = {}
         self.kinds = Counter[str]()
         self._reader = reader_of(bus)
-        self._entries, self._marks = _Follower(bus, topic), _Follower(bus, topic + RESOLVED)
+        self._entries = _Follower(bus, topic, after_batch)
+        self._marks = _Follower(bus, topic + RESOLVED, after_batch)
         self._resolved: set[Mark] = set()
         self._unseen: set[Mark] = set()
         self._counted_at = -math.inf
@@ -88,8 +89,8 @@ class Tally:
 class _Follower:
     """Reads on from the newest time that it has seen, and so repeats a few messages."""
 
-    def __init__(self, bus: Any, topic: str) -> None:
-        self._bus, self._topic = bus, topic
+    def __init__(self, bus: Any, topic: str, after_batch: Callable[[], Awaitable[None]]) -> None:
+        self._bus, self._topic, self._after_batch = bus, topic, after_batch
         self._written = 0
         self._newest = 0.0
 
@@ -112,4 +113,5 @@ class _Follower:
                     add(message)
                     count += (published_at := message.published_at or 0) > self._newest
                     newest = max(newest, published_at)
+                await self._after_batch()
         return min(newest, time.time() + 86400), count

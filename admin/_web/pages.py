@@ -23,12 +23,16 @@ _MOST_SKIPPED = 100_000
 
 
 async def overview(visit: Visit) -> Values:
-    series, is_counted = await visit.watch.series(), True
+    series, is_counted, unable = [], True, None
+    try:
+        series = await visit.watch.series()
+    except UnableError as error:
+        unable = str(error)
     with suppress(UnableError):
         is_counted = await visit.watch.count_poison()
     problems = await find_problems(visit.watch, series)
     groups = [each for each in series if each[-1].group is not None]
-    return {"problems": problems, "series": groups, "is_counted": is_counted}
+    return {"problems": problems, "series": groups, "is_counted": is_counted, "unable": unable}
 
 
 async def topics(visit: Visit) -> Values:
@@ -47,7 +51,7 @@ async def topic(visit: Visit) -> Values:
     until = parse_time(wanted["until"]).timestamp() if wanted["until"] else math.inf
     search, has_ended = await visit.watch.search(
         (name, before, skip, *wanted.values()),
-        Search(reader, name, skip + _ROWS + 1, wanted["key"], wanted["uuid"]),
+        Search(reader, name, skip + _ROWS + 1, wanted["key"], wanted["uuid"], visit.watch.stand_aside),
         since,
         before / 1000 or until,
     )
@@ -153,8 +157,9 @@ async def replicas(visit: Visit) -> Values:
 
 async def tally_of(visit: Visit) -> tuple[Tally, bool]:
     """The tally of the request's topic, and whether it is complete."""
-    is_counted, name = await visit.watch.count_poison(), visit["topic"]
-    return visit.watch.tallies.get(name) or Tally(visit.admin.bus, name), is_counted
+    watch, name = visit.watch, visit["topic"]
+    is_counted = await watch.count_poison()
+    return watch.tallies.get(name) or Tally(visit.admin.bus, name, watch.stand_aside), is_counted
 
 
 async def entry_of(visit: Visit) -> Entry:

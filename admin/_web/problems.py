@@ -11,6 +11,7 @@ from headrace.admin._broker import UnableError
 from headrace.admin._meter import GroupStats
 from headrace.admin._web.watch import Watch
 from headrace.admin.text import counted, duration
+from headrace.jobs import JobStatus
 
 _RECENT = 3600.0
 _OLD_BACKLOG = _LONG_CALL = 60.0
@@ -87,17 +88,13 @@ async def _of_poison(watch: Watch) -> AsyncIterator[Problem]:
 
 
 async def _of_jobs(watch: Watch) -> AsyncIterator[Problem]:
-    admin, recently = watch.admin, time.time() - _RECENT
+    admin = watch.admin
     for name in await admin.queues():
         async with admin.queue(name) as queue:
             failed = await queue.list(state="failed", limit=_MOST_COUNTED)
             retried = await admin.retries(queue).made([job.id for job in failed])
             paused = (await queue.stats()).paused
-        failed = [
-            job
-            for job in failed
-            if job.id not in retried and job.ended_at and job.ended_at.timestamp() > recently
-        ]
+        failed = [job for job in failed if job.id not in retried and _has_just_ended(job)]
         if failed:
             title = f"{_at_least(len(failed), 'job')} failed in {name} in the last hour"
             yield Problem(
@@ -105,6 +102,10 @@ async def _of_jobs(watch: Watch) -> AsyncIterator[Problem]:
             )
         if paused:
             yield Problem("warn", f"{name} takes no new jobs", paused, "queue", {"queue": name})
+
+
+def _has_just_ended(job: JobStatus) -> bool:
+    return job.ended_at is not None and job.ended_at.timestamp() > time.time() - _RECENT
 
 
 def _at_least(count: int, noun: str) -> str:

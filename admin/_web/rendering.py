@@ -26,6 +26,12 @@ def render(template: str, visit: Visit, **values: Any) -> str:
     return page.render(visit=visit, may_write=visit.may_write, server=server, **values)
 
 
+def compile_templates() -> None:
+    """Do now what the first request for each page would wait for."""
+    for name in _templates.list_templates():
+        _templates.get_template(name)
+
+
 def shown(value: str) -> str:
     """Text as the page shows it."""
     return printable(value, keep="\n\t")

@@ -17,7 +17,7 @@ from headrace import ArgumentError, BrokerError, HeadraceError
 from headrace.admin._broker import UnableError
 from headrace.admin._web.actions import ACTIONS
 from headrace.admin._web.pages import PAGES
-from headrace.admin._web.rendering import render
+from headrace.admin._web.rendering import compile_templates, render
 from headrace.admin._web.visit import Visit
 from headrace.admin._web.watch import Watch
 from headrace.lowlevel import check_callable, printable
@@ -50,6 +50,7 @@ class Site:
         check_callable("authorize", authorize, "request")
         self._authorize = authorize
         self._watch = Watch(admin)
+        compile_templates()
         routes: list[tuple[str, _Answer, list[str]]] = [
             *((f"/{name}", partial(_file, name), ["GET"]) for name in _FILES),
             *((f"/{name}", partial(_page, name), ["GET"]) for name in PAGES),
@@ -88,7 +89,7 @@ async def _file(name: str, _: Visit) -> Response:
 
 
 async def _page(name: str, visit: Visit) -> Response:
-    with anyio.fail_after(_PATIENCE):
+    with anyio.fail_after(_PATIENCE), visit.watch.serving():
         values = await PAGES[name](visit)
     notice = unquote(visit.request.cookies.get(_NOTICE, ""))
     response = HTMLResponse(render(name or "overview", visit, notice=notice, **values))
@@ -99,7 +100,7 @@ async def _page(name: str, visit: Visit) -> Response:
 
 async def _ask(name: str, visit: Visit) -> Response:
     visit.require_write()
-    with anyio.fail_after(_PATIENCE):
+    with anyio.fail_after(_PATIENCE), visit.watch.serving():
         plan = await ACTIONS[name](visit)
     return HTMLResponse(render("confirm", visit, plan=plan, action=name))
 

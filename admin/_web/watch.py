@@ -1,58 +1,56 @@
 """What the page remembers between requests: recent readings, tallies of poison, and searches.
 
 Work that may be long runs in a task that outlives its request. A page waits for it only briefly,
-shows what there is, and asks again. Nothing runs while nobody looks.
+shows what there is, and asks again. Such work stands aside while a page is being made, since each
+of that page's round trips would otherwise wait for a batch.
 """
 
 import asyncio
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Coroutine, Hashable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+
+import anyio
 
 from headrace.admin._broker import reader_of
 from headrace.admin._meter import GroupStats, Meter
 from headrace.admin._search import Search
 from headrace.admin._tally import Tally, holds_poison
+from headrace.lowlevel import Notifier
 from headrace.pubsub.poison import RESOLVED
 
 if TYPE_CHECKING:
     from headrace.admin._admin import Admin
 
-_PATIENCE = 0.25
+_PATIENCE = 0.15
+_LONGEST_YIELD = 0.5
 _READING_INTERVAL = 1.0
 _LONGEST_GAP = 30.0
+_FRESH_FOR = 10.0
 _READINGS_KEPT = 40
 _SEARCHES_KEPT = 4
 
 
 class _Work:
-    """One run at a time of a function. Its error goes to the next request that waits."""
+    """One run of a function, which has been started."""
 
-    def __init__(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        self._function = function
-        self._task: asyncio.Task[None] | None = None
+    def __init__(self, run: Coroutine[Any, Any, None]) -> None:
+        self.task = asyncio.create_task(run)
+        self._ended_at = math.inf
+        self.task.add_done_callback(self._ended)
 
-    async def advance(self) -> bool:
-        """Start it unless it has been started, wait briefly, and return whether it has ended."""
-        task = self._task = self._task or asyncio.create_task(self._function())
-        await asyncio.wait([task], timeout=_PATIENCE)
-        if task.done() and self._task is task:
-            self._task = None
-        if task.done() and not task.cancelled():
-            task.result()
-        return task.done() and not task.cancelled()
+    @property
+    def is_stale(self) -> bool:
+        """Whether it ended so long ago that nobody is waiting for it."""
+        return time.monotonic() - self._ended_at > _FRESH_FOR
 
-    def discard_result(self) -> None:
-        """If it ended while nobody waited, its result is stale."""
-        if self._task is not None and self._task.done():
-            self._task.exception()
-            self._task = None
-
-    def cancel(self) -> None:
-        """End it."""
-        if self._task is not None:
-            self._task.cancel()
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._ended_at = time.monotonic()
+        if not task.cancelled():
+            task.exception()  # Or asyncio would log one that no request came to hear of.
 
 
 class Watch:
@@ -69,8 +67,28 @@ class Watch:
         self._series: dict[tuple[str, str | None], deque[GroupStats]] = {}
         self._read_at = -_LONGEST_GAP
         self._is_poison: dict[str, bool | None] = {}
-        self._tallying = _Work(self._update_tallies)
+        self._tallying: _Work | None = None
+        self._tallied_at = -math.inf
         self._searches: dict[Hashable, tuple[Search, _Work]] = {}
+        self._serving = 0
+        self._changed = Notifier()
+
+    @contextmanager
+    def serving(self, pages: int = 1) -> Iterator[None]:
+        """A block in which a page is being made."""
+        self._serving += pages
+        self._changed.notify()
+        try:
+            yield
+        finally:
+            self._serving -= pages
+            self._changed.notify()
+
+    async def stand_aside(self) -> None:
+        """Wait, but not for long, until no page is being made."""
+        if self._serving > 0:
+            with anyio.move_on_after(_LONGEST_YIELD):
+                await self._changed.until(lambda: self._serving <= 0)
 
     async def series(self) -> list[deque[GroupStats]]:
         """Each group's recent readings, oldest first."""
@@ -86,23 +104,35 @@ class Watch:
         return list(self._series.values())
 
     async def count_poison(self) -> bool:
-        """Bring `tallies` up to date. False if that is still going on."""
+        """Update `tallies`, and return whether they are complete as of the last few seconds."""
         reader_of(self.admin.bus)
-        self._tallying.discard_result()
-        return await self._tallying.advance()
+        last = work = self._tallying
+        if work is None or work.task.done():
+            self._tallying = work = _Work(self._update_tallies())
+        if await self._wait_for(work):
+            work.task.result()
+        elif last is not None and last.task.done() and not last.is_stale:
+            last.task.result()
+        return time.monotonic() - self._tallied_at < _FRESH_FOR
 
     async def search(
         self, name: Hashable, search: Search, since: float, until: float
     ) -> tuple[Search, bool]:
         """Run a search, or go on with the unfinished one of that name. Also, if it has ended."""
-        if name not in self._searches:
+        if name not in self._searches or self._searches[name][1].is_stale:
             if len(self._searches) >= _SEARCHES_KEPT:
-                self._searches.pop(next(iter(self._searches)))[1].cancel()
-            self._searches[name] = search, _Work(lambda: search.run(since, until))
-        running, work = self._searches[name]
-        if has_ended := await work.advance():
+                self._searches.pop(next(iter(self._searches)))[1].task.cancel()
+            self._searches[name] = search, _Work(search.run(since, until))
+        search, work = self._searches[name]
+        if has_ended := await self._wait_for(work) and not work.task.cancelled():
             self._searches.pop(name, None)
-        return running, has_ended
+            work.task.result()
+        return search, has_ended
+
+    async def _wait_for(self, work: _Work) -> bool:
+        """Let it run briefly, and return whether it has ended."""
+        with self.serving(-1):
+            return bool((await asyncio.wait([work.task], timeout=_PATIENCE))[0])
 
     async def _update_tallies(self) -> None:
         bus, topics = self.admin.bus, await self.admin.topics()
@@ -112,6 +142,7 @@ class Watch:
             if self._is_poison[topic] is None and not topic.endswith(RESOLVED):
                 self._is_poison[topic] = await holds_poison(bus, topic)
             if self._is_poison[topic] and topic not in self.tallies:
-                self.tallies[topic] = Tally(bus, topic)
+                self.tallies[topic] = Tally(bus, topic, self.stand_aside)
         for tally in self.tallies.values():
             await tally.update()
+        self._tallied_at = time.monotonic()

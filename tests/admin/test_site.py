@@ -166,6 +166,25 @@ async def test_a_bad_address_gets_a_reason(bus, admin, address, status, words):
     assert (response.status_code, words in response.text) == (status, True)
 
 
+async def test_a_slow_backend_still_gets_to_the_end_of_a_count_and_a_search(monkeypatch):
+    class Slow(MemoryPubSub):
+        async def history(self, *args, **options):
+            await anyio.sleep(0.01)
+            async for batch in super().history(*args, **options):
+                yield batch
+
+        async def topics(self):
+            await anyio.sleep(0.01)
+            return await super().topics()
+
+    monkeypatch.setattr("headrace.admin._web.watch._PATIENCE", 0.001)
+    await (bus := Slow()).publish("dead", entry("found"))
+    browser = client(Admin(bus))
+    assert "All 1 entry" in await settled(browser, "/poison")
+    assert "Drop 1 message?" in (await browser.get("/ask-drop?topic=dead&all=1")).text
+    assert "<code>found<" in await settled(browser, "/topic?topic=dead")
+
+
 async def test_what_a_backend_cannot_do_is_said():
     class Plain:
         def subscribe(self, topic, *, group=None, start=None): ...
