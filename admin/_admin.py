@@ -89,7 +89,7 @@ class Admin:
 
     async def stats(self, topics: Collection[str] = ()) -> list[GroupStats]:
         """A row for each group of `topics`, or of all. Rates are since the previous call."""
-        return await self._meter.read(topics)
+        return await self._meter.read(await self.topics(), topics)
 
     async def publish(self, topic: str, *messages: Message) -> None:
         """Publish, after checking that the bus can delay those that ask for it."""

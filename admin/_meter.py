@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from headrace.admin._broker import able_to, topics_of
+from headrace.admin._broker import able_to
 from headrace.backend import Backlog, DelaysMessages, ReportsBacklog
 
 
@@ -48,10 +48,9 @@ class Meter:
         self._bus = bus
         self._last: dict[str, _Reading] = {}
 
-    async def read(self, topics: Collection[str]) -> list[GroupStats]:
-        """A row for each group of `topics`, or of all."""
+    async def read(self, listed: dict[str, list[str]], topics: Collection[str] = ()) -> list[GroupStats]:
+        """A row for each listed group of `topics`, or of all."""
         bus, readings = self._bus, {}
-        listed = await topics_of(bus)
         able_to("report backlogs", ReportsBacklog, bus)
         for topic, groups in listed.items():
             if topic in topics or not topics:

@@ -26,13 +26,18 @@ class Stuck(NamedTuple):
 
 async def listed(bus: Any, topic: str | None, group: str | None, limit: int) -> list[Stuck]:
     """Up to `limit` for each group."""
-    lister = _lister(bus)
+    _lister(bus)
     topics = await topics_of(bus) if topic is None else {topic: await groups_of(bus, topic, group)}
+    return await in_groups(bus, {t: [g for g in gs if group in (None, g)] for t, gs in topics.items()}, limit)
+
+
+async def in_groups(bus: Any, topics: dict[str, list[str]], limit: int) -> list[Stuck]:
+    """Up to `limit` for each of these topics' groups."""
+    lister = _lister(bus)
     return [
         Stuck(name, each, head)
         for name, groups in topics.items()
         for each in groups
-        if group in (None, each)
         for head in await lister.stuck(name, each, limit=limit)
     ]
 

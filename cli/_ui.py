@@ -58,11 +58,13 @@ async def ui(admin: Admin, port: int, host: str, read_only: bool) -> None:
 def _listening(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise HeadraceError(
             f"cannot listen on {host}:{port}: {error.strerror}; see --port and --host"
         ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or each page waits 40 ms.
+    return listener
 
 
 def _is_ours(header: str, host: str) -> bool:

@@ -42,7 +42,7 @@ async def topics(visit: Visit) -> Values:
 
 async def topic(visit: Visit) -> Values:
     name, reader = visit["topic"], reader_of(visit.admin.bus)
-    if await visit.admin.lacks_topic(name):
+    if name not in await visit.watch.topics() and await visit.admin.lacks_topic(name):
         raise HeadraceError(f"there is no topic {name!r}")
     wanted = {field: visit.get(field) for field in ("key", "uuid", "since", "until")}
     # A page ends before a millisecond, less those of that millisecond that the last page showed.

@@ -9,6 +9,7 @@ from typing import Literal
 
 from headrace.admin._broker import UnableError
 from headrace.admin._meter import GroupStats
+from headrace.admin._stuck import in_groups
 from headrace.admin._web.watch import Watch
 from headrace.admin.text import counted, duration
 from headrace.jobs import JobStatus
@@ -69,7 +70,8 @@ async def _of_replicas(watch: Watch) -> AsyncIterator[Problem]:
 
 
 async def _of_stuck_keys(watch: Watch) -> AsyncIterator[Problem]:
-    stuck = [each for each in await watch.admin.stuck(limit=_MOST_COUNTED) if each.head.attempts]
+    waiting = await in_groups(watch.admin.bus, await watch.topics(), _MOST_COUNTED)
+    stuck = [each for each in waiting if each.head.attempts]  # The others were only put off.
     errors = {each[:2]: each.head.error for each in reversed(stuck)}
     for (topic, group), count in Counter(each[:2] for each in stuck).items():
         title = f"{_at_least(count, 'key')} stuck in {group}"

@@ -65,6 +65,8 @@ class Watch:
         self.tallies: dict[str, Tally] = {}
         self._meter = Meter(admin.bus)
         self._series: dict[tuple[str, str | None], deque[GroupStats]] = {}
+        self._topics: dict[str, list[str]] = {}
+        self._listed_at = -math.inf
         self._read_at = -_LONGEST_GAP
         self._is_poison: dict[str, bool | None] = {}
         self._tallying: _Work | None = None
@@ -90,12 +92,19 @@ class Watch:
             with anyio.move_on_after(_LONGEST_YIELD):
                 await self._changed.until(lambda: self._serving <= 0)
 
+    async def topics(self) -> dict[str, list[str]]:
+        """As of a moment ago, since to list them Redis goes through all its keys."""
+        if time.monotonic() - self._listed_at >= _READING_INTERVAL:
+            self._topics = await self.admin.topics()
+            self._listed_at = time.monotonic()
+        return self._topics
+
     async def series(self) -> list[deque[GroupStats]]:
         """Each group's recent readings, oldest first."""
         if (gap := time.monotonic() - self._read_at) >= _READING_INTERVAL:
             if gap >= _LONGEST_GAP:
                 self._meter, self._series = Meter(self.admin.bus), {}
-            rows, earlier, self._series = await self._meter.read(()), self._series, {}
+            rows, earlier, self._series = await self._meter.read(await self.topics()), self._series, {}
             for row in rows:
                 series = earlier.get((row.topic, row.group), deque(maxlen=_READINGS_KEPT))
                 series.append(row)
@@ -135,7 +144,7 @@ class Watch:
             return bool((await asyncio.wait([work.task], timeout=_PATIENCE))[0])
 
     async def _update_tallies(self) -> None:
-        bus, topics = self.admin.bus, await self.admin.topics()
+        bus, topics = self.admin.bus, await self.topics()
         self._is_poison = {topic: self._is_poison.get(topic) for topic in topics}
         self.tallies = {topic: each for topic, each in self.tallies.items() if topic in topics}
         for topic in topics:

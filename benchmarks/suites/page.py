@@ -21,6 +21,7 @@ PACKAGES = ["starlette", "jinja2", "uvicorn", "redis", "hiredis", "redis-server"
 _BATCH = 1000
 _TRACEBACK = 'Traceback (most recent call last):\n  File "app.py", line 10, in invoice\n' * 10
 _PAGES = {
+    "the first look at jobs that no worker has seen": "jobs",
     "overview": "",
     "topics": "topics",
     "newest messages": "topic?topic=orders",
