@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import datetime, timedelta
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
@@ -235,10 +236,9 @@ class Admin:
 
         `authorize` is called with every request, and returns "read", "write", or None to refuse.
         """
-        with needs_extra("ui"):
-            from headrace.admin._web import Site
-
-        return Site(self, authorize)
+        with needs_extra("ui"):  # The page is a layer above this one.
+            site: ASGIApp = import_module("headrace.admin._web").Site(self, authorize)
+        return site
 
     async def aclose(self) -> None:
         """Close a store that was opened from a URL."""

@@ -48,7 +48,9 @@ class Meter:
         self._bus = bus
         self._last: dict[str, _Reading] = {}
 
-    async def read(self, listed: dict[str, list[str]], topics: Collection[str] = ()) -> list[GroupStats]:
+    async def read(
+        self, listed: dict[str, list[str]], topics: Collection[str] = ()
+    ) -> list[GroupStats]:
         """A row for each listed group of `topics`, or of all."""
         bus, readings = self._bus, {}
         able_to("report backlogs", ReportsBacklog, bus)

@@ -28,7 +28,9 @@ async def listed(bus: Any, topic: str | None, group: str | None, limit: int) -> 
     """Up to `limit` for each group."""
     _lister(bus)
     topics = await topics_of(bus) if topic is None else {topic: await groups_of(bus, topic, group)}
-    return await in_groups(bus, {t: [g for g in gs if group in (None, g)] for t, gs in topics.items()}, limit)
+    return await in_groups(
+        bus, {t: [g for g in gs if group in (None, g)] for t, gs in topics.items()}, limit
+    )
 
 
 async def in_groups(bus: Any, topics: dict[str, list[str]], limit: int) -> list[Stuck]:

@@ -1,5 +1,6 @@
 """Reaching the broker that a command names."""
 
+import gc
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
 from functools import wraps
@@ -29,7 +30,9 @@ async def connected(
             "memory:// lives inside one process, where no command can reach it: give a broker's URL"
         )
     loaded = load_codec(codec) if codec else None
-    async with aclosing(from_url(url)) as bus, Admin(bus, store, codec=loaded) as admin:
+    bus = from_url(url)
+    gc.freeze()  # Collecting what the imports made, as at exit, takes a fifth of a quick command.
+    async with aclosing(bus), Admin(bus, store, codec=loaded) as admin:
         await admin.check(create=create)
         yield admin
 

@@ -51,7 +51,9 @@ async def topic(visit: Visit) -> Values:
     until = parse_time(wanted["until"]).timestamp() if wanted["until"] else math.inf
     search, has_ended = await visit.watch.search(
         (name, before, skip, *wanted.values()),
-        Search(reader, name, skip + _ROWS + 1, wanted["key"], wanted["uuid"], visit.watch.stand_aside),
+        Search(
+            reader, name, skip + _ROWS + 1, wanted["key"], wanted["uuid"], visit.watch.stand_aside
+        ),
         since,
         before / 1000 or until,
     )

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote, unquote
 
 import anyio
@@ -14,6 +14,7 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from headrace import ArgumentError, BrokerError, HeadraceError
+from headrace.admin._admin import Admin
 from headrace.admin._broker import UnableError
 from headrace.admin._web.actions import ACTIONS
 from headrace.admin._web.pages import PAGES
@@ -21,9 +22,6 @@ from headrace.admin._web.rendering import compile_templates, render
 from headrace.admin._web.visit import Visit
 from headrace.admin._web.watch import Watch
 from headrace.lowlevel import check_callable, printable
-
-if TYPE_CHECKING:
-    from headrace.admin._admin import Admin
 
 _Answer = Callable[[Visit], Awaitable[Response]]
 
@@ -46,7 +44,7 @@ _PATIENCE = 8.0  # for a page. An action takes as long as it needs.
 class Site:
     """The ASGI application. No route is reached without `authorize`."""
 
-    def __init__(self, admin: "Admin", authorize: Callable[[Request], Any]) -> None:
+    def __init__(self, admin: Admin, authorize: Callable[[Request], Any]) -> None:
         check_callable("authorize", authorize, "request")
         self._authorize = authorize
         self._watch = Watch(admin)

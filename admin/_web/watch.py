@@ -11,19 +11,17 @@ import time
 from collections import deque
 from collections.abc import Coroutine, Hashable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
+from headrace.admin._admin import Admin
 from headrace.admin._broker import reader_of
 from headrace.admin._meter import GroupStats, Meter
 from headrace.admin._search import Search
 from headrace.admin._tally import Tally, holds_poison
 from headrace.lowlevel import Notifier
 from headrace.pubsub.poison import RESOLVED
-
-if TYPE_CHECKING:
-    from headrace.admin._admin import Admin
 
 _PATIENCE = 0.15
 _LONGEST_YIELD = 0.5
@@ -60,7 +58,7 @@ class Watch:
         tallies: By poison topic.
     """
 
-    def __init__(self, admin: "Admin") -> None:
+    def __init__(self, admin: Admin) -> None:
         self.admin = admin
         self.tallies: dict[str, Tally] = {}
         self._meter = Meter(admin.bus)
@@ -104,7 +102,11 @@ class Watch:
         if (gap := time.monotonic() - self._read_at) >= _READING_INTERVAL:
             if gap >= _LONGEST_GAP:
                 self._meter, self._series = Meter(self.admin.bus), {}
-            rows, earlier, self._series = await self._meter.read(await self.topics()), self._series, {}
+            rows, earlier, self._series = (
+                await self._meter.read(await self.topics()),
+                self._series,
+                {},
+            )
             for row in rows:
                 series = earlier.get((row.topic, row.group), deque(maxlen=_READINGS_KEPT))
                 series.append(row)
