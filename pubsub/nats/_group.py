@@ -115,7 +115,7 @@ class Group:
 class Turn:
     """The right to read a group that keeps its keys in order, which one member has at a time.
 
-    Its holder keeps rewriting a record. Another takes over when it has seen no change for a lease.
+    Its holder keeps rewriting a record. Another takes over when that has not changed for a lease.
     """
 
     def __init__(self, group: Group, lease: float) -> None:
@@ -128,7 +128,9 @@ class Turn:
         """Renew the turn, or take it if it is free. Returns False once if it has been lost."""
         revision, claim = await self._group.read("turn", connection)
         if revision != self._seen[0]:
-            self._seen = revision, monotonic()
+            # Or a process that never runs for a whole lease could never take over.
+            age = await _age_of(revision, connection) if claim and not self._seen[0] else 0
+            self._seen = revision, monotonic() - age
         lease = msgspec.json.decode(claim)["lease"] if claim else 0
         is_free = not self.is_ours and monotonic() - self._seen[1] >= lease
         write = partial(self._group.write, "turn", revision, self._claim, connection)
@@ -140,6 +142,13 @@ class Turn:
         revision, claim = await self._group.read("turn", connection)
         if claim == self._claim:
             await self._group.write("turn", revision, b"", connection)
+
+
+async def _age_of(revision: int, connection: Connection) -> float:
+    """How long ago a record was written, by the server's clock; or 0 if it has been replaced."""
+    probe = await connection.request(f"{_RECORDS}.v1.clock", b"")
+    now, then = [await connection.time_at(_RECORDS, each) for each in (probe["seq"], revision)]
+    return max(now - then, 0) / SECOND if now and then else 0
 
 
 def _limits(lease: float) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import anyio
 import nats
 import pytest
 
-from headrace import ArgumentError, BrokerError, Message, PublishError, Reject, Router
+from headrace import ArgumentError, BrokerError, Message, PublishError, Reject, Router, consume
 from headrace.backend import SeekResult
 from headrace.middlewares import PoisonQueue
 from headrace.pubsub import from_url
@@ -85,6 +85,20 @@ async def test_more_than_a_thousand_messages_can_be_held(bus, topic):
     await bus.publish(topic, *(Message() for _ in range(1500)))
     async with bus.subscribe(topic, group="g") as member:
         assert len(await fetch(member, 1500)) == 1500
+
+
+async def test_runs_shorter_than_a_lease_take_over_from_a_member_that_crashed(bus, client, topic):
+    async def short_run():
+        async with consume(bus, topic, group="g") as messages:
+            with anyio.move_on_after(bus.lease / 2):
+                return await anext(messages)
+
+    await bus.publish(topic, Message("1"))
+    await until(short_run)
+    await client.request(f"_headrace.v1.turn.{topic}.g", b'{"member": "crashed", "lease": 2}')
+    crashed_at = anyio.current_time()
+    await until(short_run, 8)
+    assert anyio.current_time() - crashed_at > 1.5
 
 
 async def test_a_trim_spares_what_a_group_needs(bus, topic):
