@@ -98,6 +98,7 @@ class Event(msgspec.Struct, gc=False):
 decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_id = msgspec.json.Decoder(int).decode
 _decode_event = msgspec.json.Decoder(Event).decode
+_decode_usual = msgspec.json.Decoder(dict[str, int | Event]).decode
 
 
 class Update(msgspec.Struct, gc=False):
@@ -149,11 +150,14 @@ def read_update(payload: bytes, *, refuse_deep: bool = False) -> Update | None:
 
     With `refuse_deep`, one that is nested too deeply to find its chat gives None too.
     """
+    try:  # Nearly every update is an id and one sound event, which takes one pass.
+        (name, number), (kind, event) = _decode_usual(payload).items()
+        if name == "update_id" and isinstance(number, int) and isinstance(event, Event):
+            return Update(number, kind, event, payload)
+    except UNREADABLE:
+        pass
     try:
-        try:
-            fields = decode_fields(payload)
-        except UNREADABLE:
-            fields = decode_fields(payload := _mended(payload))
+        payload, fields = decode_leniently(lambda data: (data, decode_fields(data)), payload)
         update_id = _decode_id(fields.pop("update_id"))
     except (KeyError, *UNREADABLE):
         return None
@@ -173,8 +177,5 @@ def decode_leniently(decode: Callable[[bytes], T], content: bytes) -> T:
     try:
         return decode(content)
     except UNREADABLE:
-        return decode(_mended(content))
-
-
-def _mended(content: bytes) -> bytes:
-    return _BROKEN_TEXT.sub(lambda found: found[1] or "\ufffd", decode_text(content)).encode()
+        mended = _BROKEN_TEXT.sub(lambda found: found[1] or "\ufffd", decode_text(content))
+        return decode(mended.encode())
