@@ -125,7 +125,7 @@ def _watching_redis(library: str, count: int, url: str, source: str) -> Iterator
     with Redis.from_url(url) as client, Redis.from_url(source) as template:
         client.flushdb()
         copying = template.pipeline(transaction=False)
-        for key in template.keys():
+        for key in set(template.scan_iter(count=10_000)):
             copying.copy(key, key, destination_db="0")
         copying.execute()
 
