@@ -9,7 +9,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import blake2b
-from itertools import cycle
 from operator import itemgetter
 from typing import Any
 
@@ -22,8 +21,6 @@ from headrace.jobs._order import turn_numbers
 from headrace.jobs._store import TOO_NEW, Command
 
 _BLOCK = 512  # A block is halved when it reaches twice this.
-_SORTS_AT_ONCE = 32
-_MARKS = [f"v{number}" for number in range(_SORTS_AT_ONCE)]
 _COMMANDS_ON_A_JOB = frozenset(
     {"claim", "progress", "finish", "fail", "postpone", "hand_back", "release", "cancel", "read"}
     | {"receive", "notified", "keep_notifying", "last_notified"}
@@ -211,24 +208,16 @@ class SqlRows:
         return blocks
 
     def _write_sets(self, names: Iterable[str]) -> None:
-        added = []
+        added, removed = [], list[tuple[bytes, str]]()
         for name in names:
-            digest, sorts = digest_of(self._name, "set", name), list(self._removed.pop(name, ()))
-            for start in range(0, len(sorts), _SORTS_AT_ONCE):
-                # Padded, so that the statement has few forms, and they stay prepared.
-                some = sorts[start : start + _SORTS_AT_ONCE]
-                marks = _MARKS[: 4 if len(some) <= 4 else _SORTS_AT_ONCE]
-                self._sql.defer(
-                    f"""DELETE FROM {{job_sets}}
-                        WHERE name = :name AND sort IN (:{", :".join(marks)})""",
-                    **dict(zip(marks, cycle(some), strict=False)),
-                    name=digest,
-                )
+            digest = digest_of(self._name, "set", name)
+            removed += [(digest, sort) for sort in self._removed.pop(name, ())]
             for sort, job_id in self._added.pop(name, {}).items():
                 kinds = ("job", "request") if name == "ready" else (None, None)
                 links = [kind and digest_of(self._name, kind, job_id) for kind in kinds]
                 added.append((digest, sort, encode_text(job_id), *links))
             self._ends.pop(name, None)
+        self._sql.delete("job_sets", "name, sort", removed)
         self._sql.insert("job_sets", "name, sort, id, entry, request", added)
 
 

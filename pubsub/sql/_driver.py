@@ -61,6 +61,9 @@ class Sql(Protocol):
         `then` ends the statement, as with ON CONFLICT. It has no parameters.
         """
 
+    def delete(self, table: str, columns: str, rows: Sequence[Row]) -> None:
+        """Delete the rows whose primary key, of these columns, has these values."""
+
     def announce(self, topic: bytes) -> None:
         """After the commit, tell those who listen that the topic has something to fetch."""
 

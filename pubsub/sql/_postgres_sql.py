@@ -70,6 +70,12 @@ class PostgresSql:
         statement = _insertion(self._prefix + table, tuple(types), then, *shared)
         self._deferred.append((statement, [*shared.values(), *arrays]))
 
+    def delete(self, table: str, columns: str, rows: Sequence[Row]) -> None:
+        if rows:
+            types = tuple(_TYPES[type(value)] for value in rows[0])
+            arrays = list(map(list, zip(*rows, strict=True)))
+            self._deferred.append((_deletion(self._prefix + table, columns, types), arrays))
+
     def announce(self, topic: bytes) -> None:
         self._announced.add(topic)
 
@@ -117,6 +123,16 @@ def _insertion(table: str, types: tuple[tuple[str, str], ...], then: str, *share
         f"INSERT INTO {table} ({', '.join([*shared, *dict(types)])}) "
         f"SELECT {', '.join([*values, '*'])} FROM unnest({', '.join(arrays)}) {then}"
     )
+
+
+@lru_cache(16)
+def _deletion(table: str, columns: str, types: tuple[str, ...]) -> str:
+    """Each row is looked up by itself, for the same reason as in `_AMONG`."""
+    arrays = ", ".join(f"${number}::{kind}[]" for number, kind in enumerate(types, 1))
+    same = " AND ".join(f"t.{name} = given.{name}" for name in columns.split(", "))
+    return f"""DELETE FROM {table} WHERE ctid = ANY(ARRAY(
+        SELECT (SELECT ctid FROM {table} t WHERE {same}) FROM unnest({arrays}) AS given ({columns})
+    ))"""
 
 
 def _parameter(value: object) -> object:

@@ -228,6 +228,14 @@ class _Sql:
             values = [value for row in some for value in row + constants]
             self._database.execute(f"{head}{', '.join([marks] * len(some))} {then}", values)
 
+    def delete(self, table: str, columns: str, rows: Sequence[Row]) -> None:
+        head = f"DELETE FROM {_PREFIX}{table} WHERE ({columns}) IN"
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            marks = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
+            values = [value for row in some for value in row]
+            self._database.execute(f"{head} (SELECT * FROM (VALUES {marks}))", values)
+
     def announce(self, topic: bytes) -> None:
         pass
 

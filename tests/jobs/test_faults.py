@@ -138,7 +138,8 @@ async def test_forgetting_jobs_takes_few_statements(bus, router, topic):
                 statements.append(args[0])
                 return sql(*args, **values)
 
-            call.defer, call.insert, call.snapshot = sql.defer, sql.insert, sql.snapshot
+            call.defer, call.insert = sql.defer, sql.insert
+            call.delete, call.snapshot = sql.delete, sql.snapshot
             return step(call)
 
         return run(counted, **options)
