@@ -70,6 +70,7 @@ class SqlStore:
         self._reads = Merger(self._send_reads, lambda read: len(read.ids or "1") / _log.BATCH_ROWS)
         self._writes = Merger(self._send_writes, _share_of)
         self._adopted: set[str] = set()
+        self._has_had_access = False
 
     async def read(self, name: str, keys: Sequence[str] | None, prefix: str) -> Records:
         """As `Store.read_records`."""
@@ -102,30 +103,30 @@ class SqlStore:
         self._database.check_usable()
         space = _Space(name)
         if name.startswith(_released_records.SPACES) and name not in self._adopted:
-            with _refusals_permanent():
+            with self._checking_access():
                 await self._database.write(partial(_adopt, space=space))
             self._adopted.add(name)
         return space
 
+    @contextmanager
+    def _checking_access(self) -> Iterator[None]:
+        """A wrong password fails a middleware's start. A later refusal may pass, and is retried."""
+        try:
+            yield
+        except RefusedError as error:
+            raise BrokerError(str(error), permanent=not self._has_had_access) from None
+        self._has_had_access = True
+
     async def _send_reads(self, _: str, reads: list[_Read]) -> list[Records]:
-        with _refusals_permanent():
+        with self._checking_access():
             return await self._database.read(partial(_read, reads=reads))
 
     async def _send_writes(self, _: str, writes: list[_Write]) -> list[Any]:
-        with _refusals_permanent():
+        with self._checking_access():
             results = await self._database.write(partial(_write, writes=writes))
         skip = " FOR UPDATE SKIP LOCKED" if self._database.driver.vendor == "postgresql" else ""
         self._sweeper.sweep("records", partial(_delete_expired, skip_locked=skip))
         return results
-
-
-@contextmanager
-def _refusals_permanent() -> Iterator[None]:
-    """So that a middleware with a wrong password fails its start, and does not wait for ever."""
-    try:
-        yield
-    except RefusedError as error:
-        raise BrokerError(str(error), permanent=True) from None
 
 
 def _share_of(write: _Write) -> float:

@@ -325,6 +325,19 @@ async def test_a_read_takes_one_round_trip_and_a_write_two(url, trips):
         assert not any("advisory" in text for trip in trips[2:] for text in trip)
 
 
+async def test_deleting_by_key_reads_no_other_rows(url, query):
+    def delete(sql):
+        read = "SELECT pg_stat_get_xact_tuples_returned(CAST('headrace.job_sets_pkey' AS regclass))"
+        [(before,)] = sql(read)
+        sql.delete("job_sets", "name, sort", [(b"set", str(number)) for number in range(30)])
+        return sql(read)[0][0] - before
+
+    async with from_url(url) as bus:
+        assert await bus.run_transaction(delete, lock="x") == 0  # Its plan is for an empty table.
+        query("INSERT INTO {}job_sets SELECT 'set', n, 'id' FROM generate_series(0, 5000) AS n")
+        assert await bus.run_transaction(delete, lock="x") == 30
+
+
 async def test_more_than_a_socket_holds_is_sent_and_unprepared_statements_run(url):
     def step(sql):
         [(size,)] = sql("SELECT length(:data)", data=bytes(20_000_000))

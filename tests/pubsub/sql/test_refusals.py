@@ -168,6 +168,20 @@ async def test_a_middleware_whose_store_refuses_it_fails_the_start(
 
 
 @on_postgres
+async def test_a_store_that_has_had_access_takes_a_refusal_for_an_outage(bus, role, query):
+    await bus.create_tables()
+    query(f"GRANT USAGE ON SCHEMA headrace TO {role[0]}")
+    query(f"GRANT SELECT ON ALL TABLES IN SCHEMA headrace TO {role[0]}")
+    async with from_url(role[1]) as limited:
+        await limited.read_records("space")
+        query(f"REVOKE USAGE ON SCHEMA headrace FROM {role[0]}")
+        query(f"REVOKE SELECT ON ALL TABLES IN SCHEMA headrace FROM {role[0]}")
+        with pytest.raises(BrokerError, match="permission denied") as refusal:
+            await limited.read_records("space")
+    assert not refusal.value.permanent
+
+
+@on_postgres
 async def test_missing_privileges_are_named_and_the_documented_ones_are_enough(
     bus, role, query, service
 ):
