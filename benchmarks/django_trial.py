@@ -92,7 +92,6 @@ def _running(library: str, database: str, broker: str, command: str) -> Iterator
         "DATABASE_URL": database,
         "BROKER_URL": broker,
         HELD: "1",
-        "C_FORCE_ROOT": "1",
     }
     arguments = [python.program, "-m", "benchmarks.django_project", *command.split()]
     quiet = subprocess.DEVNULL

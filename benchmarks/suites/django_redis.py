@@ -14,7 +14,7 @@ _CELERY = {
     f"Celery, {pool} pool": Entrant("celery", 1500, f"{_WORKER} --pool={pool} -c{concurrency}")
     for pool, concurrency in [("solo", 1), ("prefork", 2), ("threads", 8)]
 }
-_ENTRANTS = {"headrace": Entrant("headrace", 5000, "headrace -v0 --concurrency=32"), **_CELERY}
+_ENTRANTS = {"headrace": Entrant("headrace", 12_000, "headrace -v0 --concurrency=32"), **_CELERY}
 
 
 def run(rounds: int) -> Iterator[Comparison]:
