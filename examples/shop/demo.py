@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import tempfile
+from functools import partial
 
 import anyio
 import structlog
@@ -15,6 +16,7 @@ from sqlalchemy.ext.asyncio import async_sessionmaker
 
 from headrace import Message, Reject, step
 from headrace.jobs import Job, JobQueue
+from headrace.lowlevel import background
 from headrace.middlewares import PoisonQueue
 from headrace.plugins import SignalsHandler
 from headrace.pubsub import from_url
@@ -76,13 +78,13 @@ async def main() -> None:
     router.add_middleware(PoisonQueue("orders.poison", max_attempts=1000))
     router.add_plugin(SignalsHandler())
     (invoices := JobQueue("invoices", bus)).worker(router)(invoice)
-    async with prepared() as engine, anyio.create_task_group() as tasks:
+    async with prepared() as engine:
         await bus.check_connection()
         page = [sys.executable, "-m", "headrace.cli", "ui", database_url(), "--port", "0"]
-        tasks.start_soon(lambda: anyio.run_process(page, stdout=None, stderr=None, check=False))
-        tasks.start_soon(place_orders, bus, async_sessionmaker(engine), invoices)
+        serve = partial(anyio.run_process, page, stdout=None, stderr=None, check=False)
+        order = partial(place_orders, bus, async_sessionmaker(engine), invoices)
+        router.add_plugin(lambda _: background(serve, order))  # They end before the bus closes.
         await router.run()
-        tasks.cancel_scope.cancel()
 
 
 if __name__ == "__main__":
