@@ -414,9 +414,7 @@ class JobQueue:
                 raise self._reader.unknown(unknown)
         with self._sending(submission):
             for text, count in submission.texts():
-                # On Redis, a submission goes behind those in the inbox by itself.
-                send = store.run if isinstance(store, RedisStore) else store.ask
-                [paused] = await send(("submit", text, count))
+                [paused] = await store.ask(("submit", text, count))
                 if paused and (await store.ask(("unknown", submission.ids[-1:])))[0]:
                     raise IntakePaused(paused)
         return submission.ids

@@ -75,7 +75,9 @@ class RedisStore(JobStore):
         return sorted(map(decode_text, await self.backend.run_script(_LIST_QUEUES, [_QUEUES])))
 
     def _call(self, call: Call) -> Awaitable[Any]:
-        return self._merger.call("submit" if call[1] and call[1][0][0] == "submit" else "", call)
+        if call[1] and call[1][0][0] == "submit":  # It goes behind those in the inbox by itself.
+            return self._merger.call("submit", (False, call[1]))
+        return self._merger.call("", call)
 
     async def _send(self, kind: str, calls: list[Call]) -> list[Any]:
         if not self._is_listed and any(s[0] in ("submit", "renew") for _, c in calls for s in c):
