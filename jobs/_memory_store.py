@@ -23,11 +23,12 @@ class MemoryStore(JobStore):
 
     @asynccontextmanager
     async def listening(self, channel: Channel, listener: Listener) -> AsyncIterator[None]:
-        (listeners := self._shared.queues[self.queue].listeners[channel]).append(listener)
+        (rows := self._shared.queues[self.queue]).listeners[channel].append(listener)
         try:
             yield
         finally:
-            listeners.remove(listener)
+            rows.listeners[channel].remove(listener)
+            rows.has_on_change &= bool(rows.listeners["changes"])
 
     @property
     def _shared(self) -> "_Queues":
@@ -37,8 +38,9 @@ class MemoryStore(JobStore):
         shared = self._shared
         with _lock:
             rows = shared.queues[self.queue]
-            rows.is_behind_clock = False
-            commands = Commands(rows, int(self.backend.now() * 1000), self.keep_for)
+            rows.is_behind_clock, rows.now = False, int(self.backend.now() * 1000)
+            rows.has_on_change |= any(command[0] == "take_changed" for command in call[1])
+            commands = Commands(rows, rows.now, self.keep_for)
             replies = commands.run(call[1])
             shared.finished += len(commands.events["changes"])
         for channel, events in commands.events.items():
@@ -68,7 +70,14 @@ class _Queues:
                 listener(None)
 
     def is_busy(self) -> bool:
-        return any(rows.has_work() for rows in self._attended())
+        has_news = any(rows.has_news() for rows in list(self.queues.values()))
+        return has_news or any(rows.has_work() for rows in self._attended())
+
+    def has_retries(self) -> bool:
+        return any(
+            rows.rank("state:queued", "~") > rows.rank("ready", "~") + rows.rank("blocked", "~")
+            for rows in self._attended()
+        )
 
     def _attended(self) -> list["MemoryRows"]:
         return [rows for rows in list(self.queues.values()) if rows.listeners["work"]]
@@ -80,14 +89,21 @@ class MemoryRows:
     def __init__(self) -> None:
         self.queue = QueueEntry()
         self.listeners: dict[Channel, list[Listener]] = {"changes": [], "work": []}
-        self.is_behind_clock = False
+        self.is_behind_clock = self.has_on_change = False
+        self.now = 0
         self._values: dict[tuple[str, str], Any] = {}
         self._sets: dict[str, list[tuple[str, str]]] = {}
 
     def has_work(self) -> bool:
-        names = "state:queued", "ended", *(f"member:{name}" for name in list(self.queue.members))
+        names = "ready", "ended", *(f"member:{name}" for name in list(self.queue.members))
         is_due = self.is_behind_clock or self.queue.next_check == 1
         return is_due or any(name in self._sets for name in names)
+
+    def has_news(self) -> bool:
+        """Whether `on_change` has a call to make or to end. A job that it is lent sorts last."""
+        lent = (self.get("job", each) for each in self.first("news", 1, "~", reverse=True))
+        is_due = self.rank("news", f"{self.now + 1:014}") > 0
+        return self.has_on_change and (is_due or any(job and job.notifier_lease for job in lent))
 
     def get(self, kind: str, name: str) -> Any:
         return self._values.get((kind, name))

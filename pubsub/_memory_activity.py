@@ -34,6 +34,13 @@ class Work(Protocol):
         """The clock has moved."""
 
 
+class OtherWork(Work, Protocol):
+    """Work that is no group's."""
+
+    def has_retries(self) -> bool:
+        """Whether something that failed waits for its next attempt. `join` waits for that too."""
+
+
 class Activity:
     """All that one bus's readers have to do.
 
@@ -42,7 +49,7 @@ class Activity:
     """
 
     def __init__(self, topics: dict[str, Topic], clock: Clock, progress: Notifier) -> None:
-        self.others: dict[str, Work] = {}
+        self.others: dict[str, OtherWork] = {}
         self._topics = topics
         self._clock = clock
         self._progress = progress
@@ -73,7 +80,9 @@ class Activity:
                         reason = "the MemoryPubSub closed with messages unacked"
                         raise BrokerError(reason, permanent=True)
                     return False
-                return not any(work.is_busy() for work in self.others.values())
+                return not any(
+                    each.is_busy() or each.has_retries() for each in self.others.values()
+                )
 
         await anyio.lowlevel.checkpoint()
         while True:  # Nothing tells a backend of a failed attempt, so this looks again and again.

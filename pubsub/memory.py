@@ -41,14 +41,14 @@ from headrace.lowlevel import (
     marking,
 )
 from headrace.pubsub._delays import check_cancel, is_delayed
-from headrace.pubsub._memory_activity import Activity, Work
+from headrace.pubsub._memory_activity import Activity, OtherWork
 from headrace.pubsub._memory_boxes import on_commit
 from headrace.pubsub._memory_topic import Clock, Group, Member, Topic, lock
 from headrace.pubsub._seeking import epoch_of, period_of
 
 __all__ = ["MemoryPubSub"]
 
-W = TypeVar("W", bound=Work)
+W = TypeVar("W", bound=OtherWork)
 
 
 class MemoryPubSub:

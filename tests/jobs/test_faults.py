@@ -209,6 +209,41 @@ async def test_the_memory_clock_runs_delays_and_ends_ttls_and_no_lease(bus, jobs
 
 
 @in_memory
+async def test_advance_runs_the_attempts_and_join_waits_for_no_key_that_is_not_due(
+    bus, jobs, topic, monkeypatch
+):
+    async def work(name: str):
+        raise RetryLater(10**6) if name == "polls" else OSError()
+
+    monkeypatch.setattr("headrace.pubsub._memory_activity._PATIENCE", 600)
+    async with workers(bus, topic, work, backoff=Backoff(60, 60)):
+        await jobs.submit_many(["polls", "behind"], key="k")
+        await bus.join()
+        fails = await jobs.submit("fails")
+        await bus.advance(600)
+        await bus.join()
+        assert ((status := await jobs.status(fails)).state, status.attempts) == ("failed", 5)
+
+
+@in_memory
+async def test_join_waits_for_a_retry_and_for_on_change(bus, jobs, topic):
+    shown = []
+
+    async def work(request, job: Job):
+        if job.attempt == 1:
+            raise RetryLater(1.05, counts=True)
+
+    async def show(request, status: JobStatus):
+        await anyio.sleep(0.05)
+        shown.append(status.state)
+
+    async with workers(bus, topic, work, show=show):
+        await jobs.submit(None)
+        await bus.join()
+        assert shown[-1] == "done"
+
+
+@in_memory
 @pytest.mark.parametrize("fault", ["raises", "times out"])
 async def test_the_log_says_how_many_attempts_are_left(bus, jobs, topic, logs, fault):
     async def work(request):
