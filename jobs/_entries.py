@@ -3,7 +3,7 @@
 A job's `state` is what users see. Its `pool` says what the queue will do with it next.
 
 Times are epoch milliseconds, and 0 or "" stands for none. The fields, their order and the sets'
-names are a stored format, and docs/jobs.md explains each. New fields go last.
+names are a stored format, and docs/formats.md explains each. New fields go last.
 """
 
 from typing import Literal

@@ -342,10 +342,9 @@ class Member:
     async def _renew(self) -> None:
         before, asked_at = list(self.lease.held), monotonic()
         evict = asked_at - self._in_touch_since > min(self._settings.lease, _RECONNECTING)
-        commands = ("renew", *self._identity, evict), ("overview",)
         try:
             with self._due_releases() as releases:
-                *_, held, overview = await self._store.run(*releases, *commands)
+                *_, held = await self._store.run(*releases, ("renew", *self._identity, evict))
         except BrokerError:
             self._in_touch_since = monotonic()
             raise
@@ -360,7 +359,8 @@ class Member:
         self.lease.renewed(asked_at)
         if strays := [each for each in states.keys() - self._owned if each[1] not in self._taking]:
             await self._store.run(*[("hand_back", *each, 0, "") for each in strays])
-        self._unannounced |= overview["unannounced"] or bool(strays)
+        [overview] = await self._store.run(("overview",))  # Apart, since it needs no lock.
+        self._unannounced |= overview["unannounced"]
         self._changed.notify()
         overview |= {"oldest": overview["oldest"] / 1000, "paused": bool(overview["paused"])}
         for name in ("queued", "running", "delayed", "oldest", "paused"):

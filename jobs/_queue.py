@@ -191,14 +191,15 @@ class JobQueue:
             job_id: An id that is already known is not run again, so a submit is safe to repeat.
 
         Other Args:
-            ttl: The job expires if it has not started within this long, after any delay.
-            key: Jobs that share a key run one at a time, in order, as messages do.
+            ttl (float | timedelta): It expires unless it starts within this long, after any delay.
+            key (str): Jobs that share a key run one at a time, in order, as messages do.
                 That outranks priorities and owners.
-            priority: A higher one starts first. From -1,000,000 to 1,000,000.
-            owner: Within one priority, owners take turns. Jobs with none count as one owner's.
-            delay: How long until the job joins the queue. Until then it holds up no key.
-            after: Ids of this queue's jobs. It joins once all are done, and fails if one is not.
-            supersede: Cancel the unfinished jobs of `key`, and take over their requests.
+            priority (int): A higher one starts first. From -1,000,000 to 1,000,000.
+            owner (str | int): Within one priority, owners take turns. Jobs with none share a turn.
+            delay (float | timedelta): How long until it joins the queue, and can hold up its key.
+            after (list[str]): Ids of this queue's jobs. It joins once all are done, and fails if
+                one ends otherwise.
+            supersede (bool): Cancel the unfinished jobs of `key`, and take over their requests.
         """
         return (await self._send(submission_of([request], job_id, **options)))[0]
 

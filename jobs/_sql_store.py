@@ -84,9 +84,13 @@ class SqlStore(JobStore):
     def _changed_here(self) -> dict[Channel, Notifier]:
         return {"changes": Notifier(), "work": Notifier()}
 
+    def _call(self, call: Call) -> Awaitable[Any]:
+        only_reads = call[1] and all(command[0] in _READS for command in call[1])
+        return self._merger.call("read" if only_reads else "", call)
+
     async def _send(self, kind: str, calls: list[Call]) -> list[Any]:
-        names, read = {c[0] for _, each in calls for c in each}, partial(self._read, calls=calls)
-        if names and names <= _READS and (replies := await self.backend.run_transaction(read)):
+        read = partial(self._read, calls=calls)
+        if kind == "read" and (replies := await self.backend.run_transaction(read)):
             return replies  # type: ignore[no-any-return]
         command, lock = partial(self._take_commands, calls=calls), f"jobs {self.queue}"
         replies, channels = await self.backend.run_transaction(command, lock=lock)
