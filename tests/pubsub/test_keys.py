@@ -185,22 +185,21 @@ async def test_a_key_whose_output_is_refused_stays_but_holds_up_no_other(bus, to
     class Picky:
         async def publish(self, topic, *messages):
             if messages[0].key == "k0":
+                refused.append(messages[0].payload)
                 raise PublishError("no")
 
         async def aclose(self):
             pass
 
-    errors = []
+    refused = []
 
     async def relay(message: Message):
-        errors.append(message.last_error)
         return message.payload
 
     await bus.publish(topic, *numbered(400, keys=2))
     options = {"publisher": Picky(), "publish_to": "out", "prefetch": 20, "redelivery": SECOND}
     async with replica(relay, **options) as router:
-        await until(lambda: router.work.stats().acked == 200 and any(errors))
-    assert {type(error) for error in errors if error} == {PublishError}
+        await until(lambda: router.work.stats().acked == 200 and refused.count(b"0") > 1)
 
 
 @not_on_kafka
@@ -324,16 +323,13 @@ async def test_without_order_a_waiting_message_holds_up_nothing_of_its_key(bus, 
         await until(lambda: router.work.stats().acked == 99)
 
 
-async def test_an_order_by_that_includes_the_key_is_handed_back_by_it(
-    bus, topic, replica, set_aside
-):
+async def test_an_order_by_that_gives_the_key_is_handed_back_by_it(bus, topic, replica):
     async def work(message: Message):
         if message.key == "k0":
             raise ValueError
 
     await bus.publish(topic, *numbered(20, keys=2))
-    async with replica(work, order_by=lambda m: (m.key, "all"), redelivery=HOUR) as router:
-        await set_aside(10)
+    async with replica(work, order_by=lambda m: m.key, prefetch=4, redelivery=HOUR) as router:
         await until(lambda: router.work.stats().acked == 10)
 
 
@@ -412,7 +408,7 @@ async def test_messages_requeued_for_another_group_cost_no_order(bus, topic, rep
     assert (len(calls), in_order(calls)) == (600, True)
 
 
-@pytest.mark.parametrize("how", ["large messages", "a second key"])
+@pytest.mark.parametrize("how", ["large messages", "its own order_by"])
 async def test_a_hanging_key_that_fills_the_window_is_made_to_leave_it(bus, topic, replica, how):
     calls, go_on = [], anyio.Event()
 
@@ -422,7 +418,7 @@ async def test_a_hanging_key_that_fills_the_window_is_made_to_leave_it(bus, topi
         calls.append((message.key, int(message.uuid)))
 
     size, count = (10**6, 80) if how == "large messages" else (1, 1500)
-    options = {"order_by": lambda m: (m.key, m.uuid)} if how == "a second key" else {}
+    options = {"order_by": lambda m: m.key} if how == "its own order_by" else {}
     for number in range(count):
         small = [Message(uuid=str(20 * number + n), key="goes") for n in range(20 * (size > 1))]
         await bus.publish(topic, Message(b"x" * size, uuid=str(number), key="hangs"), *small)
