@@ -2,7 +2,7 @@
 
     headrace/3 5 <origin> <gaps> @<digest><numbers> #<numbers> =ValueError%3A%20no
 
-docs/kafka.md explains each word. A note lists what is unfinished, so it never grows when a record
+docs/formats.md explains each word. A note lists what is unfinished, so it never grows as a record
 finishes. That lets a reader give out only records that its next note is sure to have room for.
 Notes outlive a release, so any change of meaning needs a new version.
 """

@@ -1,3 +1,4 @@
+-- Counts what a group has left to do.
 -- ARGV: a group. Returns how many entries are unread, pending and set aside, the oldest id or '',
 -- and the time in ms; or nothing.
 --#include _stream

@@ -1,3 +1,4 @@
+-- Drops a message that is still delayed.
 -- ARGV: a uuid and a timer, one of which is ''. Returns how many messages it dropped.
 --#include _delays
 

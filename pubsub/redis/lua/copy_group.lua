@@ -1,4 +1,5 @@
 #!lua flags=allow-oom
+-- Makes a group where another is.
 -- ARGV: a group, and a new one that is to have all that the first has yet to ack.
 -- A consumer gets the unacked entries as if it had died in 1970, so the first member sorts them by
 -- key, as it does any dead member's.

@@ -1,3 +1,4 @@
+-- Stores messages until they are due.
 -- ARGV: the entries, as MessagePack.
 --#include _delays
 

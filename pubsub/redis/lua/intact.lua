@@ -1,3 +1,4 @@
+-- Tells whether the stream has gone back in time.
 -- ARGV: a witness. Returns whether the stream still has the history that led up to it.
 --#include _stream _witness
 

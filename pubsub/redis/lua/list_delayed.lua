@@ -1,3 +1,4 @@
+-- Lists a page of delayed messages, soonest first.
 -- ARGV: the due time and the number to go on after, and a count.
 -- Returns for each message its due time, its number, its timer or '', and its entry's values.
 --#include _delays

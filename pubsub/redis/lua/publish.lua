@@ -1,3 +1,4 @@
+-- Adds entries to the stream.
 -- ARGV: the entries, as MessagePack; and if they are large, their payloads, which saves a copy.
 -- Returns how many were stored, and the error that ended it.
 -- If none was, the script fails with that error, so that a READONLY is seen for what it is.

@@ -1,3 +1,4 @@
+-- Reads on for a private reader.
 -- ARGV: the witness to read after, and a count.
 -- Returns the entries as MessagePack: none, if the stream has gone back in time.
 --#include _stream _witness

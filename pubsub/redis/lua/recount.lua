@@ -1,3 +1,4 @@
+-- Sets the delivery counts of entries that the member holds.
 -- Arguments: by id, the delivery count to give it.
 --#include _member
 
