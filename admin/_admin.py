@@ -15,6 +15,7 @@ from headrace.admin import _stuck
 from headrace.admin._broker import UnableError, able_to, groups_of, reading, topics_of
 from headrace.admin._meter import GroupStats, Meter
 from headrace.admin._poison import PoisonTopic
+from headrace.admin._routes import spooled
 from headrace.admin._stuck import Stuck
 from headrace.backend import (
     ChecksConnection,
@@ -37,6 +38,7 @@ from headrace.lowlevel import (
     check_count,
     check_duration,
     check_name,
+    escaped,
     needs_extra,
 )
 
@@ -192,13 +194,14 @@ class Admin:
 
         Returns how many replicas run it. Raises if neither they nor the bus know the group.
         """
+        group = await self._as_handlers_name(group)
         running = sum(
             any(handler.group == group for handler in replica.handlers)
             for replica in await self.replicas()
             if replica.state != "missing"
         )
         if not running and isinstance(self.bus, ListsTopics):
-            known = {each for groups in (await self.topics()).values() for each in groups}
+            known = {escaped(each) for gs in (await self.topics()).values() for each in gs}
             if group not in known:
                 raise HeadraceError(f"there is no group {group!r}")
         await self._fleet().set_paused(group, True)
@@ -206,6 +209,7 @@ class Admin:
 
     async def resume(self, group: str) -> bool:
         """Undo `pause`. False if the group was not paused."""
+        group = await self._as_handlers_name(group)
         was_paused = group in await self.paused()
         await self._fleet().set_paused(group, False)
         return was_paused
@@ -249,6 +253,16 @@ class Admin:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+    async def _as_handlers_name(self, group: str) -> str:
+        """The group as replicas report it. A spool lists it under a longer name."""
+        names = {
+            spooled(handler.topic, handler.group): handler.group
+            for replica in await self.replicas()
+            for handler in replica.handlers
+            if handler.group
+        }
+        return names.get(group := escaped(group), group)
 
     def _store(self) -> Store:
         if not self._link:

@@ -2,17 +2,23 @@
 
 from collections.abc import AsyncIterator, Sequence
 
+from headrace import ArgumentError
 from headrace.backend import Change, Store, decode_text, derived_uuid, encode_text
-from headrace.jobs import JobQueue
+from headrace.jobs import JobQueue, UnknownJob
 
 _KEPT_FOR = 30 * 86400.0
 _PAGE = 200
 
 
 class Retries:
-    """The retries that operators have made in one queue."""
+    """The retries that operators have made in one queue.
+
+    Attributes:
+        left: Why `retry_all` could not retry a job, for each such job.
+    """
 
     def __init__(self, queue: JobQueue, store: Store) -> None:
+        self.left: list[str] = []
         self._queue = queue
         self._store = store
         self._space = f"headrace:retried:v1:{queue.name}"
@@ -30,13 +36,22 @@ class Retries:
         await self._store.write_records(self._space, change)
         return new_id
 
-    async def retry_all(self, owner: str | None = None) -> AsyncIterator[tuple[str, str]]:
-        """Retry each failed job that has not been, oldest first, giving its id and the new one."""
+    async def outstanding(self, owner: str | None = None) -> list[str]:
+        """The ids of the failed jobs that have not been retried, oldest first."""
         failed: list[str] = []
         before = None
         while page := await self._queue.list(owner, "failed", _PAGE, before=before):
             made = await self.made(ids := [job.id for job in page])
             failed += [job_id for job_id in ids if job_id not in made]
             before = ids[-1]
-        for job_id in reversed(failed):
-            yield job_id, await self.retry(job_id)
+        return failed[::-1]
+
+    async def retry_all(self, owner: str | None = None) -> AsyncIterator[tuple[str, str]]:
+        """Retry each outstanding job that can be, giving its id and the new one."""
+        for job_id in await self.outstanding(owner):
+            try:
+                new_id = await self.retry(job_id)
+            except (ArgumentError, UnknownJob) as error:
+                self.left.append(str(error))
+            else:
+                yield job_id, new_id

@@ -8,8 +8,10 @@ from typing import Any
 import click
 import msgspec
 
+from headrace import HeadraceError
 from headrace.admin import Admin
 from headrace.admin.text import NOTHING, counted, duration
+from headrace.backend import decode_text
 from headrace.cli import _flags
 from headrace.cli._broker import with_admin
 from headrace.cli._console import print_table
@@ -92,14 +94,19 @@ async def list_jobs(_: Admin, queue: JobQueue, as_json: bool, **wanted: Any) -> 
 @_on_a_queue
 @_ids
 async def show(_: Admin, queue: JobQueue, ids: tuple[str, ...], as_json: bool) -> None:
-    """Show jobs in full, with their results."""
+    """Show jobs in full, with their steps and results."""
     for job_id in ids:
         status = await queue.status(job_id)
+        after, steps = await queue.after(job_id), await queue.steps(job_id)
         if as_json:
-            print_json(_fields_of(status))
-        else:
-            lines = [f"{name + ':':14}{_cell(status, name)}" for name in asdict(status)]
-            print("\n".join(map(printable, lines)), end="\n\n")
+            results = {name: msgspec.Raw(result) for name, result in steps.items()}
+            print_json(_fields_of(status) | {"after": after, "steps": results})
+            continue
+        facts = [(name, _cell(status, name)) for name in asdict(status) if name != "traceback"]
+        facts += [("after", each) for each in after]
+        facts += [("step", f"{name}={decode_text(result)}") for name, result in steps.items()]
+        lines = [printable(f"{name + ':':14}{value}") for name, value in facts]
+        print(*lines, printable(status.traceback or "", keep="\n"), sep="\n")
 
 
 @jobs.command()
@@ -119,6 +126,8 @@ async def retry(
         count += 1
     if everything and not as_json:
         print(f"Retried {counted(count, 'job')}.")
+    if retries.left:
+        raise HeadraceError(f"left {counted(len(retries.left), 'job')}: {retries.left[0]}")
 
 
 @jobs.command()

@@ -113,6 +113,7 @@ class Fleet:
 
     async def set_paused(self, group: str, paused: bool) -> None:
         """Pause or resume a group, in every replica, also those that start later."""
+        group = escaped(group)  # as in a report
         await self._set(_PAUSES + derived_uuid(group), group if paused else None)
 
     async def set_move(self, move: Move, ordered: bool) -> None:
@@ -200,7 +201,7 @@ class Reporter:
     def _pause(self) -> None:
         paused = _decoded(self._orders, _PAUSES, str)
         for handler in list(self._handlers):
-            handler._pause_group(handler._context.group in paused)
+            handler._pause_group(escaped(handler._context.group or "") in paused)
 
     async def _report(self, now: float) -> None:
         assert self._store is not None
@@ -231,8 +232,9 @@ async def _move(
 ) -> Sequence[Message]:
     held = delivery_of(message)
     assert held is not None
-    # After a seek it is no longer the stuck message that was meant.
-    if message.attempt == 1 or (move := moves.get(bus.position_of(held.fetched))) is None:
+    move = moves.get(bus.position_of(held.fetched))
+    # After a seek it has lost its failures, and is no longer the stuck message that was meant.
+    if move is None or (message.attempt == 1 and move.metadata.get("attempts_poisoned") != "0"):
         return await handle(message)
     entry = held.fetched.copy()
     entry.metadata |= move.metadata

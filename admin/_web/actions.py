@@ -14,6 +14,7 @@ from headrace.admin.text import counted
 from headrace.backend import decode_text, encode_text
 
 _LARGEST_EDIT = 1024 * 1024
+_MOST_JOBS_CHECKED = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +58,9 @@ async def _cancel_delayed(visit: Visit) -> Plan:
 
 async def _on_stuck(is_retry: bool, visit: Visit) -> Plan:
     admin, topic, position = visit.admin, visit["topic"], visit["position"]
-    found = await admin.find_stuck(topic, visit.get("key") or position, visit["group"])
-    if (stuck := found[0]).head.position != position:
+    key, group = visit.get("key"), visit["group"]
+    found = await (admin.find_stuck(topic, key, group) if key else admin.stuck(topic, group))
+    if (stuck := next((each for each in found if each.head.position == position), None)) is None:
         raise HeadraceError("that message is no longer stuck")
     name, to = stuck.head.key or position, visit.get("to") or f"{topic}.poison"
     back, fields = link("stuck"), _fields(visit, "topic", "group", "key", "position")
@@ -147,15 +149,20 @@ async def _retry_jobs(visit: Visit) -> Plan:
 
     async def run() -> str:
         async with admin.queue(name) as queue:
+            retries = admin.retries(queue)
             if job_id is not None:
-                return f"Submitted again as {await admin.retries(queue).retry(job_id)}."
-            made = [each async for each in admin.retries(queue).retry_all(owner)]
-        return f"Retried {counted(len(made), 'job')}."
+                return f"Submitted again as {await retries.retry(job_id)}."
+            made = [each async for each in retries.retry_all(owner)]
+        left = f" Left {len(retries.left):,}: {retries.left[0]}." if retries.left else ""
+        return f"Retried {counted(len(made), 'job')}.{left}"
 
     question, detail = "Retry 1 job?", "A new job gets the same request."
     if job_id is None:
         async with admin.queue(name) as queue:
-            question = f"Retry {counted((await queue.counts(owner))['failed'], 'failed job')}?"
+            count, bound = (await queue.counts(owner))["failed"], "up to "
+            if count <= _MOST_JOBS_CHECKED:
+                count, bound = len(await admin.retries(queue).outstanding(owner)), ""
+        question = f"Retry {bound}{counted(count, 'failed job')}?"
         detail = "Each is submitted as a new job, unless it has been retried before."
     fields = _fields(visit, "queue", "id", "owner")
     return Plan(question, detail, "Retry", run, link("queue", queue=name), fields)

@@ -13,6 +13,7 @@ from headrace.admin._search import Search, moment
 from headrace.admin._tally import Tally
 from headrace.admin._web.problems import find_problems
 from headrace.admin._web.visit import Visit
+from headrace.admin._web.watch import NotReadyError
 from headrace.admin.text import parse_time
 from headrace.pubsub.poison import RESOLVED
 
@@ -30,7 +31,13 @@ async def overview(visit: Visit) -> Values:
         unable = str(error)
     with suppress(UnableError):
         is_counted = await visit.watch.count_poison()
-    problems = await find_problems(visit.watch, series)
+    try:
+        with suppress(UnableError):
+            await visit.watch.count_jobs()
+        has_jobs = True
+    except NotReadyError:
+        has_jobs = is_counted = False
+    problems = await find_problems(visit.watch, series, visit.watch.queues if has_jobs else [])
     groups = [each for each in series if each[-1].group is not None]
     return {"problems": problems, "series": groups, "is_counted": is_counted, "unable": unable}
 
@@ -118,14 +125,16 @@ async def entry(visit: Visit) -> Values:
 
 
 async def jobs(visit: Visit) -> Values:
+    await visit.watch.count_jobs()
     queues = []
-    for name in await visit.admin.queues():
+    for name in visit.watch.queues:
         async with visit.admin.queue(name) as opened:
             queues.append((name, await opened.counts(), await opened.stats()))
     return {"queues": queues}
 
 
 async def queue(visit: Visit) -> Values:
+    await visit.watch.count_jobs()
     owner, state = visit.get("owner"), cast(Any, visit.get("state"))
     async with visit.admin.queue(visit["queue"]) as opened:
         found = await opened.list(owner, state, _ROWS + 1, before=visit.get("before"))
@@ -161,6 +170,8 @@ async def tally_of(visit: Visit) -> tuple[Tally, bool]:
     """The tally of the request's topic, and whether it is complete."""
     watch, name = visit.watch, visit["topic"]
     is_counted = await watch.count_poison()
+    if is_counted and name not in watch.tallies:
+        raise HeadraceError(f"there is no poison topic {name!r}")
     return watch.tallies.get(name) or Tally(visit.admin.bus, name, watch.stand_aside), is_counted
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from headrace.admin._broker import UnableError
@@ -12,6 +13,7 @@ from headrace.admin._meter import GroupStats
 from headrace.admin._stuck import in_groups
 from headrace.admin._web.watch import Watch
 from headrace.admin.text import counted, duration
+from headrace.backend import ListsStuckKeys
 from headrace.jobs import JobStatus
 
 _RECENT = 3600.0
@@ -31,10 +33,14 @@ class Problem:
     fields: dict[str, str] = field(default_factory=dict)
 
 
-async def find_problems(watch: Watch, series: Sequence[Sequence[GroupStats]]) -> list[Problem]:
+async def find_problems(
+    watch: Watch, series: Sequence[Sequence[GroupStats]], queues: Sequence[str]
+) -> list[Problem]:
     """The worst first. What a backend cannot tell is left out."""
     found = [problem for readings in series if (problem := _of_backlog(readings))]
-    for finder in (_of_replicas, _of_stuck_keys, _of_poison, _of_jobs):
+    if not isinstance(watch.admin.bus, ListsStuckKeys):
+        found += [problem for readings in series if (problem := _of_pending(readings[-1]))]
+    for finder in (_of_replicas, _of_stuck_keys, _of_poison, partial(_of_jobs, queues)):
         with suppress(UnableError):
             found += [problem async for problem in finder(watch)]
     return sorted(found, key=lambda problem: problem.level)
@@ -51,6 +57,14 @@ def _of_backlog(readings: Sequence[GroupStats]) -> Problem | None:
     detail = f"{counted(now.waiting or 0, 'message')} waiting"
     detail += f", the oldest for {duration(now.oldest_age)}" if now.oldest_age else ""
     return Problem("warn", title, detail, "topic", {"topic": now.topic})
+
+
+def _of_pending(now: GroupStats) -> Problem | None:
+    """Where stuck keys cannot be listed, a message that keeps failing shows only by its age."""
+    if now.waiting or not now.pending or (now.oldest_age or 0) <= _OLD_BACKLOG:
+        return None
+    title = f"{now.group} has an unfinished message that is {duration(now.oldest_age)} old"
+    return Problem("warn", title, "It may be failing.", "topic", {"topic": now.topic})
 
 
 async def _of_replicas(watch: Watch) -> AsyncIterator[Problem]:
@@ -89,9 +103,9 @@ async def _of_poison(watch: Watch) -> AsyncIterator[Problem]:
             yield Problem("bad" if new else "warn", title, kind, "poison", {"topic": topic})
 
 
-async def _of_jobs(watch: Watch) -> AsyncIterator[Problem]:
+async def _of_jobs(queues: Sequence[str], watch: Watch) -> AsyncIterator[Problem]:
     admin = watch.admin
-    for name in await admin.queues():
+    for name in queues:
         async with admin.queue(name) as queue:
             failed = await queue.list(state="failed", limit=_MOST_COUNTED)
             retried = await admin.retries(queue).made([job.id for job in failed])

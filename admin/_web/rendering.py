@@ -57,6 +57,11 @@ def _unless_secret(value: str | None) -> str | None:
     return value if value and printable(value) == escaped(value) else None
 
 
+def _masked(metadata: dict[str, str]) -> list[tuple[str, str]]:
+    """A secret that only its name gives away would not be known for one in a cell of its own."""
+    return [(n, v if _unless_secret(f"{n}=value") else "***") for n, v in metadata.items()]
+
+
 def _laid_out(value: object) -> str | None:
     """A payload or a decoded value, with JSON indented."""
     payload = value if isinstance(value, bytes) else msgspec.json.encode(value, enc_hook=str)
@@ -98,6 +103,7 @@ _templates.filters |= {
     "cut": _cut,
     "duration": text.duration,
     "laid_out": _laid_out,
+    "masked": _masked,
     "number": _number,
     "points": _points,
     "time": _time,

@@ -20,7 +20,8 @@ from headrace.admin._web.actions import ACTIONS
 from headrace.admin._web.pages import PAGES
 from headrace.admin._web.rendering import compile_templates, render
 from headrace.admin._web.visit import Visit
-from headrace.admin._web.watch import Watch
+from headrace.admin._web.watch import NotReadyError, Watch
+from headrace.jobs import IntakePaused
 from headrace.lowlevel import check_callable, printable
 
 _Answer = Callable[[Visit], Awaitable[Response]]
@@ -126,13 +127,15 @@ def _trouble(visit: Visit, error: Exception) -> Response:
             status, title = 403, "You may look, but not act"
         case BrokerError() | TimeoutError():
             status, title = 503, "The broker does not answer"
+        case NotReadyError():
+            status, title = 202, "One moment"
         case UnableError():
             status, title = 200, "This backend cannot do that"
-        case ArgumentError():
+        case ArgumentError() | IntakePaused():
             status, title = 400, "That cannot be done"
         case _:
             status, title = 404, "That is not there"
     detail = str(error) or f"There was no answer within {_PATIENCE:g} seconds."
-    retries = status == 503 and visit.request.method == "GET"
+    retries = status in (202, 503) and visit.request.method == "GET"
     page = render("trouble", visit, title=title, detail=detail, retries=retries)
     return HTMLResponse(page, status)

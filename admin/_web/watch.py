@@ -9,12 +9,13 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Coroutine, Hashable, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import anyio
 
+from headrace import HeadraceError
 from headrace.admin._admin import Admin
 from headrace.admin._broker import reader_of
 from headrace.admin._meter import GroupStats, Meter
@@ -30,6 +31,10 @@ _LONGEST_GAP = 30.0
 _FRESH_FOR = 10.0
 _READINGS_KEPT = 40
 _SEARCHES_KEPT = 4
+
+
+class NotReadyError(HeadraceError):
+    """What a page needs is still being worked out."""
 
 
 class _Work:
@@ -56,19 +61,21 @@ class Watch:
 
     Attributes:
         tallies: By poison topic.
+        queues: The names of the job queues.
     """
 
     def __init__(self, admin: Admin) -> None:
         self.admin = admin
         self.tallies: dict[str, Tally] = {}
+        self.queues: list[str] = []
         self._meter = Meter(admin.bus)
         self._series: dict[tuple[str, str | None], deque[GroupStats]] = {}
         self._topics: dict[str, list[str]] = {}
         self._listed_at = -math.inf
         self._read_at = -_LONGEST_GAP
         self._is_poison: dict[str, bool | None] = {}
-        self._tallying: _Work | None = None
-        self._tallied_at = -math.inf
+        self._updates: dict[Hashable, _Work] = {}
+        self._updated_at: dict[Hashable, float] = {}
         self._searches: dict[Hashable, tuple[Search, _Work]] = {}
         self._serving = 0
         self._changed = Notifier()
@@ -117,14 +124,12 @@ class Watch:
     async def count_poison(self) -> bool:
         """Update `tallies`, and return whether they are complete as of the last few seconds."""
         reader_of(self.admin.bus)
-        last = work = self._tallying
-        if work is None or work.task.done():
-            self._tallying = work = _Work(self._update_tallies())
-        if await self._wait_for(work):
-            work.task.result()
-        elif last is not None and last.task.done() and not last.is_stale:
-            last.task.result()
-        return time.monotonic() - self._tallied_at < _FRESH_FOR
+        return await self._refresh(self._update_tallies)
+
+    async def count_jobs(self) -> None:
+        """Update `queues`. Raises `NotReadyError` while one of them would be slow to answer."""
+        if not await self._refresh(self._update_queues):
+            raise NotReadyError("The jobs are being counted.")
 
     async def search(
         self, name: Hashable, search: Search, since: float, until: float
@@ -139,6 +144,22 @@ class Watch:
             self._searches.pop(name, None)
             work.task.result()
         return search, has_ended
+
+    async def _refresh(self, update: Callable[[], Coroutine[Any, Any, None]]) -> bool:
+        """Start it, unless it runs, and return whether it has ended in the last few seconds."""
+
+        async def run() -> None:
+            await update()
+            self._updated_at[update] = time.monotonic()
+
+        last = work = self._updates.get(update)
+        if work is None or work.task.done():
+            self._updates[update] = work = _Work(run())
+        if await self._wait_for(work):
+            work.task.result()
+        elif last is not None and last.task.done() and not last.is_stale:
+            last.task.result()
+        return time.monotonic() - self._updated_at.get(update, -math.inf) < _FRESH_FOR
 
     async def _wait_for(self, work: _Work) -> bool:
         """Let it run briefly, and return whether it has ended."""
@@ -156,4 +177,11 @@ class Watch:
                 self.tallies[topic] = Tally(bus, topic, self.stand_aside)
         for tally in self.tallies.values():
             await tally.update()
-        self._tallied_at = time.monotonic()
+
+    async def _update_queues(self) -> None:
+        """A queue's first answer waits until it has filed the jobs that no worker has seen."""
+        names = await self.admin.queues()
+        for name in names:
+            async with self.admin.queue(name) as queue:
+                await queue.counts()
+        self.queues = names

@@ -21,11 +21,11 @@ def quick_reports(monkeypatch):
     monkeypatch.setattr(_fleet, "_INTERVAL", 0.05)
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def url(request):
     """A broker with nothing else on it, since the page shows all that there is."""
-    if request.param == "sqlite":
-        yield request.getfixturevalue("sqlite_url")
+    if request.param != "redis":
+        yield request.getfixturevalue(f"{request.param}_url")
     else:
         with or_skip(), RedisServer() as server:
             yield server.url

@@ -9,7 +9,8 @@ from headrace.admin import Admin, Choice
 from headrace.jobs import Job, JobQueue
 from headrace.middlewares import PoisonQueue
 from headrace.pubsub import from_url
-from tests.admin.scenes import MARKUP, service, unresolved
+from headrace.pubsub.memory import MemoryPubSub
+from tests.admin.scenes import MARKUP, entry, service, unresolved
 from tests.jobs.workers import reaches
 from tests.support.waiting import until
 
@@ -185,3 +186,22 @@ async def test_the_page_says_that_its_broker_is_down_and_comes_back_with_it(page
         await operator.sees("The broker does not answer")
         await anyio.to_thread.run_sync(own_redis.start)
         await operator.sees("All is well")
+
+
+async def test_a_double_click_requeues_once(page, serve):
+    class Slow(MemoryPubSub):
+        async def publish(self, topic, *messages):
+            if topic == "orders":
+                sent.extend(messages)
+                await anyio.sleep(1)
+            await super().publish(topic, *messages)
+
+    sent, bus = [], Slow()
+    await bus.publish("dead", entry())
+    async with bus.subscribe("orders", group="shop.h"), serve(Admin(bus)) as address:
+        await page.goto(f"{address}poison")
+        await Operator(page).presses("Requeue")
+        twice = "button => { button.click(); setTimeout(() => button.click(), 200) }"
+        await page.get_by_role("button").evaluate(twice)
+        await Operator(page).sees("Requeued 1 message")
+    assert len(sent) == 1

@@ -5,7 +5,7 @@ import os
 import anyio
 import pytest
 
-from headrace import ArgumentError, Backoff, HeadraceError, Message, Router, _fleet
+from headrace import ArgumentError, Backoff, HeadraceError, Message, RetryLater, Router, _fleet
 from headrace.admin import Admin, Choice
 from headrace.backend import Change
 from headrace.pubsub import from_url
@@ -111,6 +111,32 @@ async def test_poisoning_frees_a_key_and_a_requeue_brings_the_message_back(bus, 
         await until(lambda: handled[2:] == ["1"])
 
 
+async def test_a_message_that_was_only_put_off_is_poisoned_without_another_call(bus, admin):
+    async def put_off(message: Message) -> None:
+        calls.append(message.uuid)
+        raise RetryLater(3600, counts=False)
+
+    calls, router = [], Router("shop", bus, close_pubsubs=False)
+    router.add_handler("h", put_off, topic="orders")
+    async with router:
+        await bus.publish("orders", Message(key="ada"))
+        [stuck] = await until(admin.stuck)
+        assert await admin.poison_stuck(stuck, "dead", timeout=20)
+    assert len(calls) == len(await unresolved(admin, "dead")) == 1
+
+
+@pytest.mark.parametrize("name", ["a\tb", "a\u202eb", "a\udcffb"])
+async def test_a_group_is_paused_by_its_name_or_as_a_report_spells_it(name):
+    admin = Admin(bus := MemoryPubSub())
+    async with service(bus, (), [], name):
+        [replica] = await until(admin.replicas)
+        for group in (f"{name}.h", replica.handlers[0].group):
+            assert await admin.pause(group) == 1
+            await in_states(admin, "paused")
+            assert await admin.resume(group)
+            await in_states(admin, "running")
+
+
 async def test_an_order_to_poison_waits_for_a_replica(bus, admin):
     async with service(bus, {"1"}, []):
         await bus.publish("orders", Message("1", key="ada"))
@@ -122,7 +148,7 @@ async def test_an_order_to_poison_waits_for_a_replica(bus, admin):
         await until(lambda: unresolved(admin, "dead"))
 
 
-async def test_a_bots_stuck_update_is_poisoned_and_requeued(sqlite_url):
+async def test_a_bots_stuck_update_is_paused_poisoned_and_requeued(sqlite_url):
     broken, handled = [True], []
 
     async def answer(message: Message) -> None:
@@ -140,6 +166,9 @@ async def test_a_bots_stuck_update_is_poisoned_and_requeued(sqlite_url):
             telegram.say(7, "hello")
             [stuck] = await until(admin.stuck)
             await until(admin.replicas)
+            assert await admin.pause(stuck.group) == 1  # by the name that the spool lists
+            await in_states(admin, "paused")
+            assert await admin.resume(stuck.group)
             assert await admin.poison_stuck(stuck, "dead", timeout=60)
             broken.clear()
             assert (await admin.poison("dead").requeue(Choice())).count == 1

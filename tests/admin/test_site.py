@@ -7,12 +7,14 @@ import anyio
 import httpx
 import pytest
 
-from headrace import Message
+from headrace import Message, Reject, Router
 from headrace.admin import Admin
 from headrace.admin._web.actions import ACTIONS
 from headrace.admin._web.pages import PAGES
+from headrace.jobs import JobQueue
 from headrace.pubsub.memory import MemoryPubSub
 from tests.admin.scenes import entry, service, unresolved
+from tests.jobs.workers import reaches
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.anyio
@@ -92,7 +94,7 @@ async def test_no_page_shows_a_password():
     secret, bus = "redis://ada:hunter2@db", MemoryPubSub()
     payload = f'{{"padding": "{"x" * 90}", "url": "{secret}"}}'
     await bus.publish("dead", entry(payload, reason=secret, key=secret))
-    await bus.publish("dead", Message(payload, delay=60))
+    await bus.publish("dead", Message(payload, delay=60, timer=secret))
     browser = client(Admin(bus))
     shown = await settled(browser, "/entries?topic=dead")
     address = target(shown, r"\d{4}-[^<]*")
@@ -147,6 +149,20 @@ async def test_a_key_that_is_not_text_can_be_acted_on(bus, admin):
 
 
 @on_sqlite
+async def test_a_message_without_a_key_is_not_taken_for_the_key_named_as_its_position(bus, admin):
+    async def both():
+        return len(await admin.stuck()) == 2
+
+    async with service(bus, broken := {"bare", "keyed"}, handled := []):
+        await bus.publish("orders", Message("bare"), Message("keyed", key="1"))
+        await until(both)
+        broken.clear()
+        address = "/do-retry-stuck?topic=orders&group=shop.h&position=1"
+        await client(admin).post(address, headers=SAME_SITE)
+        await until(lambda: handled == ["bare"])
+
+
+@on_sqlite
 @pytest.mark.parametrize(
     ("address", "status", "words"),
     [
@@ -157,12 +173,14 @@ async def test_a_key_that_is_not_text_can_be_acted_on(bus, admin):
         ("/entry?topic=t&id=1&at=99999999999999", 404, "has no entry"),
         ("/queue?queue=q&state=odd", 400, "state must be"),
         ("/job?queue=q&id=1", 404, "has no job"),
+        ("/entries?topic=typo", 404, "there is no poison topic"),
         ("/ask-drop?topic=t", 400, "no entry is selected"),
     ],
 )
 async def test_a_bad_address_gets_a_reason(bus, admin, address, status, words):
     await bus.publish("t", Message())
-    response = await client(admin).get(address)
+    await settled(browser := client(admin), "/")
+    response = await browser.get(address)
     assert (response.status_code, words in response.text) == (status, True)
 
 
@@ -203,3 +221,68 @@ async def test_a_backlog_that_grows_is_on_the_first_screen(bus, admin, monkeypat
             await bus.publish("t", Message())
             text = (await browser.get("/")).text
     assert "g is falling further behind on t" in text
+
+
+@pytest.mark.parametrize("name", ["Authorization", "password", "x-api-key"])
+async def test_metadata_that_is_named_as_a_secret_is_masked(name):
+    (message := entry()).metadata |= {name: "hunter2 hunter3", "colour": "teal"}
+    await (bus := MemoryPubSub()).publish("dead", message)
+    browser = client(Admin(bus))
+    address = target(await settled(browser, "/entries?topic=dead"), r"\d{4}-[^<]*")
+    for text in [await settled(browser, each) for each in ("/topic?topic=dead", address)]:
+        assert ("teal" in text, "hunter" in text) == (True, False)
+
+
+async def test_an_old_pending_message_shows_where_stuck_keys_cannot_be_listed(monkeypatch):
+    class NoStuckKeys(MemoryPubSub):
+        stuck = None
+
+    monkeypatch.setattr("headrace.admin._web.problems._OLD_BACKLOG", 0)
+    async with (bus := NoStuckKeys()).subscribe("t", group="g") as subscription:
+        await bus.publish("t", Message())
+        await subscription.fetch(1)
+        assert "g has an unfinished message" in await settled(client(Admin(bus)), "/")
+
+
+async def test_pages_answer_while_a_queue_is_slow_to_count(monkeypatch):
+    async def counts(*args):
+        await is_filed.wait()
+        return await usual(*args)
+
+    usual, is_filed = JobQueue.counts, anyio.Event()
+    await JobQueue("reports", bus := MemoryPubSub()).submit(None)
+    monkeypatch.setattr(JobQueue, "counts", counts)
+    browser = client(Admin(bus))
+    for address in ("/", "/jobs", "/queue?queue=reports"):
+        text = (await browser.get(address)).text
+        assert ('class="busy"' in text, "All is well" in text) == (True, False)
+    is_filed.set()
+    assert "reports" in await settled(browser, "/jobs")
+
+
+async def test_retry_all_counts_what_is_outstanding_and_passes_a_job_that_is_gone(monkeypatch):
+    router, queue = Router("jobs", bus := MemoryPubSub()), JobQueue("q", bus)
+
+    @queue.worker(router)
+    async def work(request):
+        raise Reject("no")
+
+    async def retry(self, job_id):
+        return await usual(self, "forgotten" if job_id == "b" else job_id)
+
+    usual, browser = JobQueue.retry, client(admin := Admin(bus))
+    async with router:
+        for job_id in "abc":
+            await reaches(queue, await queue.submit(None, job_id=job_id), "failed")
+        router.handlers["q"].pause()
+        await admin.retries(queue).retry("a")
+        assert "Retry 2 failed jobs?" in (await browser.get("/ask-retry-jobs?queue=q")).text
+
+        await queue.pause_intake("repairs")
+        refusal = await browser.post("/do-retry-jobs?queue=q", headers=SAME_SITE)
+        assert (refusal.status_code, "repairs" in refusal.text) == (400, True)
+        await queue.resume_intake()
+
+        monkeypatch.setattr(JobQueue, "retry", retry)
+        await browser.post("/do-retry-jobs?queue=q", headers=SAME_SITE)
+        assert "Retried 1 job. Left 1: " in (await browser.get("/replicas")).text

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace import Reject, Router
+from headrace import Reject, Router, step
 from headrace.jobs import IntakePaused, JobQueue
 from tests.jobs.workers import reaches
 
@@ -58,7 +58,32 @@ async def test_list_and_show_are_safe_on_a_terminal(queue, jobs):
     assert summary == "2 listed. The queue has 2 queued and 0 running. Intake is paused: repairs"
     assert r"owner:        \x1b[2J[b]" in (await jobs("show", "first").ended()).out.splitlines()
     [row] = (await jobs("list", "--owner", "7", "--json").ended()).objects
-    assert (await jobs("show", "paid", "--json").ended()).objects == [row]
+    assert (await jobs("show", "paid", "--json").ended()).objects == [
+        row | {"after": [], "steps": {}}
+    ]
+
+
+@on_sqlite
+async def test_show_has_a_jobs_inputs_steps_and_traceback(bus, queue, jobs):
+    async def price() -> int:
+        return 7
+
+    @queue.worker(router := Router("test", bus, close_pubsubs=False))
+    async def work(request):
+        if request and await step("price", price):
+            raise Reject("no credit")
+
+    async with router:
+        await queue.submit(False, job_id="a")
+        await reaches(queue, await queue.submit(True, job_id="b", after=["a"]), "failed")
+    lines = set((await jobs("show", "b").ended()).out.splitlines())
+    assert {
+        "after:        a",
+        "step:         price=7",
+        "Traceback (most recent call last):",
+    } < lines
+    [shown] = (await jobs("show", "b", "--json").ended()).objects
+    assert (shown["after"], shown["steps"]) == (["a"], {"price": 7})
 
 
 @on_sqlite

@@ -1,4 +1,4 @@
-// Keeps a live page up to date. Everything else works without it.
+// Keeps a live page up to date, and a double click from acting twice. Everything else works without it.
 const CONTROLS = "a, button, input, summary";
 
 function isInUse(main) {
@@ -32,5 +32,13 @@ async function refresh() {
 function schedule() {
   setTimeout(refresh, document.querySelector(".busy") ? 500 : 2000);
 }
+
+let hasActed = false;
+addEventListener("pageshow", () => (hasActed = false));
+addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (hasActed) event.preventDefault();
+  hasActed = true;
+});
 
 schedule();
