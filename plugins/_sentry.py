@@ -1,5 +1,6 @@
 """Reporting failures to Sentry."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ class _Reporter(Observer):
     def __init__(self, sdk: Any) -> None:
         self._sdk = sdk
         self._reported: set[Message] = set()  # attempts, until they are settled
+        self._failed_jobs = Counter[str]()  # by handler: reported, and not yet announced
 
     def around_calls(self, handle: HandlerFunc) -> HandlerFunc:
         handler = handler_context().info
@@ -61,9 +63,21 @@ class _Reporter(Observer):
         elif not acked and (outcome := _first(message)) and (error := _last_error(message)):
             self._report(error, outcome, handler, message)
 
+    def measured(self, handler: HandlerInfo, name: str, value: float) -> None:
+        """Reports a job that has failed in no call, and so without an error or a message."""
+        if name != "jobs_failed":
+            return
+        if self._failed_jobs[handler.name]:
+            self._failed_jobs[handler.name] -= 1
+            return
+        tags = {"headrace.handler": handler.name, "headrace.outcome": "job_failed"}
+        text = f"a job of {handler.name!r} failed outside a call: `headrace jobs list` says why"
+        self._sdk.capture_message(text, "error", tags=tags)
+
     def _report(
         self, error: Exception, outcome: str, handler: HandlerInfo, message: Message
     ) -> None:
+        self._failed_jobs[handler.name] += outcome == "job_failed"
         mechanism = {"type": "headrace", "handled": False}
         event, hint = self._sdk.utils.event_from_exception(error, mechanism=mechanism)
         with self._sdk.new_scope() as scope:

@@ -112,3 +112,17 @@ async def test_a_failed_job_is_reported(service, events, attempts, first):
     assert outcomes(events) == [*first, ("job_failed", "OSError")]
     assert events[-1]["tags"]["headrace.uuid"] == job_id
     assert PAYLOAD not in json.dumps(events)
+
+
+async def test_a_job_that_fails_outside_a_call_is_reported_once(service, events):
+    def fail(request: str):
+        raise Reject
+
+    jobs = JobQueue("jobs", service.bus)
+    jobs.worker(service.router)(fail)
+    async with service.router:
+        await jobs.submit(PAYLOAD, after=[await jobs.submit(PAYLOAD)])
+        await until(lambda: len(service.bus.messages("jobs.failed")) == 2)
+
+    assert [event["tags"]["headrace.outcome"] for event in events] == ["job_failed"] * 2
+    assert "outside a call" in events[1]["message"]
