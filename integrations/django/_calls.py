@@ -33,13 +33,13 @@ class Call(msgspec.Struct):
     def find_task(self, backend: str, queue: str) -> Any:
         """The task with this call's options. Raises `Reject` for what is no task."""
         module, _, name = self.task.rpartition(".")
+        task = getattr(sys.modules.get(module), "__dict__", {}).get(name)
         # Importing runs code, so a request may not name just any module.
-        if module not in sys.modules and _is_in_project(module):
-            try:
-                import_module(module)
+        if task is None and (module in sys.modules or _is_in_project(module)):
+            try:  # It also waits for another thread that is importing the module.
+                task = vars(import_module(module)).get(name)
             except ImportError as error:
                 raise Reject(f"the task {self.task!r} cannot be imported: {error}") from error
-        task = getattr(sys.modules.get(module), "__dict__", {}).get(name)
         if not isinstance(task, base.Task):
             raise Reject(
                 f"{self.task!r} is not a task: it needs @task, and a module that is in an "

@@ -38,10 +38,10 @@ def add_worker(router: Router, backend: Backend, queue: str, concurrency: int) -
     async def trim_endings() -> None:
         """Each ending is published, and most projects read none of them."""
         while True:
-            await anyio.sleep(_TRIM_INTERVAL)
             with suppress(BrokerError):
                 for ending in ("finished", "failed"):
                     await bus.trim(f"{jobs.name}.{ending}", options.KEEP_FOR)
+            await anyio.sleep(_TRIM_INTERVAL)
 
     if hasattr(bus, "trim"):
         handler_context(router.handlers[jobs.name]).loops.append(trim_endings)

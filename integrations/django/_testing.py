@@ -4,6 +4,7 @@ Most tests run in a transaction that never commits, often on a database that is 
 other connection could see their tasks, and a URL in the settings names a server in real use.
 """
 
+import os
 import sys
 from typing import Any
 
@@ -17,7 +18,12 @@ _current: tuple[list[object], MemoryPubSub] | None = None
 
 def is_testing() -> bool:
     """Whether a test runner has called Django's `setup_test_environment`, or is about to."""
-    if "pytest_django.plugin" in sys.modules:  # It imports the project first.
+    # pytest imports the project first. A site may import the plugin, and a test's child process
+    # inherits the variable, so it takes both.
+    if "pytest_django.plugin" in sys.modules and "PYTEST_VERSION" in os.environ:
+        return True
+    # So does `manage.py test`, whose apps may make a `JobQueue` as they load.
+    if sys.argv[1:2] == ["test"] and sys.argv[0].endswith(("manage.py", "django-admin")):
         return True
     state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
     return hasattr(state, "saved_data")

@@ -1,11 +1,13 @@
 """What `manage.py headrace` has `headrace run` run, in each of its processes."""
 
 import os
+from importlib import import_module
 
 import django
 import msgspec
 from asgiref.sync import sync_to_async
 from django.apps import apps
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
@@ -27,6 +29,8 @@ def _prepared() -> Router:
 
     concurrency, queues = msgspec.json.decode(os.environ[ARGUMENTS])
     discover()
+    if urls := getattr(settings, "ROOT_URLCONF", None):
+        import_module(urls)  # Views may import tasks from outside any app.
     try:
         add_workers(router, concurrency, queues)
     except ImproperlyConfigured as error:

@@ -23,7 +23,7 @@ class Project:
         shutil.copytree(EXAMPLE, self.folder, ignore=ignore)
         shutil.copytree(HERE / "lab", self.folder / "lab")
         self.variables = {
-            **os.environ,
+            **{name: each for name, each in os.environ.items() if name != "PYTEST_VERSION"},
             "DJANGO_SETTINGS_MODULE": settings,
             "DATABASE_URL": database_url,
             "TASKS_URL": tasks_url,

@@ -1,5 +1,9 @@
 """Real workers, and real places to keep tasks."""
 
+import shutil
+import sqlite3
+from contextlib import closing
+
 import httpx
 import pytest
 
@@ -37,7 +41,9 @@ def test_tasks_of_every_kind_run_in_a_worker(project):
         project.script("""
             from lab.elsewhere import double
             mail = tasks.echo.using(queue_name="mail").enqueue()
-            assert ended(double.enqueue(21)).return_value == 42
+            with transaction.atomic():
+                at_once = [double.enqueue(21) for _ in range(4)]
+            assert [ended(each).return_value for each in at_once] == [42] * 4
             assert ended(tasks.succeed_at.enqueue(2, 0.1)).return_value[0] == 2
             assert ended(tasks.fail.enqueue("query")).status == "FAILED"
             [error] = ended(tasks.fail_async.enqueue()).errors
@@ -70,11 +76,24 @@ def test_tasks_of_every_kind_run_in_a_worker(project):
         """)
 
 
-def test_several_processes_share_the_tasks(tmp_path):
+def test_several_processes_share_the_tasks_also_those_that_only_views_import(tmp_path):
     (project := Project(tmp_path)).manage("migrate")
+    shutil.copy(project.folder / "lab/elsewhere.py", project.folder / "no_app.py")
+    with (project.folder / "shop/views.py").open("a") as views:
+        views.write("import no_app\n")
     with project.worker("--workers", "2") as log:
         wait_until(lambda: log.read_text().count("router running") == 2)
-        project.script("assert ended(tasks.process_id.enqueue()).return_value")
+        project.script("import no_app; assert ended(no_app.double.enqueue(2)).return_value == 4")
+
+
+def test_a_worker_trims_the_endings_that_nobody_reads(tmp_path):
+    (project := Project(tmp_path)).change(tasks={"OPTIONS": {"KEEP_FOR": 0.1}})
+    project.manage("migrate")
+    project.script("blocking(bus).publish('tasks.default.finished', Message()); time.sleep(0.2)")
+    with project.worker(), closing(sqlite3.connect(project.folder / "shop.db")) as database:
+        wait_until(
+            lambda: database.execute("SELECT 1 FROM headrace_topics WHERE trimmed").fetchall()
+        )
 
 
 def test_the_migration_makes_the_tables_and_a_slow_query_is_no_outage(tmp_path, postgres_url):

@@ -1,6 +1,10 @@
-"""A task that the worker does not import as it starts."""
+"""A task that the worker does not import as it starts, and that is slow to import."""
+
+import time
 
 from lab.api import task
+
+time.sleep(0.3)
 
 
 @task

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import sys
 import threading
 import time
@@ -66,11 +65,6 @@ def succeed_at(context, attempt, wait):
     if context.attempt < attempt:
         raise RetryLater(wait, counts=True)
     return [context.attempt, context.task_result.id]
-
-
-@task
-def process_id():
-    return os.getpid()
 
 
 @task
