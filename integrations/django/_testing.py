@@ -8,7 +8,10 @@ import os
 import sys
 from typing import Any
 
+import django
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
+from django.db.backends.signals import connection_created
 
 from headrace.pubsub.memory import MemoryPubSub
 
@@ -47,3 +50,19 @@ def bus_of_test() -> MemoryPubSub:
 def forget_bus(**_signal: object) -> None:
     global _current
     _current = None
+
+
+def set_up_process() -> None:
+    """For a test's `in_processes`. A new process reads settings that name the real database."""
+    from django.test.utils import setup_test_environment
+
+    connection_created.connect(_refuse_connection)
+    setup_test_environment()
+    django.setup()
+
+
+def _refuse_connection(connection: Any, **_signal: object) -> None:
+    connection.close()
+    raise ImproperlyConfigured(
+        "a worker process cannot share a test's database: call the function in the test itself"
+    )

@@ -22,7 +22,7 @@ class HeadraceConfig(AppConfig):  # type: ignore[misc]
         wrap_calls(on_loop=_care.on_loop, in_thread=_care.in_thread)
         connection_created.connect(_care.note_connection)
         if settings.SETTINGS_MODULE:
-            on_worker_start(django.setup)
+            on_worker_start(_testing.set_up_process if _testing.is_testing() else django.setup)
         checks.register(check_settings)
         _testing.watch_transactions()
         post_migrate.connect(_testing.forget_bus)  # It is also sent when a test flushes the tables.

@@ -35,3 +35,8 @@ def test_a_site_that_imports_test_tools_still_stores_its_tasks(tmp_path):
         print(tasks.echo.enqueue().id)
     """)
     project.script(f"assert tasks.echo.get_result({result_id.strip()!r}).status == 'READY'")
+
+
+def test_a_worker_process_of_a_test_never_reaches_the_real_database(tmp_path):
+    (project := Project(tmp_path)).manage("migrate")
+    assert "1 passed" in project.pytest("lab/process_tests.py")
