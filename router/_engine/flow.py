@@ -237,9 +237,10 @@ class Flow:
 
     def _key_share(self) -> int:
         # Past its share a key's messages are overtaken, which would cost their other keys' order.
-        # And batches work off one key as fast as many.
-        is_shared = self._context.order_by is by_key and not self._context.in_batches
-        return self.window.key_share() if is_shared else self.window.capacity
+        if self._context.order_by is not by_key:
+            return self.window.widest
+        # Batches work off one key as fast as many.
+        return self.window.capacity if self._context.in_batches else self.window.key_share()
 
     def _admit(self, fetched: Sequence[Message]) -> int:
         keys_of, group, add = self._context.keys_of, self._context.group, self._lanes.add
@@ -393,7 +394,7 @@ class Flow:
             return
         if not self._has_idle_worker() or self.redelivery.make_room():
             return
-        if not self.redelivery.hand_back_followers() and not self.stalled:
+        if not self._get_past_waiting_keys() and not self.stalled:
             self._context.log.warning(
                 "stalled: the window is full and no message in it can start",
                 key=self._lanes.longest_blocked_key(),
@@ -406,8 +407,15 @@ class Flow:
     def _source_stalled(self, every_source: bool) -> None:
         if not self._has_idle_worker() or self.redelivery.make_room():
             return
-        if every_source and not self.redelivery.hand_back_followers():
+        if every_source and not self._get_past_waiting_keys():
             self._set_stalled(True)
+
+    def _get_past_waiting_keys(self) -> bool:
+        """Messages whose other keys no backend could keep in order stay, in a wider window."""
+        if self.redelivery.hand_back_followers():
+            return True
+        has_other_keys = self._context.order_by not in (by_key, None)
+        return has_other_keys and not self.redelivery.in_outage and self.window.widen()
 
     def _has_idle_worker(self) -> bool:
         """With every worker in a call it is busy, however long those take."""

@@ -5,6 +5,7 @@ MAX_BYTES = 64 * 1024 * 1024
 
 _OUTPUT_RESERVE = MAX_BYTES // 4  # so that a window full of inputs can still be worked off
 _LOOKAHEAD = 0.1  # seconds of work to keep at hand
+_WIDEST = 64 * DEFAULT_PREFETCH
 _SMOOTHING = 0.2  # the weight of the newest sample in the mean call time
 
 
@@ -20,6 +21,7 @@ class Window:
         unpublished: Messages, acked or not, whose outputs are on their way.
         bytes: The size of all those messages and outputs.
         capacity: How many messages fit in all, at their present size.
+        widest: How many may ever be held.
         running: Workers that are making calls.
         outputs_fit: Whether another call may start, and so make more outputs.
     """
@@ -30,7 +32,8 @@ class Window:
         self.concurrency = concurrency
         self.held = self.uncommitted = self.unpublished = self.bytes = self.running = 0
         self.outputs_fit = True
-        self._cap = prefetch or max(DEFAULT_PREFETCH, 2 * concurrency)
+        self._cap = self._usual_cap = prefetch or max(DEFAULT_PREFETCH, 2 * concurrency)
+        self.widest = prefetch or max(_WIDEST, self._cap)
         self.capacity = min(self._cap, MAX_BYTES)
         self._shares_keys = shares_keys
         self._call_time: float | None = None
@@ -77,8 +80,16 @@ class Window:
             return 0
         return 0 if self.full else max(room, 0)
 
+    def widen(self) -> bool:
+        """Double a default cap until few messages are held again. Returns whether it could."""
+        if can := self._cap < self.widest and self.over_half and self.bytes < MAX_BYTES:
+            self._cap = min(2 * self._cap, self.widest)
+        return can
+
     def admit(self, count: int, size: int) -> None:
         """Count a fetched batch of `size` bytes in all."""
+        if self.held + count < self._usual_cap:
+            self._cap = self._usual_cap
         self.held += count
         self.bytes += size
         if count:

@@ -408,8 +408,8 @@ async def test_messages_requeued_for_another_group_cost_no_order(bus, topic, rep
     assert (len(calls), in_order(calls)) == (600, True)
 
 
-@pytest.mark.parametrize("how", ["large messages", "its own order_by"])
-async def test_a_hanging_key_that_fills_the_window_is_made_to_leave_it(bus, topic, replica, how):
+@pytest.mark.parametrize("how", ["large messages", "its own order_by", "a second key"])
+async def test_a_hanging_key_that_fills_the_window_holds_up_no_other(bus, topic, replica, how):
     calls, go_on = [], anyio.Event()
 
     async def work(message: Message):
@@ -418,7 +418,8 @@ async def test_a_hanging_key_that_fills_the_window_is_made_to_leave_it(bus, topi
         calls.append((message.key, int(message.uuid)))
 
     size, count = (10**6, 80) if how == "large messages" else (1, 1500)
-    options = {"order_by": lambda m: m.key} if how == "its own order_by" else {}
+    orders = {"its own order_by": lambda m: m.key, "a second key": lambda m: (m.key, m.uuid)}
+    options = {"order_by": orders[how]} if how in orders else {}
     for number in range(count):
         small = [Message(uuid=str(20 * number + n), key="goes") for n in range(20 * (size > 1))]
         await bus.publish(topic, Message(b"x" * size, uuid=str(number), key="hangs"), *small)
@@ -428,6 +429,28 @@ async def test_a_hanging_key_that_fills_the_window_is_made_to_leave_it(bus, topi
         go_on.set()
         await drained(bus, topic, "g")
     assert in_order(calls)
+
+
+async def test_a_failing_key_with_second_keys_holds_up_those_alone(bus, topic, replica):
+    calls, is_failing = [], True
+
+    async def work(message: Message):
+        if message.key == "group" and is_failing:
+            raise ValueError
+        calls.append(message.uuid)
+
+    chat = [Message(uuid=str(n), key="group", metadata={"user": f"u{n}"}) for n in range(2500)]
+    await bus.publish(topic, *chat)
+    for user in ("u0", "u2499", "stranger"):
+        await bus.publish(topic, Message(uuid=user, key=user, metadata={"user": user}))
+    async with replica(work, order_by=lambda m: (m.key, m.metadata["user"]), redelivery=SECOND):
+        await until(lambda: calls)
+        assert calls == ["stranger"]
+        is_failing = False
+        await drained(bus, topic, "g")
+    assert [call for call in calls if call.isdigit()] == [str(n) for n in range(2500)]
+    assert calls.index("0") < calls.index("u0")
+    assert calls.index("2499") < calls.index("u2499")
 
 
 async def test_a_message_that_a_loop_leaves_unsettled_holds_up_no_other_key(bus, topic):
