@@ -1,4 +1,4 @@
-"""Setting aside the messages that keep failing."""
+"""Moving the messages that keep failing to a poison topic."""
 
 from collections.abc import Sequence
 from functools import partial

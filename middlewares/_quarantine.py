@@ -8,7 +8,7 @@ from anyio.lowlevel import RunVar
 
 from headrace import BrokerError, HandlerFunc, Message, Reject, RetryLater
 from headrace.backend import AttributesCrashes
-from headrace.lowlevel import HandlerContext, Notifier, describe, handler_context
+from headrace.lowlevel import HandlerContext, Notifier, delivery_of, describe, handler_context
 from headrace.middlewares._attempts import stop_if_withdrawn
 
 # The call that we wait for may itself be waiting for ours, so no wait here is without end.
@@ -42,7 +42,8 @@ class _Quarantine:
                 has_turn = await self._take_turn()
                 with anyio.move_on_after(_LONGEST_WAIT):
                     await self.changed.until(lambda: not self.ordinary)
-                await self._blame(message, context)
+                delivery = delivery_of(message)
+                await self._blame(message if delivery is None else delivery.fetched, context)
             try:
                 stop_if_withdrawn(message)
                 yield

@@ -94,7 +94,7 @@ async def put_off_in_outage(coding: Awaitable[T], message: Message) -> T:
         _log_outage(error)
     except anyio.get_cancelled_exc_class():
         # Otherwise middleware has timed the call out, which is not the message's fault either.
-        if message.withdrawn or current_context().stopping or not _is_routed():
+        if message.withdrawn or current_context().stopping:
             raise
     if message._delivery is not None:
         message._delivery.stays = True
@@ -125,7 +125,7 @@ async def _ask_name(message: Message, codec: Any, topic: str, events: Mapping[st
 
 
 def _is_routed() -> bool:
-    """False in a worker process, which hears of neither a stop nor the reason for a cancel."""
+    """False in a worker process, which hears of no stop."""
     return current_context().subscriber is not None
 
 

@@ -18,7 +18,7 @@ from headrace._calling.process_parent import Call, WorkerProcess
 from headrace._calling.wrapper import WrappedFunction
 from headrace._checks import check_count
 from headrace._context import current_context
-from headrace._errors import ArgumentError, describe
+from headrace._errors import ArgumentError, RetryLater, describe
 from headrace._log import Log
 from headrace._loops import Notifier
 from headrace._message import Message
@@ -115,6 +115,8 @@ class _Pool(WrappedFunction):
             # The message must not come back while the worker is still busy with it.
             with anyio.CancelScope(shield=True), context.overdue.scope():
                 await worker.cancel(number, call)
+            if isinstance(call.error, RetryLater) and not (message.withdrawn or context.stopping):
+                raise call.error from None  # It timed out while its codec was in an outage.
             raise
         finally:
             self._changed.notify()

@@ -27,6 +27,7 @@ from headrace import (
     Router,
     by_type,
     in_batches,
+    in_processes,
 )
 from headrace.integrations.schema_registry import SchemaRegistry
 from headrace.middlewares import PoisonQueue, Reply, Timeout
@@ -275,14 +276,20 @@ async def test_an_outage_poisons_nothing_and_leaks_no_password(
     assert "hunter2" not in str(logs) + caplog.text
 
 
-async def test_a_hanging_registry_blocks_no_loop_and_a_timeout_poisons_nothing(service, registry):
-    async def pay_all(batch: list[Placed]):
-        return list(map(pay, batch))
+async def pay_all(batch: list[Placed]):
+    return list(map(pay, batch))
 
+
+@pytest.mark.parametrize(
+    "wrapped", [lambda: in_batches(pay_all, wait=0), lambda: in_processes(pay, workers=1)]
+)
+async def test_a_hanging_registry_blocks_no_loop_and_a_timeout_poisons_nothing(
+    service, registry, wrapped
+):
     message = await SchemaRegistry(registry.url).encode(Placed("a", 1), "in")
     registry.fault = "hang"
     guards = PoisonQueue("poison", max_attempts=1), Timeout(0.5)
-    service.add(in_batches(pay_all, wait=0), *guards, codec=SchemaRegistry(registry.url))
+    service.add(wrapped(), *guards, codec=SchemaRegistry(registry.url))
     async with service.router:
         await service.send(Message(message.payload))
         await until(lambda: service.router.handlers["work"].stats().nacked)
