@@ -66,7 +66,7 @@ async def test_a_poison_topic_is_made_to_keep_its_entries_or_is_said_not_to(
 ):
     await bus.publish(f"{topic}.a", Message(metadata={"topic_poisoned": topic}))
     await bus.publish(f"{topic}.a.resolved", Message())
-    await others.create(f"{topic}.expiring")
+    await others.create(f"{topic}.expiring", config={"retention.ms": "60000"})
     for name in ("a", "a.resolved", "missing", "expiring"):
         await bus.check_topic(f"{topic}.{name}")
     assert [line["topic"] for line in lines(logs, "will delete")] == [f"{topic}.expiring"]

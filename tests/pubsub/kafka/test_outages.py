@@ -135,11 +135,19 @@ async def test_publishing_and_closing_end_though_the_broker_is_silent(
     tasks_before = asyncio.all_tasks()
     router, errors = Router("r", connect(timeout=2.0, session_timeout=30)), []
 
+    def put_off_a_failure(handle):
+        async def watched(message):
+            if message.last_error:
+                errors.append(message.last_error)
+                message.nack(60)
+            return await handle(message)
+
+        return watched
+
+    router.add_middleware(put_off_a_failure)
+
     @router.handler("h", topic=topic, group=group, publish_to=f"{topic}.out")
     async def handle(message: Message) -> str:
-        if message.last_error:
-            errors.append(message.last_error)
-            message.nack(60)
         own_kafka.proxy.stall()
         return "output"
 
