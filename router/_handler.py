@@ -305,7 +305,7 @@ def _compose(handle: HandlerFunc, middlewares: Sequence[Middleware]) -> HandlerF
     is_users = False  # The function notes its own failures, and built-ins leave nothing on a task.
     for middleware in reversed(middlewares):
         handle = middleware(noting_failures(handle) if is_users else handle)
-        is_users = not type(middleware).__module__.startswith("headrace.")
+        is_users = not getattr(middleware, "__module__", "").startswith("headrace.")
         if not callable(handle):
             raise ArgumentTypeError(
                 f"the middleware {middleware!r} must take a handler function and return one, "

@@ -254,7 +254,8 @@ def as_handler(function: Function, context: Context) -> HandlerFunc:
             else:
                 result = await call(message if read is None else read(message), message, message)
         except (Exception, SystemExit) as error:
-            await _raise_unless_handled(error, message, context)
+            if not await _means_handled(error, message, context):
+                raise as_failure(error)  # noqa: B904  It is that error, or has it as its cause.
             result = None
         if result is None:
             outputs: Sequence[Message] = ()
@@ -274,7 +275,8 @@ def as_handler(function: Function, context: Context) -> HandlerFunc:
     return handle
 
 
-async def _raise_unless_handled(error: BaseException, message: Message, context: Context) -> None:
+async def _means_handled(error: BaseException, message: Message, context: Context) -> bool:
+    """Note that the function has raised, and return whether that is only the inbox's verdict."""
     call_failed.set(True)
     if message._delivery is not None:
         message._delivery.returned = False  # Under `by_type`, an earlier function may have.
@@ -283,5 +285,4 @@ async def _raise_unless_handled(error: BaseException, message: Message, context:
         context.log.warning("a cancelled call failed in its clean-up", error)
         await anyio.lowlevel.checkpoint()
     # A record of a batch's other input, or one that this call made, says nothing of it.
-    if not (isinstance(error, AlreadyHandled) and error.message is message and message._marks == 1):
-        raise as_failure(error)
+    return isinstance(error, AlreadyHandled) and error.message is message and message._marks == 1

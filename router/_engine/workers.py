@@ -108,10 +108,10 @@ class Workers:
         Each call that begins wakes two more. Starting all at once would have the calls begin
         and end in step, and each such wave of new objects sets off the garbage collector.
         """
-        flow, taking = self._flow, self._taking
+        flow, taking, waiting = self._flow, self._taking, len(self._waiting_since)
         if (
-            taking + len(self._waiting_since) < flow.window.concurrency
-            and (self._calls_wait or not taking)
+            taking + waiting < flow.window.concurrency
+            and taking <= (waiting + 1 if self._calls_wait else 0)
             and taking < flow.runnable
             and self._open
         ):
@@ -182,7 +182,7 @@ class Workers:
 
     async def _wait_for(self, message: Message, rest: Any, scope: anyio.CancelScope) -> Any:
         held = cast(Held, message._delivery)
-        held.call, self._calls_wait = scope, True
+        held.call, self._calls_wait, self._newest = scope, True, None
         self._waiting_since[message], self._calling_since = self._calling_since, math.inf
         self._taking -= 1
         self._flow.recheck()

@@ -71,7 +71,7 @@ async def test_when_one_fails_its_keys_later_ones_are_not_acked_and_spend_nothin
             messages[4].ack()
         return [OSError() if (m.payload, m.attempt) == (b"2", 1) else m.payload for m in messages]
 
-    await run(router, bus, store, numbered(6, keys=2), size=6)
+    await run(router, bus, store, numbered(6, keys=2), size=6, wait=1)
     assert batches == [[(n, 1) for n in range(6)], [(2, 2), (4, 1)]]
     assert [n for n in numbers(bus.messages("out")) if n % 2 == 0] == [0, 2, 4]
 
@@ -84,7 +84,7 @@ async def test_a_poisoned_message_repeats_none_of_its_key(router, bus):
         return [Reject() if value == 1 else None for value in values]
 
     poison = PoisonQueue("poison", max_attempts=3)
-    await run(router, bus, store, numbered(5, keys=1), size=5, middlewares=[poison])
+    await run(router, bus, store, numbered(5, keys=1), size=5, wait=60, middlewares=[poison])
     assert batches == [[0, 1, 2, 3, 4]]
     assert numbers(bus.messages("poison")) == [1]
 
@@ -146,7 +146,7 @@ async def test_a_function_may_change_its_list(router, bus, change):
         calls.append(len(values))
         change(values)
 
-    await run(router, bus, store, numbered(10))
+    await run(router, bus, store, numbered(10), wait=60)
     assert calls == [10]
 
 

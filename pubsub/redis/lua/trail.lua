@@ -16,7 +16,8 @@ local function where_histories_part()
   end
   if first ~= first_before and info['entries-added'] == info.length then return '0-0' end
   -- The stream is older than the reader. What is new has an id no earlier than Redis's clock then.
-  local since = string.format('%.0f-0', math.max(now_ms() - elapsed, 0))
+  -- A second more covers this request's own journey: a repeat is better than a loss.
+  local since = string.format('%.0f-0', math.max(now_ms() - elapsed - 1000, 0))
   return is_before(since, place) and since or place
 end
 

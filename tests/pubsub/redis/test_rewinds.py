@@ -165,7 +165,17 @@ async def test_a_backup_older_than_a_private_reader_is_not_replayed_to_it(bus, c
     async with bus.subscribe(topic) as reader:
         await client.restore(topic, 0, backup, replace=True)
         await bus.publish(topic, Message("new"))
-        assert [message.payload for message in await reader.fetch(10)] == [b"new"]
+        assert [message.payload for message in await fetched(reader, 1)] == [b"new"]
+
+
+async def test_a_private_reader_gets_an_entry_of_the_millisecond_of_its_start(bus, client, topic):
+    await client.xadd(topic, {"payload": "old"}, id="1-0")
+    backup = await client.dump(topic)
+    lost_id = await client.xadd(topic, {"payload": "lost"})
+    async with bus.subscribe(topic) as reader:
+        await client.restore(topic, 0, backup, replace=True)
+        await client.xadd(topic, {"payload": "new"}, id=lost_id)
+        assert [message.payload for message in await fetched(reader, 1)] == [b"new"]
 
 
 @pytest.mark.parametrize("group", ["g", None])
