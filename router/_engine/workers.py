@@ -105,8 +105,9 @@ class Workers:
     def wake(self) -> bool:
         """See that workers will take what is runnable. Returns whether it started one.
 
-        Each call that begins wakes two more. Starting all at once would have the calls begin
-        and end in step, and each such wave of new objects sets off the garbage collector.
+        Each call that begins wakes two more, unless those about to begin outnumber those that
+        wait. Otherwise calls would begin and end in waves, and each wave of new objects sets off
+        the garbage collector.
         """
         flow, taking, waiting = self._flow, self._taking, len(self._waiting_since)
         if (

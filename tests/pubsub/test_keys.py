@@ -104,7 +104,9 @@ async def test_replicas_share_a_backlog_and_keep_each_key_in_order(
     assert len(calls) == count
     assert in_order(calls)
     assert [router.work.stats().nacked for router in replicas] == [0, 0, 0]
-    assert min(router.work.stats().acked for router in replicas) > count / 10
+    # A free key goes to whoever asks first, so a few keys are shared unevenly.
+    least = count / 10 if keys > 10 else 0
+    assert min(router.work.stats().acked for router in replicas) > least
 
 
 async def test_order_holds_through_failures_and_restarts(bus, topic, replica):
