@@ -24,6 +24,7 @@ from headrace.pubsub import from_url
 SINK, REQUESTS = "sink", "requests"
 _SECONDS = 0.1
 _CALLERS = 16
+_WARM_UP = 3
 
 
 async def time_all(url: str, size: int, count: int, rounds: int) -> dict[str, list[float]]:
@@ -175,7 +176,7 @@ class _Tally:
 
 
 async def _rate_of(call: Callable[[], Awaitable[object]], callers: int = 1) -> float:
-    """Calls a second, once each caller has made one."""
+    """Calls a second, after a few that pay for what the last timing left behind."""
 
     async def caller() -> int:
         calls = 0
@@ -184,7 +185,8 @@ async def _rate_of(call: Callable[[], Awaitable[object]], callers: int = 1) -> f
             calls += 1
         return calls
 
-    await asyncio.gather(*(call() for _ in range(callers)))
+    for _ in range(_WARM_UP):
+        await asyncio.gather(*(call() for _ in range(callers)))
     began = now()
     return sum(await asyncio.gather(*(caller() for _ in range(callers)))) / (now() - began)
 

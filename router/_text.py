@@ -22,6 +22,7 @@ _SECRET_NAME = (
 _SECRETS = [
     # A URL's password ends at the last @ before the host, and a lone user name is often a token.
     re.compile(r"(://[^\s:/\['\"]{0,256}:)(?!\d+(?:[/?#,]|['\"]?(?:\s|$)))\S{1,2048}(?=@)"),
+    re.compile(r"(?i)(%3A%2F%2F[\w.~-]{0,256}%3A)[\w.~%-]{1,2048}(?=%40)"),  # inside another URL
     re.compile(r"(https?://)[^\s:/@'\"]{1,2048}(?=@)"),
     # A Telegram bot's token, whose first part is the bot's public id.
     re.compile(r"(?i)((?<!\d)\d{3,20}(?::|%3A))[\w-]{30,}"),
@@ -32,6 +33,7 @@ _SECRETS = [
     re.compile(rf"(?i)(['\"]{_SECRET_NAME}['\"]: ?b?['\"])[^'\"]+"),
     re.compile(r"(?i)(\bauthorization['\"]?[:,=] ?b?['\"]?(?:\w+ )?)[^\s'\"]+"),
     re.compile(rf"(?i)(\bx-{_SECRET_NAME}(?:: ?|['\"], b?['\"]))[^\s'\"]+"),  # a header
+    re.compile(r"(?i)(\bcookie(?:: ?|['\"][:,] ?b?['\"]))[^\s=]{1,256}=[^\r\n'\"]*"),
     re.compile(r"(\bBearer )[\w.~+/=-]{8,}"),
     # These webhooks have their secret in their path.
     re.compile(r"(hooks\.slack\.com/\w+/|discord(?:app)?\.com/api/webhooks/)[\w/-]+"),
