@@ -4,6 +4,7 @@
     webhook -> "payments" -> settle -> "shipments", or "refunds" -> refund
 
 The order's row decides a race between the payment and the deadline: only one finds it "open".
+Cancelling the timer is not enough, since one that has come due cannot be cancelled.
 
 python examples/checkout.py
 """

@@ -32,6 +32,8 @@ class CloudEvents:
 
     A function takes and returns the data, or the SDK's `CloudEvent` for the attributes too.
 
+    A repeated call gives its result the same `id`.
+
     Args:
         source: The `source` of what it writes. The `type` is the event's name, or else the class's.
         mode: "binary" writes the attributes as headers, and "structured" in the payload.

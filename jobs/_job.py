@@ -10,6 +10,8 @@ from headrace.lowlevel import check_name
 class Job:
     """What a worker function knows of its job. The queue makes it.
 
+    The jobs in `inputs` are kept until this one ends. Their requests are left out if over 64 KiB.
+
     Attributes:
         id: What `submit` returned.
         attempt: 1 for the first, crashes included.

@@ -158,6 +158,12 @@ class JobQueue:
         One job's calls come in order, in one process at a time, and `min_interval` apart, so some
         changes come as one. The final state always comes, without that wait. A call that raises is
         repeated, unless it raises `Reject`. The handler is named `"<name>.changes"`.
+
+        The final state comes for as long as the job is kept, and after a crash perhaps twice. A
+        change of position comes at most once a second, and less often beyond position 50.
+
+        The router's middlewares wrap the function. A call that a `Filter` drops is not made again.
+        One that a `PoisonQueue` takes stays listed as stuck until it is requeued.
         """
         if not isinstance(router, Router):
             raise ArgumentTypeError("on_change needs the router: write @jobs.on_change(router)")
@@ -209,6 +215,8 @@ class JobQueue:
         """As `submit`, for jobs that share their options. Returns their ids, in order.
 
         If one is refused, all are. After a `BrokerError`, the first ones may have been stored.
+
+        On Redis, the next reader or worker waits while they are sorted into the queue.
         """
         return await self._send(submission_of(listed("requests", requests), None, **options))
 
@@ -359,6 +367,8 @@ class JobQueue:
         """The newest jobs, newest first: all, or only those of one owner or in one state.
 
         For the next page, pass the last job's id as `before`.
+
+        A job that is not due yet is dated by when it will be.
         """
         states: tuple[str, ...] = get_args(State)
         if state is not None and state not in states:

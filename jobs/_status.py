@@ -13,6 +13,11 @@ FINAL_STATES = frozenset({"done", "failed", "cancelled", "expired"})
 class JobStatus:
     """A job at one moment.
 
+    A job that waits for its delay or for those of its `after` is queued, with no position. So is
+    one that waits after a `RetryLater`, which keeps its `stage`. A position grows if a job comes in
+    front. It counts jobs that wait for their key or for `max_per_owner`, though those may be
+    passed.
+
     Attributes:
         state: One of queued and running, or the final done, failed, cancelled and expired.
         stage: What this attempt last gave to `Job.progress`.

@@ -20,6 +20,8 @@ class CircuitBreaker:
     failure opens it again. One breaker is one circuit, however many handlers use it. `Reject` and
     `RetryLater` say nothing about the dependency, and count neither way. Nor do errors that `on`
     leaves out: it is an exception class, a tuple of them, or a predicate.
+
+    A nack or a cancelled call is a failure, and so is a `RetryLater` that `counts`.
     """
 
     def __init__(

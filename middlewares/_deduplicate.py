@@ -38,6 +38,9 @@ class Deduplicate:
     A message counts as handled once its outputs are stored, and never if it was poisoned. A copy
     that arrives before then waits for the outcome.
 
+    If the process that has the first copy dies, or loses its store, another can take the copy after
+    10 seconds.
+
     Args:
         ttl: For how many seconds a handled message is remembered.
         key: Gives what copies have in common, by default the uuid; or None to let a message pass.

@@ -44,6 +44,9 @@ class PoisonQueue:
     with metadata that says where and why it failed. Until the entry is stored, the message stays
     unacked.
 
+    If the entry cannot be published, only that publish is retried. A message that is rerun alone
+    after a crash waits at most 30 seconds for another such call.
+
     Args:
         topic: Where the entries go.
         max_attempts: How many attempts a message gets.

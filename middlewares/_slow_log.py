@@ -34,6 +34,9 @@ class SlowLog:
     The line has the `seconds`, their split into `stages`, `unstaged` and `publish`, the `counts` of
     the stages, and how long the message was `queued` before this call. A call that is still running
     is reported at the threshold, and again each time that its age doubles.
+
+    The time includes the middlewares added after this one. `queued` compares the broker's clock
+    with the process's.
     """
 
     def __init__(self, threshold: float | timedelta = 2.0) -> None:
@@ -91,6 +94,9 @@ def stage(name: str) -> Iterator[None]:
     """Name a part of a call for `SlowLog`: `with stage("db"):`. Without one it does nothing.
 
     Blocks with one name add up. One inside another is logged as `outer/inner`.
+
+    It works in any function that the handler calls, also in a thread. Stages that run at the same
+    time can add up to more than the call's `seconds`.
     """
     path = (*_path.get(), check_name("a stage's name", name))
     if (call := _call.get()) is None:

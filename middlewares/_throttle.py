@@ -42,6 +42,9 @@ class Throttle:
 
     To limit one call inside a function, await `acquire`. `async with` acquires 1.
 
+    The sustained rate is up to 1% below the limit. A key takes about 200 bytes, until its period
+    is over. Throttles that share a `name` in a store must have the same rate.
+
     Args:
         count: How many calls.
         per: In how many seconds.
@@ -94,6 +97,9 @@ class Throttle:
 
         It works in any handler or none, from any thread or event loop, and shares the limit with
         the middleware. A close does not cut the wait short, and a cancelled wait spends nothing.
+
+        The costs in any `per` seconds add up to at most `count`, unless `settle` raises one. Even
+        spacing holds among calls of similar cost, so a small call does not wait behind a large one.
 
         Args:
             cost: How much of `count` the call uses. `Grant.settle` corrects an estimate.

@@ -35,6 +35,8 @@ class Health:
     A router is live until a handler fails or it has closed: only then can a restart help. It is
     ready while it runs and no handler is stalled or reconnecting.
 
+    The body is like `{"live": true, "ready": false, "handlers": {"invoice": "stalled"}}`.
+
     Args:
         port: Serve on this port, for as long as the router runs.
         host: The address to listen on. A probe from outside the machine needs "0.0.0.0".

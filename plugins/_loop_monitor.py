@@ -32,6 +32,9 @@ class LoopMonitor:
 
     A watchdog thread does the looking, so the line is logged even if the loop never recovers. If
     that thread was held up too, and no CPU time was used, it logs that the process was frozen.
+
+    A block in a task that a handler started is logged with its line, but without the handler's
+    name. C code that sleeps without releasing the GIL is reported as a frozen process.
     """
 
     def __init__(self, threshold: float | timedelta = 0.25) -> None:

@@ -19,6 +19,22 @@ class OpenTelemetry:
     The context travels in metadata, by default as the W3C `traceparent`, so that one trace runs
     through every handler that a message sets off.
 
+    A `process` span is of the kind consumer. It includes middleware, and spans that the function
+    starts are its children. A `send` span is of the kind producer, and lasts until the output is
+    stored. They have these attributes:
+
+    - Always: `messaging.system`, `messaging.destination.name`, `messaging.message.id` and
+      `messaging.message.body.size`.
+    - For a broker on the network: the `server.address` and `server.port` of the first server that
+      you configured.
+    - If the message has them: its key as `messaging.<system>.message.key`, and its `correlation_id`
+      as `messaging.message.conversation_id`.
+    - On `process` spans: `messaging.consumer.group.name`, `headrace.handler`, `headrace.attempt`,
+      and on Kafka `messaging.kafka.offset`.
+    - On Kafka, if it is known beforehand: `messaging.destination.partition.id`.
+    - After a failure: `error.type`, which is the error's class, or `nacked`, `poisoned`,
+      `job_failed` or `unconfirmed`.
+
     Args:
         tracer_provider: By default the global one.
     """

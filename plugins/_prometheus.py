@@ -25,6 +25,18 @@ _LAG_INTERVAL = 0.1
 class Prometheus:
     """Keeps metrics on every handler, from outside all of its middleware.
 
+    Routers that share a registry need different names for their handlers. A handler's gauges are
+    removed when it stops.
+
+    To serve several processes from one port, set `PROMETHEUS_MULTIPROC_DIR` to an empty directory,
+    and serve a registry that has a `MultiProcessCollector`. In that mode:
+
+    - The gauges for calls are combined over the processes, and updated twice a second.
+    - The gauges for queues get a `pid` label. A figure that is unknown is NaN instead of absent,
+      which `max` ignores.
+    - A process's gauges go when it exits. If it is killed, its supervisor must call
+      `mark_process_dead(pid)`, as `headrace run --workers` does.
+
     Args:
         port: Serve the registry on this port, for as long as the router runs.
         registry: By default prometheus-client's global one. Several routers may share one.

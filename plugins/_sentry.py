@@ -15,6 +15,9 @@ class Sentry:
 
     Call `sentry_sdk.init` yourself. Each call has a scope of its own, tagged with the handler,
     topic and uuid. A report has no payload and no local variables, and its secrets are masked.
+
+    The tags are `headrace.handler`, `headrace.topic`, `headrace.uuid` and `headrace.outcome`. A job
+    that fails outside a call is named only by its queue.
     """
 
     def __init__(self) -> None:

@@ -65,6 +65,15 @@ class Cron:
 
     The topic has five fields, or six with seconds first. A tick does not overlap the one before.
 
+    A daily tick comes once on the days when daylight saving time starts and ends. If its time is
+    skipped, it comes at the end of the skipped hour.
+
+    If the broker's clock goes back, the schedule waits for it to catch up. If it goes back by more
+    than two minutes plus one interval, the schedule restarts from the new time, and a tick that
+    comes again has the same uuid. If the next tick is deleted, the replicas log an error and go on
+    with the one after. A handler that changes back to an earlier expression or zone starts from
+    now.
+
     Args:
         store: A bus that can delay and has a store. It closes with its last user.
         tz: The zone in which expressions are read, such as "Europe/Berlin".

@@ -276,7 +276,11 @@ class Message:
         return self._decide(False, delay)
 
     def on_settled(self, callback: Callable[[bool], Awaitable[object] | None]) -> None:
-        """Await `callback(acked)` after this attempt's outputs are published, before the commit."""
+        """Await `callback(acked)` after this attempt's outputs are published, before the commit.
+
+        If that publish fails and is repeated without another call, a callback that the function
+        itself registered hears only False.
+        """
         check_callable("callback", callback)
         self._callbacks = [*(self._callbacks or ()), callback]
 

@@ -57,6 +57,9 @@ class Requester:
     It reads each reply topic once, from the first request until it is closed, as leaving
     `async with` does. Any thread or event loop may use it, and each loop gets its own readers.
 
+    It passes on the running call's trace and correlation id. Without an event loop, use it through
+    `blocking`. Under trio, it must be entered with `async with`.
+
     Args:
         bus: Where requests and replies travel. It stays yours to close.
         reply_topic: The topic of all replies, in place of `<topic>.replies`.
@@ -109,6 +112,10 @@ class Requester:
         reply_topic: str | None = None,
     ) -> Any:
         """Publish `value` as a handler's result would be, and return the reply.
+
+        A result of None or `[]` arrives as None, if `reply` allows that. A request that the handler
+        cannot decode is rejected. One that is poisoned, or that middleware skips, gives a
+        `RemoteError` or no reply.
 
         Args:
             topic: Where the request goes.

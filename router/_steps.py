@@ -111,6 +111,9 @@ class _Step:
     Any later attempt, on any replica, gets that result without the call. It is decoded as the
     function's return annotation says, in the first attempt too. A step that raises stores nothing,
     and a crash inside one repeats it.
+
+    Each step costs one write, and a message's first step also one read. If two replicas run the
+    same step, both get the result that was stored first.
     """
 
     @overload

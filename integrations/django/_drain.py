@@ -32,6 +32,9 @@ def drain(*, advance: float | timedelta = 0) -> None:
     A test's transaction never commits, so its `on_commit` callbacks are run too. A task's error
     goes to its result, and a handler's is raised.
 
+    Do not also run those callbacks with `captureOnCommitCallbacks`. Plugins, and handlers that read
+    another bus, are left out. A function under `in_processes` cannot query the database.
+
     Args:
         advance: Also run what comes due within this long, without waiting for it.
     """

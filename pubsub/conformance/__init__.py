@@ -24,6 +24,11 @@ class PubSubConformance(
 ):
     """The backend contract as tests, with those of Go Watermill's suite.
 
+    Override the `new_topic` fixture if topics must be created first, `restart_broker` to test
+    reconnection, and `rewind` to test a broker that goes back in time. For detailed assertion
+    messages, call `pytest.register_assert_rewrite("headrace.pubsub.conformance")` in your
+    `conftest.py`.
+
     Attributes:
         patience: Seconds to wait for anything that must happen.
         quiet: Seconds to watch for something that must not.

@@ -43,6 +43,15 @@ class KafkaPubSub:
     The keys of one partition run side by side, and the committed offset never passes a record
     that is unfinished.
 
+    A subscription reads about 16 MiB ahead, keeps about 8 MiB for waiting keys, and holds one
+    response of up to 8 MiB from each broker. Each subscription has a thread, and publishing has one
+    more, so that deadlines hold in an outage. aiokafka's log lines there are lowered to `DEBUG`.
+    While a partition has no leader, aiokafka asks for metadata without pausing, which costs CPU.
+    Idle connections close after three minutes, before Azure drops them.
+
+    `sasl_mechanism` is `PLAIN` by default, or `SCRAM-SHA-256`, `SCRAM-SHA-512`, `OAUTHBEARER` or
+    `GSSAPI`.
+
     Args:
         bootstrap_servers: `host:port` items, in a list or joined by commas.
         session_timeout: Seconds after which a silent member's partitions pass to others. A live
@@ -101,7 +110,15 @@ class KafkaPubSub:
         self._closed = False
 
     async def publish(self, topic: str, *messages: Message) -> None:
-        """Store the messages on all in-sync replicas. Concurrent calls share batches."""
+        """Store the messages on all in-sync replicas. Concurrent calls share batches.
+
+        A batch is resent until `timeout`. Kafka stores it once, unless it had no leader for half
+        that time or answered with an unknown error. A publish that timed out or was cancelled may
+        still be stored, but never after a later record of its partition.
+
+        The error is permanent for a record over `max.message.bytes` or 100 MB, and for one without
+        a key on a compacted topic. Recognising the latter needs the `DescribeConfigs` ACL.
+        """
         check_name("topic", topic)
         check_outgoing(messages)
         self._require_open()
@@ -127,6 +144,8 @@ class KafkaPubSub:
         """The group's backlog, or None if it has no offsets on the topic.
 
         Only what this object's own subscriptions hold counts as pending; the rest is waiting.
+
+        `oldest_age` costs a fetch for each partition that is behind.
         """
         check_subscription(check_topic(topic), check_name("group", group), None)
         pending = sum(

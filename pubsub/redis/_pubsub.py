@@ -38,6 +38,14 @@ from headrace.pubsub.redis._writer import Writer
 class RedisPubSub:
     """A topic is a stream, and a group is a consumer group. Needs Redis 7 or later, or Valkey.
 
+    Redis limits a read by entries, not bytes. So a fetch asks for about 8 MiB, judged by recent
+    entries, in pages of 32. If it passes 16 MiB, it returns the unread pages to the group. No
+    command has more than 3,999 arguments, the limit of ElastiCache Serverless.
+
+    It hears of a Sentinel failover late if the client does not list the leading Sentinel, or the
+    process is frozen or only just connecting. It never hears if no Sentinel is reachable or allows
+    `SUBSCRIBE`.
+
     Args:
         url_or_client: A `redis://`, `rediss://` or `unix://` URL, of a single Redis or of any node
             of a cluster; or a client from `redis.asyncio`, Sentinel's and Cluster's included. Only
@@ -89,7 +97,11 @@ class RedisPubSub:
         return GroupMember(shared, self._retention, self._writer, log).opened(start)
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
-        """The group's backlog, or None if there is no such group."""
+        """The group's backlog, or None if there is no such group.
+
+        After an `XDEL`, or for a group that started mid-stream, a figure above 10,000 may be too
+        high.
+        """
         check_subscription(topic, check_name("group", group), None)
         if not (reply := await self._server.run(lua("backlog"), [topic], group)):
             return None

@@ -341,6 +341,17 @@ class SqlitePubSub(_SqlPubSub):
 class PostgresPubSub(_SqlPubSub):
     """Topics in Postgres 14 or later, over at most seven connections.
 
+    Four connections write and two read. They open on demand, and close after a minute of disuse.
+    One more listens, in each event loop.
+
+    The `NOTIFY` that wakes consumers is sent after the commit, since one inside a transaction would
+    make all of the server's commits take turns. For `publish_in`, this process watches for the
+    commit on one of the bus's connections.
+
+    `publish_in` and `mark_handled` use the caller's connection. They borrow one of the bus's only
+    to create the tables, or to check a connection that was made to another address. Behind a
+    pooler, they wait at most a second for it.
+
     Args:
         url: A `postgresql://` URL, with libpq's options. SQLAlchemy's `+driver` is ignored.
         schema: Where the tables are. It is made if need be.

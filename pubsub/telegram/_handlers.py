@@ -17,6 +17,10 @@ def reply(message: Message, text: str, **params: object) -> list[Message]:
     its user's eyes only, and a guest message with `answerGuestQuery`. The text is sent as it is,
     unless `parse_mode` is given, and in several messages if it is too long for one.
 
+    They keep the update's business connection. Telegram lets an ephemeral message be answered for
+    15 seconds. In a text that is split, the quote goes with the first part, and the keyboard with
+    the last.
+
     Args:
         message: The update.
         text: What to say.

@@ -181,6 +181,8 @@ class TelegramPublisher:
     async def download(self, file_id: str) -> bytes:
         """The content of a file, such as one that a user has sent. Telegram allows 20 MB.
 
+        A `--local` server allows any size, if its folder is mounted here at the same path.
+
         Raises:
             PublishError: As for `call`. Its text never has the token.
         """

@@ -33,6 +33,9 @@ class TelegramWebhook:
     Topics and messages are those of `TelegramSubscriber`. When an update cannot be taken, the
     answer is 503 and Telegram tries again.
 
+    A missing or wrong secret gets 403. What is not an update, not a POST or over `max_size` gets
+    400, 405 or 413.
+
     Args:
         secret_token: What was given to `setWebhook`. A request without it is refused.
         bot_id: Required. The digits that begin the bot's token.

@@ -20,6 +20,9 @@ class Publisher(Protocol):
         """Return once the messages are stored, in order, and give up by a deadline.
 
         `PublishError.unsent` lists what was not confirmed. Any other error means that none was.
+
+        The error is `permanent` if no retry can help. Store an empty key as none, and never store
+        `to`. `check_outgoing` refuses wrong arguments with the usual errors.
         """
 
     async def aclose(self) -> None:
@@ -27,7 +30,10 @@ class Publisher(Protocol):
 
 
 class Subscription(Protocol):
-    """One reader's place in a topic."""
+    """One reader's place in a topic.
+
+    Keep leases alive in a task of your own, since `fetch` may go uncalled for long.
+    """
 
     async def fetch(self, limit: int) -> Sequence[Message]:
         """Wait for 1 to `limit` messages, made with `Message.received`.
@@ -52,6 +58,8 @@ class Subscriber(Protocol):
 
         `start` says where a new reader begins: by default a group at the earliest message and a
         private reader at the latest. Leaving the context hands back all that is uncommitted.
+
+        That holds also when it is cancelled. `check_subscription` refuses wrong arguments.
         """
 
     async def aclose(self) -> None:

@@ -44,6 +44,11 @@ class Call:
 class FakeTelegram:
     """Serves at `url` during a `with` block, from threads of its own.
 
+    It knows the methods for text, media, edits, drafts, queries, payments, files and webhooks, and
+    answers 404 to the rest. Its refusals are not always in Telegram's words. With `flood_control`,
+    it answers 429 past Telegram's limits. To test a webhook, call `setWebhook` with an
+    `http://127.0.0.1` URL.
+
     Attributes:
         token: The bot's token. Assign another to revoke it.
     """
