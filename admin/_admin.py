@@ -68,11 +68,6 @@ class Admin:
         self._link = link_store("Admin", store, default=bus)
         self._meter = Meter(bus)
 
-    @property
-    def has_store(self) -> bool:
-        """Whether there is a store, which replicas, pauses, jobs and `poison_stuck` need."""
-        return bool(self._link)
-
     async def check(self, *, create: bool = False) -> None:
         """Raise `BrokerError` unless bus and store answer. Only `create` makes a file or tables."""
         store = self._link.get() if self._link else self.bus

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from headrace import Message
-from headrace.lowlevel import REQUEUED_FOR, printable
+from headrace.lowlevel import printable
 
 _FACTS = "topic handler subscriber reason group attempts traceback position published_at"
 _POISON_METADATA = frozenset(f"{name}_poisoned" for name in _FACTS.split())
@@ -45,13 +45,6 @@ class Entry:
         message.published_at = self.message.published_at
         return message
 
-    def for_requeue(self) -> Message:
-        """The original, addressed to the group that failed it, if there was one."""
-        message = self.original()
-        if group := self.fact("group"):
-            message.metadata[REQUEUED_FOR] = group
-        return message
-
 
 @dataclass(frozen=True, slots=True)
 class Choice:
@@ -73,11 +66,12 @@ class Choice:
     since: datetime | None = None
     until: datetime | None = None
 
-    def takes(self, entry: Entry) -> bool:
-        """Whether the entry meets the conditions, other than those on its time."""
-        return (
-            (not self.names or entry.id in self.names or entry.message.uuid in self.names)
-            and self.handler in (None, entry.fact("handler"))
-            and (self.reason is None or self.reason in (entry.fact("reason") or ""))
-            and (self.kind is None or self.kind == entry.kind)
-        )
+
+def is_chosen(entry: Entry, choice: Choice) -> bool:
+    """Whether the entry meets the conditions, other than those on its time."""
+    return (
+        (not choice.names or entry.id in choice.names or entry.message.uuid in choice.names)
+        and choice.handler in (None, entry.fact("handler"))
+        and (choice.reason is None or choice.reason in (entry.fact("reason") or ""))
+        and (choice.kind is None or choice.kind == entry.kind)
+    )

@@ -13,7 +13,7 @@ import msgspec
 
 from headrace import ArgumentError, HeadraceError, Message
 from headrace.admin._broker import reader_of
-from headrace.admin._entries import Choice, Entry
+from headrace.admin._entries import Choice, Entry, is_chosen
 from headrace.admin._routes import Routes
 from headrace.pubsub.poison import RESOLVED, mark_of, unmarked
 
@@ -39,7 +39,7 @@ class PoisonTopic:
         named = []
         async for batch in unmarked(self._reader, self._topic, choice.until, choice.since):
             found = (Entry(message, self._reader.position_of(message)) for message in batch)
-            entries = list(filter(choice.takes, found))
+            entries = [entry for entry in found if is_chosen(entry, choice)]
             if choice.names:
                 named += entries
             elif entries:

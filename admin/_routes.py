@@ -14,6 +14,7 @@ from headrace import Message, Reject
 from headrace.admin._broker import topics_of
 from headrace.admin._entries import Entry
 from headrace.backend import derived_uuid
+from headrace.lowlevel import REQUEUED_FOR
 
 _ELSEWHERE = "if the handler reads from another broker, or a bot has no spool here, see --to"
 
@@ -43,7 +44,9 @@ class Routes:
 
     async def find(self, entry: Entry) -> tuple[str, Message] | None:
         """The topic, and what to publish there; or None if the entry is held back."""
-        topic, group, message = entry.fact("topic"), entry.fact("group"), entry.for_requeue()
+        topic, group, message = entry.fact("topic"), entry.fact("group"), entry.original()
+        if group:
+            message.metadata[REQUEUED_FOR] = group
         try:
             if topic is None:
                 raise _ObstacleError("no topic_poisoned in the metadata says where to send it")

@@ -1,4 +1,7 @@
-"""Times and counts in words, alike in the command and on the page."""
+"""Times and counts in words, alike in the command and on the page.
+
+It has no underscore only so that the command may import it. It is not public API, and may change.
+"""
 
 import re
 from contextlib import suppress

@@ -30,6 +30,7 @@ MODULES = [
     "headrace.pubsub.kafka",
     "headrace.pubsub.memory",
     "headrace.pubsub.nats",
+    "headrace.pubsub.poison",
     "headrace.pubsub.redis",
     "headrace.pubsub.sql",
     "headrace.pubsub.telegram",
