@@ -34,6 +34,13 @@ class SchemaRegistry:
     A Protobuf class is written as Protobuf, a dict by its subject's latest schema, and any other
     class in `format`.
 
+    A derived Avro schema takes aware datetimes, and decimals of up to nine places. An Avro record
+    with no fields is refused. A reply's subject is that of `publish_to`, or else of
+    `<topic>.replies`.
+
+    While the registry is down, a handler's result waits to be encoded, with no second call, except
+    in a worker process or past a `Timeout`.
+
     Args:
         url: The registry, with a login if it needs one.
         format: "avro" or "json".

@@ -1,3 +1,5 @@
+"""Settings that keep tasks in the project's own database."""
+
 import os
 from pathlib import Path
 from urllib.parse import urlsplit

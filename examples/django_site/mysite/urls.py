@@ -1,3 +1,5 @@
+"""The shop's two URLs."""
+
 from django.urls import path
 from shop import views
 

@@ -1,0 +1,1 @@
+"""A Django app with tasks, a handler and a schedule."""

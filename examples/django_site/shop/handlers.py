@@ -1,3 +1,5 @@
+"""A handler for payments and a schedule, which the worker finds by this module's name."""
+
 from dataclasses import dataclass
 
 from headrace.integrations.django import bus, router

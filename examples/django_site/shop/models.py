@@ -1,3 +1,5 @@
+"""The shop's orders."""
+
 from django.db import models
 
 

@@ -1,3 +1,5 @@
+"""Tasks that send a receipt and expire an unpaid order."""
+
 from django.core.mail import send_mail
 
 from shop.models import Order

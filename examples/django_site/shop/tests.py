@@ -1,3 +1,5 @@
+"""Tests that run the tasks and handlers with `drain()`."""
+
 from datetime import timedelta
 
 import pytest

@@ -1,3 +1,5 @@
+"""Views that place an order and report on its receipt."""
+
 from datetime import timedelta
 
 from django.db import transaction

@@ -1,0 +1,1 @@
+"""The app's migrations, which make headrace's tables."""

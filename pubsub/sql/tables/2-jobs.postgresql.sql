@@ -1,4 +1,5 @@
--- A row for each job. Its entry is a JSON array, and nothing else in `jobs` begins with "[".
+-- The view `job_status` on Postgres, with a row for each job.
+-- A job's entry is a JSON array, and nothing else in `jobs` begins with "[".
 
 CREATE VIEW {p}job_status AS
 SELECT

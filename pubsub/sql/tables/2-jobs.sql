@@ -1,5 +1,6 @@
--- Jobs that were submitted in a user's transaction, until their queue admits them.
+-- Version 2's changes to the tables of jobs.
 
+-- Jobs that were submitted in a user's transaction, until their queue admits them.
 CREATE TABLE {p}job_inbox (
     seq {id},
     queue {bytes} NOT NULL,

@@ -1,3 +1,5 @@
+-- Version 2's changes to the tables of messages and groups.
+
 -- Timers.
 ALTER TABLE {p}outbox ADD COLUMN timer {bytes};
 ALTER TABLE {p}delayed ADD COLUMN timer {bytes};

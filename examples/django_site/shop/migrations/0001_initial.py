@@ -1,3 +1,5 @@
+"""Makes the table of orders."""
+
 from django.db import migrations, models
 
 
