@@ -47,7 +47,7 @@ def call_of(name, function):
     """How it is called. Annotations are left out, as their text differs between Pythons."""
     signature = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    text = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters)))
+    text = re.sub(r"<function (\S+) at \w+>", r"\1", str(inspect.Signature(parameters)))
     return f"{name}{text}{' async' * inspect.iscoroutinefunction(function)}"
 
 
