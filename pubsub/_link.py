@@ -59,6 +59,10 @@ class Link(Generic[C]):
     async def run(self, step: Callable[[C], Awaitable[T]]) -> T:
         """The step's result, or `BrokerError`. The step goes on if its caller is cancelled."""
         await asyncio.wait([task := self.start(step, self._timeout)])
+        return self.result_of(task)
+
+    def result_of(self, task: asyncio.Task[T | HeadraceError]) -> T:
+        """The result of a step that has ended, or `BrokerError`."""
         if task.cancelled():
             raise BrokerError(self._reason)
         if isinstance(result := task.result(), HeadraceError):
@@ -93,7 +97,7 @@ class Link(Generic[C]):
     ) -> T | HeadraceError:
         try:
             async with asyncio.timeout(timeout):
-                async with self._opening:
+                async with asyncio.timeout(self._timeout), self._opening:
                     if (connection := self.current) is None:
                         connection = self.current = self._make()
                         await connection.open(partial(self.drop, connection))

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from datetime import timedelta
 from functools import partial
-from typing import ClassVar, Generic, Protocol, Self, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 from headrace import BrokerError, Message, PublishError, Subscription
 from headrace.backend import Merger, check_outgoing, in_chunks
@@ -13,18 +13,12 @@ from headrace.lowlevel import check_duration
 from headrace.pubsub._connections import PerLoop
 from headrace.pubsub._headers import Outgoing, encode
 from headrace.pubsub._link import Connection, Link
+from headrace.pubsub._linked_subscription import LinkedSubscription
 
 C = TypeVar("C", bound=Connection)
 T = TypeVar("T")
 
 _BATCH_MESSAGES, _BATCH_BYTES = 500, 4 * 1024 * 1024
-
-
-class Ending(Subscription, Protocol):
-    """A subscription that closing its backend can end."""
-
-    def end(self) -> None:
-        """Have `fetch` raise `EndOfStream`. It may be called from any thread."""
 
 
 class LinkedBus(ABC, Generic[C]):
@@ -42,7 +36,7 @@ class LinkedBus(ABC, Generic[C]):
         self._new_link: Callable[[], Link[C]] = partial(Link, server, connection, timeout)
         self._links: PerLoop[Link[C]] = PerLoop(type(self).__name__, self._new_link, Link.aclose)
         self._merger = Merger(self._send_chunks, lambda chunk: sum(map(_share, chunk)))
-        self._subscriptions: set[Ending] = set()
+        self._subscriptions: set[LinkedSubscription[C]] = set()
 
     async def publish(self, topic: str, *messages: Message) -> None:
         """Return once the broker has confirmed the messages. It makes the topic if need be."""
@@ -103,9 +97,9 @@ class LinkedBus(ABC, Generic[C]):
 
     @asynccontextmanager
     async def _subscribed(
-        self, opening: Callable[[Link[C]], AbstractAsyncContextManager[Ending]]
+        self, make: Callable[[Link[C]], LinkedSubscription[C]]
     ) -> AsyncIterator[Subscription]:
-        async with opening(self._links.get()) as subscription:
+        async with make(self._links.get()).opened() as subscription:
             self._subscriptions.add(subscription)
             try:
                 yield subscription

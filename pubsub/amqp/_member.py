@@ -10,23 +10,22 @@ queue to itself, so that a handler can change its `order_by` and keep its messag
 
 import asyncio
 import math
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from itertools import islice
 from time import monotonic
-from typing import Any, Self
+from typing import Self
 
 import anyio
 from aiormq import Channel
 from aiormq.abc import ConsumerCallback, DeliveredMessage
 
 from headrace import BrokerError, Message
-from headrace.backend import HandBack, Lease, release
+from headrace.backend import release
 from headrace.lowlevel import Notifier
 from headrace.pubsub._deliveries import Deliveries
 from headrace.pubsub._link import Link
+from headrace.pubsub._linked_subscription import LinkedSubscription
 from headrace.pubsub.amqp import _wire
 from headrace.pubsub.amqp._connection import Connection, why_lost
 from headrace.pubsub.amqp._queues import Queues, inspect
@@ -39,46 +38,29 @@ _PASSES = 3
 _AMPLE, _ACK_PAUSE = 100, 0.01
 
 
-class Member:
+class Member(LinkedSubscription[Connection]):
     """Takes what RabbitMQ pushes into a buffer, from which `fetch` gives it out."""
 
     def __init__(
         self, queues: Queues, lease: float, from_start: bool, link: Link[Connection]
     ) -> None:
+        deliveries = Deliveries(link.run, queues.read_notes, queues.write_notes)
+        super().__init__(link, lease, None if queues.is_private else deliveries, queues.log)
         self.queues = queues
-        self.lease: Lease[int] = Lease(lease, self._gave_up, lambda _: self._takes_turns)
-        self.withdraw_expired = self.lease.withdraw_expired
-        self._link = link
         self._declare = partial(queues.declare, lease, from_start)
-        self._deliveries = Deliveries(link.run, queues.read_notes, queues.write_notes)
-        self._buffer: deque[Message] = deque()
-        self._changed, self._hungry = Notifier(), Notifier()
+        self._hungry = Notifier()
         self._sources: list[str] = []
         self._channel: Channel | None = None
-        self._reading: asyncio.Task[Any] | None = None
-        self._failure: str | None = None
-        self._takes_turns = self._has_ended = False
         self._window, self._wanted = 1000, 0
         link.on_drop.add(self._dropped)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
-        """Join, and at the end of the block leave."""
         try:
-            await self._join()
-            async with self.lease.kept(partial(self._link.run, self.queues.bind)):
+            async with super().opened():
                 yield self
         finally:
-            if self._link.current and (error := await release(self._leave)):
-                self.queues.log.warning("could not leave in good order", error=str(error))
             await release(self._link.aclose)
-
-    def end(self) -> None:
-        self._has_ended = True
-        self._changed.notify()
-
-    def order_by(self, key_of: Callable[[Message], str | None], share: Callable[[], int]) -> None:
-        self._takes_turns = True
 
     def share_window(self, free: Callable[[], int]) -> None:
         self._window = free()
@@ -86,42 +68,23 @@ class Member:
     def report_stalls(self, stalled: Callable[[bool], None]) -> None:
         """A queue is one source, so it is stuck only when the window is full."""
 
-    async def hand_back(self, keys: Sequence[HandBack]) -> None:
-        """A queue has no room for a key that waits, so each stays in the window."""
-
-    async def blame(self, message: Message | None) -> None:
-        if not self.queues.is_private:
-            await self._deliveries.blame(message)
-
-    async def fetch(self, limit: int) -> Sequence[Message]:
-        if not (self._has_ended or self._failure or self._sources):
-            await self._join()
-            return []
-        if self._sources and self._reading is None:
-            self._reading = self._link.start(self._read)
-        if not self._buffer:
-            self._wanted = limit
-            self._hungry.notify()
-            await self._changed.until(lambda: self._buffer or self._failure or self._has_ended)
-        gathered = 0
-        while gathered < (gathered := len(self._buffer)) < limit:
-            for _ in range(_PASSES):
-                await asyncio.sleep(0)
-        if self._has_ended:
-            raise anyio.EndOfStream
-        batch = list(islice(self._buffer, limit))
-        if not self.queues.is_private:
-            await self._deliveries.correct(batch)
-        if failure := self._failure:
-            self._failure = None
-            raise BrokerError(failure)
-        return [self._buffer.popleft() for _ in batch]
-
     async def commit(self, messages: Sequence[Message]) -> None:
         if self._channel is not None:
             await self._link.run(partial(self._ack, messages))
         if len(messages) < _AMPLE < len(self.lease.held):
             await anyio.sleep(_ACK_PAUSE)
+
+    async def _wait_for_more(self, limit: int) -> None:
+        self._wanted = limit
+        self._hungry.notify()
+        await super()._wait_for_more(limit)
+
+    async def _take(self, limit: int) -> list[Message]:
+        gathered = 0
+        while gathered < (gathered := len(self._buffer)) < limit:
+            for _ in range(_PASSES):
+                await asyncio.sleep(0)
+        return await super()._take(limit)
 
     async def _ack(self, messages: Sequence[Message], _: Connection) -> None:
         held = self.lease.held
@@ -141,22 +104,27 @@ class Member:
         self._sources = await self._link.run(self._declare)
         self.lease.renewed(asked_at)
 
+    def _renewing(self) -> AbstractAsyncContextManager[object]:
+        return self.lease.kept(partial(self._link.run, self.queues.bind))
+
     async def _leave(self) -> None:
-        if self._reading is not None:
-            self._reading.cancel()
-            self._reading = None
-        if self.queues.is_private:
+        if self._filling is not None:
+            self._filling.cancel()
+            self._filling = None
+        if self.queues.is_private and self._link.current:
             await self._link.run(self.queues.delete)
         elif (channel := self._channel) is not None:
-            await self._deliveries.excuse(self.lease.held.values())
+            await self._excuse_held()
             self._channel = None
             await self._link.run(lambda _: channel.close())  # Its acks get through first.
             if self._takes_turns:
                 await self._wait_for_no_consumer()
 
-    async def _read(self, connection: Connection) -> None:
+    async def _fill(self, wanted: int, connection: Connection) -> None:
         """Keep RabbitMQ supplied with credit, for as long as the connection lasts."""
         try:
+            if not self._sources:
+                await self._join()
             if self._takes_turns:
                 await self._wait_for_turn()
             self._channel = channel = await self._link.run(self._watched_channel)
@@ -202,7 +170,7 @@ class Member:
         with anyio.move_on_after(self.lease.seconds):
             await self._wait_for_no_consumer()
             return
-        self.queues.log.warning("keys may lose their order: another consumer takes no turns")
+        self._log.warning("keys may lose their order: another consumer takes no turns")
 
     async def _wait_for_no_consumer(self) -> None:
         for queue in self._sources:
@@ -211,7 +179,7 @@ class Member:
 
     async def _watched_channel(self, connection: Connection) -> Channel:
         def lost(reason: str) -> None:
-            if self._reading is not None:  # Otherwise it is leaving, and has caused this itself.
+            if self._filling is not None:  # Otherwise it is leaving, and has caused this itself.
                 self._link.drop(connection, reason)
 
         channel = await connection.new_channel()
@@ -221,16 +189,13 @@ class Member:
         channel.on_consumer_cancel_callbacks.add(lambda _: lost("a queue or its node is gone"))
         return channel
 
-    def _gave_up(self, _: dict[int, Message]) -> None:
+    def _gave_up(self, messages: dict[int, Message]) -> None:
         self._link.drop(self._link.current, "the lease ran out")
 
     def _dropped(self, reason: str) -> None:
         self.lease.withdraw(self.lease.held, cancel=self._takes_turns)
         self._buffer.clear()
-        if self._sources:  # Otherwise it was joining, and that raises the error.
-            self._sources, self._failure = [], reason
-        self._channel = self._reading = None
-        self._changed.notify()
+        self._sources, self._channel = [], None
 
 
 async def _add_consumer(

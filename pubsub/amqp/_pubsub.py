@@ -68,7 +68,7 @@ class AmqpPubSub(LinkedBus[Connection]):
                 "read with a group, or from now on"
             )
         member = partial(Member, Queues(topic, group), self.lease, start != "latest")
-        return self._subscribed(lambda _: member(self._new_link()).opened())
+        return self._subscribed(lambda _: member(self._new_link()))
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog. AMQP tells neither ages nor what other processes hold."""

@@ -3,6 +3,9 @@
 A topic is a fanout exchange, and a group is a quorum queue that is bound to it. RabbitMQ drops what
 no queue takes, so a publisher puts that in the topic's unread queue. The topic's first group reads
 the unread queue, ahead of its own.
+
+A private reader's queue would take those messages and leave the group none. So until the topic has
+a group, the reader also has them copied to the unread queue, for as long as its own queue exists.
 """
 
 import re
@@ -81,19 +84,24 @@ class Queues:
         self.turn, self.notes = f"{self.own}:#turn", f"{self.own}:#notes"
         self.log, self._claim = Log(topic=topic, group=group), f"{self.exchange}:#first"
         self._is_claimed = partial(self._declare_claim, passive=True)
+        self._kept, self._copier = f"{self.exchange}:#kept", f"{self.exchange[:100]}:{name}"
+        self._is_for_replies = topic.endswith(".replies")  # No group will ever come for those.
 
     async def declare(self, lease: float, from_start: bool, connection: Connection) -> list[str]:
         """Make and bind what is missing. Returns the queues to read, in order."""
         # A private reader's queue outlasts a lost connection, but not its reader.
         private = _PATIENT | {"x-queue-type": "classic", "x-expires": int(max(lease, 30) * 2000)}
         await declare_queue(connection, self.own, private if self.is_private else _QUORUM)
-        await self.bind(connection)
         if self.is_private:
+            if not self._is_for_replies:
+                await self.keep_everything(connection, while_reading=True)
+            await self.bind(connection)
             return [self.own]
         await declare_queue(connection, self.unread)
         await declare_queue(connection, self.notes, _ONE_MESSAGE)
+        await self.bind(connection)
         if from_start and await self._claim_unread(connection):
-            await connection.do(lambda on: on.queue_unbind(self.unread, self.exchange))
+            await self._stop_keeping(connection)  # A private reader may have just begun.
             return [self.unread, self.own]
         if from_start and (missed := (await inspect(self.unread, connection)).waiting):
             self.log.warning("only the first group gets what came before it", messages=missed)
@@ -103,15 +111,21 @@ class Queues:
         """Have the queue get the topic's messages, even if the exchange has been deleted."""
         await declare_exchange(connection, self.exchange)
         await connection.do(lambda on: on.queue_bind(self.own, self.exchange))
+        if not self.is_private:
+            await self._stop_keeping(connection)
 
-    async def keep_everything(self, connection: Connection) -> None:
-        """Until the topic has a group, also keep the messages that a private reader takes."""
+    async def keep_everything(self, connection: Connection, while_reading: bool = False) -> None:
+        """Until the topic has a group, copy each message to the unread queue."""
         await declare_exchange(connection, self.exchange)
-        if not await self._is_claimed(connection):
-            await declare_queue(connection, self.unread)
-            await connection.do(lambda on: on.queue_bind(self.unread, self.exchange))
-            if await self._is_claimed(connection):  # That group would get each message twice.
-                await connection.do(lambda on: on.queue_unbind(self.unread, self.exchange))
+        if await self._is_claimed(connection):
+            return
+        await declare_queue(connection, self.unread)
+        await declare_exchange(connection, self._kept)
+        await connection.ask(lambda on: on.queue_bind(self.unread, self._kept))
+        entry = await self._declare_copier(connection) if while_reading else self._kept
+        await connection.ask(lambda on: on.exchange_bind(entry, self.exchange))
+        if await self._is_claimed(connection):  # That group would get each message twice.
+            await self._stop_keeping(connection)
 
     async def offer_turn(self, connection: Connection) -> None:
         """See that the turn queue has its token."""
@@ -152,6 +166,17 @@ class Queues:
             await connection.do(methodcaller("queue_delete", queue))
         if is_first:
             await connection.do(lambda on: on.exchange_delete(self._claim))
+
+    async def _declare_copier(self, connection: Connection) -> str:
+        # Its one binding matches nothing, so it passes all on to its alternate. RabbitMQ deletes it
+        # with the reader's queue, even after a crash. Or a topic that only Go reads would pile up.
+        how: dict[str, Any] = {"auto_delete": True, "arguments": {"alternate-exchange": self._kept}}
+        await connection.do(lambda on: on.exchange_declare(self._copier, durable=True, **how))
+        await connection.do(lambda on: on.queue_bind(self.own, self._copier, self.own))
+        return self._copier
+
+    async def _stop_keeping(self, connection: Connection) -> None:
+        await connection.do(lambda on: on.exchange_delete(self._kept))
 
     async def _reads_unread(self, connection: Connection) -> bool:
         return await self._is_claimed(connection) and await self._claim_unread(connection)

@@ -11,13 +11,11 @@ from typing import Any
 
 import msgspec
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 from nats.errors import NoRespondersError, NoServersError
 
 from headrace import ArgumentError, BrokerError
 from headrace.lowlevel import describe
 from headrace.pubsub._addresses import escape_name
-from headrace.pubsub._headers import Outgoing
 
 SECOND = 10**9
 FOREVER = 10**9  # The link times each step.
@@ -105,6 +103,19 @@ class Connection:
             raise BrokerError(f"JetStream refused: {error.get('description')}")
         return found
 
+    async def listed(self, request: str, field: str) -> list[Any]:
+        """The items in all pages of a list."""
+        items: list[Any] = []
+        while (page := await self.call(request, offset=len(items))) and page[field]:
+            if len(items := items + page[field]) >= page["total"]:
+                break
+        return items
+
+    async def groups_of(self, stream: Any) -> list[Any]:
+        """The descriptions of a stream's durable consumers."""
+        found = await self.listed(f"CONSUMER.LIST.{stream['config']['name']}", "consumers")
+        return [each for each in found if each["config"].get("durable_name")]
+
     async def store_consumer(self, verb: str, consumer: str, config: dict[str, Any]) -> Any:
         """Make or update a consumer, named `stream.name`, and return its description."""
         request, stream = f"CONSUMER.{verb}.{consumer}", consumer.partition(".")[0]
@@ -139,22 +150,3 @@ class Connection:
         limits = self.client.max_payload, (await self.stream(topic))["config"]["max_msg_size"]
         self.sizes[topic] = min(limit for limit in limits if limit > 0) - _FRAMING
         return self.sizes[topic]
-
-    async def send(self, topic: str, batch: list[Outgoing]) -> None:
-        """Return once JetStream has confirmed each message."""
-        replies: asyncio.Queue[Msg] = asyncio.Queue()
-        inbox = await self.client.subscribe(self.client.new_inbox(), cb=replies.put)
-        for each in batch:
-            await self.client.publish(topic, each.payload, inbox.subject, each.headers)
-        unconfirmed, problem = len(batch), None
-        while unconfirmed and not problem:
-            reply = await replies.get()
-            unconfirmed -= reply.data.startswith(b'{"stream"')  # A plain subscriber may reply too.
-            if reply.data.startswith(b'{"error"'):
-                problem = msgspec.json.decode(reply.data)["error"].get("description")
-            elif reply.headers and reply.headers.get("Status") == "503":
-                problem = "its stream has been deleted, or has no leader"
-        await inbox.unsubscribe()
-        if problem:
-            self.sizes.pop(topic, None)
-            raise BrokerError(problem)

@@ -43,10 +43,9 @@ class Group:
 
     async def join(self, connection: Connection, lease: float, at_end: bool) -> Any:
         """The consumer's description. It is made if need be, and set to lose nothing."""
+        state = (await connection.stream(self.topic))["state"]
         if (found := await self.find(connection)) is None:
-            state = (await connection.stream(self.topic))["state"]
-            if (found := await self.find(connection)) is None:
-                return await self.make(connection, lease, state["last_seq"] * at_end + 1)
+            return await self.make(connection, lease, state["last_seq"] * at_end + 1)
         config = found["config"]
         if config["ack_policy"] != "explicit" or "deliver_subject" in config:
             reason = f"{self.consumer} is not a pull consumer with explicit acks: use another group"

@@ -2,26 +2,29 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from datetime import datetime, timedelta
 from functools import partial
 from ssl import SSLContext
 from typing import Any
 
+import anyio
+
 from headrace import Message, Subscription
 from headrace.backend import Backlog, SeekResult, Start, check_subscription
 from headrace.lowlevel import check_count, check_duration
 from headrace.pubsub._addresses import parse_url
-from headrace.pubsub._headers import Outgoing
 from headrace.pubsub._linked_bus import LinkedBus
 from headrace.pubsub._poison import spare_poison
-from headrace.pubsub._seeking import epoch_of, period_of, target_of
-from headrace.pubsub.nats import _inventory
-from headrace.pubsub.nats._connection import Connection, name_for
+from headrace.pubsub._seeking import epoch_of, has_members, period_of, target_of
+from headrace.pubsub.nats import _wire
+from headrace.pubsub.nats._connection import SECOND, Connection, name_for, nanoseconds_of
 from headrace.pubsub.nats._group import Group
 from headrace.pubsub.nats._member import Member
-from headrace.pubsub.nats._pulls import fits
 from headrace.pubsub.nats._reader import Reader
+
+_PAGE = 1000
+_PATIENCE = 1.0
 
 
 class NatsPubSub(LinkedBus[Connection]):
@@ -39,7 +42,8 @@ class NatsPubSub(LinkedBus[Connection]):
 
     _broker = "NATS"
     _max_headers = 65_000
-    _fits = staticmethod(fits)
+    _fits = staticmethod(_wire.fits)
+    _send = staticmethod(_wire.send)
 
     def __init__(
         self,
@@ -68,8 +72,7 @@ class NatsPubSub(LinkedBus[Connection]):
         self.check_topic_name(topic)
         if group is None:
             return self._subscribed(partial(Reader, topic, target_of(start or "latest"), True))
-        member = partial(Member, Group(topic, group), self.lease, start == "latest")
-        return self._subscribed(lambda link: member(link).opened())
+        return self._subscribed(partial(Member, Group(topic, group), self.lease, start == "latest"))
 
     def subscribe_since(
         self, topic: str, since: datetime
@@ -78,12 +81,18 @@ class NatsPubSub(LinkedBus[Connection]):
         self.check_topic_name(topic)
         return self._subscribed(partial(Reader, topic, epoch_of("since", since), True))
 
-    def history(
+    async def history(
         self, topic: str, *, since: datetime | None = None, until: datetime | None = None
     ) -> AsyncIterator[list[Message]]:
         """What the topic holds now, in batches: from `since` on, and before `until`."""
-        self.check_topic_name(topic)
-        return _inventory.history(self._links.get, topic, *period_of(since, until))
+        begin, end = period_of(since, until)
+        if (stream := await self._find_stream(topic)) is None:
+            return
+        end = min(end * SECOND, nanoseconds_of(stream["state"]["last_ts"]) + 1)
+        async with self._reader(topic, begin) as reader:
+            with suppress(anyio.EndOfStream):
+                while batch := [m for m in await reader.fetch(_PAGE) if m.receipt.time < end]:
+                    yield batch
 
     def position_of(self, message: Message) -> str:
         """The message's sequence number in its stream."""
@@ -93,32 +102,66 @@ class NatsPubSub(LinkedBus[Connection]):
         self, topic: str, group: str, to: Start | datetime, *, dry_run: bool = False
     ) -> SeekResult:
         """Move a group that has no live members, making it if need be. A dry run only counts."""
-        moved = Group(topic, group)
-        return await _inventory.seek(self._links.get(), moved, target_of(to), self.lease, dry_run)
+        moved, since = Group(topic, group), target_of(to)
+        if (is_live := await self._run(moved.has_members)) and not dry_run:
+            raise has_members(group, 1)
+        if dry_run and not await self._find_stream(topic):
+            return SeekResult(0, 0)
+        async with self._reader(topic, since) as target, self._reader(topic, 0) as earliest:
+            found = await self._run(moved.find)
+        # All that lies after the target will be delivered. The group has some of that left to do.
+        left = found["num_pending"] + found["num_ack_pending"] if found else earliest.count
+        left_after = min(left, target.count)
+        if found and _floor(found) + 1 < target.first <= found["delivered"]["stream_seq"]:
+            pending = [] if is_live else await self._pending(moved, found)
+            left_after = found["num_pending"] + sum(each >= target.first for each in pending)
+        if not dry_run:
+            await self._run(moved.delete)
+            await self._run(partial(moved.make, lease=self.lease, first=target.first))
+        return SeekResult(target.count - left_after, left - left_after)
 
     async def backlog(self, topic: str, group: str) -> Backlog | None:
         """The group's backlog, or None if there is no such group."""
-        return await self._run(partial(_inventory.backlog, Group(topic, group)))
+        if (found := await self._run(Group(topic, group).find)) is None:
+            return None
+        waiting, pending = found["num_pending"], found["num_ack_pending"]
+        oldest = found["stream_name"], _floor(found) + 1
+        at = await self._run(lambda on: on.time_at(*oldest)) if waiting or pending else None
+        return Backlog(waiting, pending, max(time.time() - at / SECOND, 0.0) if at else None)
 
     async def delete_group(self, topic: str, group: str) -> None:
         """Forget a group and its place. A member that is running makes it again."""
         await self._run(Group(topic, group).delete)
 
     async def topics(self) -> dict[str, list[str]]:
-        """Every topic, with its groups."""
-        return await self._run(_inventory.topics)
+        """Every subject that a stream or a group names without a wildcard, with its groups."""
+        found: dict[str, list[str]] = {}
+        for stream in await self._run(lambda on: on.listed("STREAM.LIST", "streams")):
+            found |= {subject: [] for subject in stream["config"].get("subjects", ())}
+            for each in await self._run(partial(Connection.groups_of, stream=stream)):
+                if subject := (config := each["config"]).get("filter_subject"):
+                    found.setdefault(subject, []).append(config.get("description", each["name"]))
+        return {name: sorted(found[name]) for name in sorted(found) if not {"*", ">"} & set(name)}
 
     async def written(self, topic: str) -> int:
         """How many messages the topic's stream has ever been given."""
-        self.check_topic_name(topic)
-        stream = await self._run(lambda connection: connection.find_stream(topic))
-        return int(stream["state"]["last_seq"]) if stream else 0
+        return int(stream["state"]["last_seq"]) if (stream := await self._find_stream(topic)) else 0
 
     async def trim(self, topic: str, older_than: float | timedelta) -> None:
         """Drop the messages that are older than so many seconds, unless a group needs them."""
+
+        async def purge(connection: Connection) -> None:
+            groups = await connection.groups_of(stream := await connection.stream(topic))
+            # JetStream takes a purge up to 1 for a purge of everything.
+            if (first := min([kept.first, *(_floor(each) + 1 for each in groups)])) > 1:
+                request = f"STREAM.PURGE.{stream['config']['name']}"
+                await connection.call(request, filter=topic, seq=first)
+
         self.check_topic_name(topic)
         cutoff = time.time() - check_duration("older_than", older_than, allow_zero=True)
-        await _inventory.trim(self._links.get(), topic, await spare_poison(self, topic, cutoff))
+        # A float cannot hold a time exactly, and the message at that very time must stay.
+        async with self._reader(topic, await spare_poison(self, topic, cutoff) - 1e-6) as kept:
+            await self._run(purge)
 
     def check_topic_name(self, topic: str) -> None:
         """Raise `ArgumentError` if the name is not one subject."""
@@ -129,5 +172,27 @@ class NatsPubSub(LinkedBus[Connection]):
         known = current and current.sizes.get(topic)
         return known or await self._run(lambda connection: connection.max_size(topic))
 
-    async def _send(self, topic: str, batch: list[Outgoing], connection: Connection) -> None:
-        await connection.send(topic, batch)
+    async def _find_stream(self, topic: str) -> Any:
+        self.check_topic_name(topic)
+        return await self._run(lambda connection: connection.find_stream(topic))
+
+    def _reader(self, topic: str, since: float) -> AbstractAsyncContextManager[Reader]:
+        return Reader(topic, since, False, self._links.get()).opened()
+
+    async def _pending(self, group: Group, found: Any) -> list[int]:
+        """JetStream does not list the messages that were handed back, so fetch and return them."""
+        fetched: list[Message] = []
+        lease = found["config"]["ack_wait"] / SECOND
+        async with Member(group, lease, False, self._links.get()).opened() as member:
+            with anyio.move_on_after(_PATIENCE):
+                while missing := found["num_ack_pending"] - len(fetched):
+                    fetched += await member.fetch(missing)
+        return [m.receipt.sequence for m in fetched if m.receipt.count > 1]
+
+
+def _floor(consumer: Any) -> int:
+    """The sequence number up to which the consumer needs nothing."""
+    if not consumer["num_ack_pending"]:
+        return int(consumer["delivered"]["stream_seq"])
+    first = consumer["config"].get("opt_start_seq", 1)
+    return int(max(consumer["ack_floor"]["stream_seq"], first - 1))

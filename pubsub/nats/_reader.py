@@ -2,21 +2,21 @@
 
 import secrets
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from datetime import UTC, datetime
-from functools import partial
 
 from headrace import Message
-from headrace.backend import release
+from headrace.lowlevel import Log
 from headrace.pubsub._link import Link
 from headrace.pubsub.nats._connection import SECOND, Connection, nanoseconds_of
-from headrace.pubsub.nats._pulls import Pulls
+from headrace.pubsub.nats._wire import Puller
 
-_PULL_SECONDS = 2.0
+_LEASE = 6.0  # It holds nothing, so this only times its pulls.
 _UNRECORDED = {"deliver_policy": "by_start_time", "ack_policy": "none", "num_replicas": 1}
 _UNRECORDED |= {"mem_storage": True, "inactive_threshold": 60 * SECOND}
 
 
-class Reader:
+class Reader(Puller):
     """Reads from a consumer that takes no acks, and makes another if it misses a message.
 
     Unless it `follows` the topic, it ends when it has caught up.
@@ -27,31 +27,26 @@ class Reader:
     """
 
     def __init__(self, topic: str, since: float, follows: bool, link: Link[Connection]) -> None:
-        self._pulls = Pulls(link, self._receive, _PULL_SECONDS)
-        self.end = self._pulls.end
-        self._link = link
-        self._topic = topic
+        super().__init__(link, _LEASE, None, Log(topic=topic))
+        self._topic, self._follows, self._consumer = topic, follows, ""
         self._since = int(min(max(since, 0), 2**33) * SECOND)
-        self._follows = follows
-        self._buffer: list[Message] = []
-
-    async def __aenter__(self) -> "Reader":
-        await self._pulls.step(self._begin)
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        if self._link.current:
-            await release(partial(self._pulls.step, self._delete))
-
-    async def fetch(self, limit: int) -> Sequence[Message]:
-        await self._pulls.until(lambda: self._buffer, partial(self._pull, limit))
-        batch, self._buffer = self._buffer[:limit], self._buffer[limit:]
-        return batch
 
     async def commit(self, messages: Sequence[Message]) -> None:
         """A private reader leaves no trace."""
 
+    async def _join(self) -> None:
+        await self._link.run(self._begin)
+
+    def _renewing(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()  # `history` reads in a generator, where no task group may be open.
+
+    async def _leave(self) -> None:
+        await self._stop_pulling()
+        if self._link.current:
+            await self._link.run(self._delete)
+
     async def _begin(self, connection: Connection) -> None:
+        await self._delete(connection)
         stream = await connection.stream(self._topic)
         self._since = min(self._since, nanoseconds_of(stream["state"]["last_ts"]) + 1)
         since = datetime.fromtimestamp(self._since // SECOND, UTC)
@@ -62,21 +57,18 @@ class Reader:
         made = await connection.store_consumer("CREATE", self._consumer, config)
         self.count, self.first = made["num_pending"], made["delivered"]["stream_seq"] + 1
 
-    async def _pull(self, count: int, connection: Connection) -> None:
-        found = await connection.call(f"CONSUMER.INFO.{self._consumer}")
-        if self._pulls.is_open or self._buffer:
-            return
+    async def _fill(self, wanted: int, connection: Connection) -> None:
+        found = await self._link.run(lambda on: on.call(f"CONSUMER.INFO.{self._consumer}"))
         if found is None or found["delivered"]["consumer_seq"] + 1 != self._next_delivery:
-            await self._delete(connection)
-            await self._begin(connection)
-        elif count := count if self._follows else min(count, found["num_pending"]):
-            await self._pulls.ask(connection, self._consumer, count)
+            await self._join()
+        elif count := wanted if self._follows else min(wanted, found["num_pending"]):
+            await self._pull(connection, self._consumer, count)
         else:
             self.end()
 
     async def _delete(self, connection: Connection) -> None:
-        await self._pulls.aclose(connection)
-        await connection.call(f"CONSUMER.DELETE.{self._consumer}")
+        if self._consumer:
+            await connection.call(f"CONSUMER.DELETE.{self._consumer}")
 
     def _receive(self, message: Message) -> None:
         if message.receipt.delivery == self._next_delivery:

@@ -70,18 +70,66 @@ async def test_a_group_that_starts_amid_publishes_gets_them_all_in_order(bus, to
         assert await numbers(bus, topic, 40 * batch) == list(range(40 * batch))
 
 
+@pytest.mark.parametrize("request_", ["queue_declare", "queue_bind", "exchange_bind"])
 async def test_a_group_that_starts_while_its_poison_topic_is_checked_gets_each_entry_once(
-    bus, topic, monkeypatch
+    bus, topic, monkeypatch, request_
 ):
-    async def bind_after_the_group_has_started(channel, *names):
+    async def after_the_group_has_started(channel, *names, **options):
         monkeypatch.undo()
         await take(bus, topic, 0)
-        return await channel.queue_bind(*names)
+        return await getattr(channel, request_)(*names, **options)
 
-    monkeypatch.setattr(aiormq.Channel, "queue_bind", bind_after_the_group_has_started)
+    monkeypatch.setattr(aiormq.Channel, request_, after_the_group_has_started)
     await bus.check_topic(topic)
     await bus.publish(topic, Message("1"))
     assert (await bus.backlog(topic, "g")).waiting == 1
+
+
+async def test_a_private_reader_takes_nothing_from_the_first_group(bus, topic):
+    await bus.publish(topic, Message("0", key="k"))
+    async with bus.subscribe(topic) as staying:
+        async with bus.subscribe(topic) as leaving:
+            await bus.publish(topic, Message("1", key="k"))
+            assert [message.payload for message in await leaving.fetch(9)] == [b"1"]
+        assert [message.payload for message in await staying.fetch(9)] == [b"1"]
+        await bus.publish(topic, Message("2", key="k"))
+    await bus.publish(topic, Message("3", key="k"))
+
+    assert await numbers(bus, topic, 4) == [0, 1, 2, 3]
+    assert (await bus.backlog(topic, "g")).waiting == 0
+
+
+async def test_nothing_is_kept_twice_once_a_watched_topic_has_a_group(bus, topic):
+    async with bus.subscribe(topic):
+        await bus.publish(topic, Message("1"))
+        await take(bus, topic, 0)
+        async with bus.subscribe(topic):
+            await bus.publish(topic, Message("2"))
+    assert (await bus.backlog(topic, "g")).waiting == 2
+
+
+async def test_a_private_reader_that_is_gone_has_nothing_kept(bus, channel, topic):
+    queue = await channel.declare_queue(f"{topic}_go", durable=True)
+    await queue.bind(await channel.declare_exchange(topic, "fanout", durable=True))
+    async with bus.subscribe(topic):
+        await bus.publish(topic, Message("kept"))
+    await bus.publish(topic, Message("only for Go"))
+
+    await take(bus, topic, 0)
+    assert (await bus.backlog(topic, "g")).waiting == 1
+
+
+async def test_replies_that_were_read_are_not_kept(bus, topic):
+    async with bus.subscribe(replies := f"{topic}.replies"):
+        await bus.publish(replies, Message())
+    await take(bus, replies, 0)
+    assert (await bus.backlog(replies, "g")).waiting == 0
+
+
+async def test_a_topic_of_the_longest_name_can_be_watched(bus, topic):
+    async with bus.subscribe(topic := topic.ljust(120, "x")):
+        await bus.publish(topic, Message("1"))
+    assert await numbers(bus, topic, 1) == [1]
 
 
 async def test_a_private_reader_leaves_without_a_warning(bus, topic, logs):
