@@ -37,9 +37,15 @@ async def overview(visit: Visit) -> Values:
         has_jobs = True
     except NotReadyError:
         has_jobs = is_counted = False
-    problems = await find_problems(visit.watch, series, visit.watch.queues if has_jobs else [])
-    groups = [each for each in series if each[-1].group is not None]
-    return {"problems": problems, "series": groups, "is_counted": is_counted, "unable": unable}
+    queues = visit.watch.queues if has_jobs else []
+    problems, unchecked = await find_problems(visit.watch, series, queues)
+    return {
+        "problems": problems,
+        "unchecked": unchecked,
+        "series": [each for each in series if each[-1].group is not None],
+        "is_counted": is_counted,
+        "unable": unable,
+    }
 
 
 async def topics(visit: Visit) -> Values:

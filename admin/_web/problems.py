@@ -3,12 +3,11 @@
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from headrace.admin._broker import UnableError
+from headrace.admin._broker import UnableError, reader_of
 from headrace.admin._meter import GroupStats
 from headrace.admin._stuck import in_groups
 from headrace.admin._web.watch import Watch
@@ -35,15 +34,20 @@ class Problem:
 
 async def find_problems(
     watch: Watch, series: Sequence[Sequence[GroupStats]], queues: Sequence[str]
-) -> list[Problem]:
-    """The worst first. What a backend cannot tell is left out."""
+) -> tuple[list[Problem], dict[str, str]]:
+    """The problems, worst first, and for each kind that cannot be looked for, the reason."""
     found = [problem for readings in series if (problem := _of_backlog(readings))]
+    finders = {"Replicas": _of_replicas, "Stuck keys": _of_stuck_keys, "Poison": _of_poison}
     if not isinstance(watch.admin.bus, ListsStuckKeys):
+        del finders["Stuck keys"]
         found += [problem for readings in series if (problem := _of_pending(readings[-1]))]
-    for finder in (_of_replicas, _of_stuck_keys, _of_poison, partial(_of_jobs, queues)):
-        with suppress(UnableError):
+    unchecked = {}
+    for kind, finder in (finders | {"Jobs": partial(_of_jobs, queues)}).items():
+        try:
             found += [problem async for problem in finder(watch)]
-    return sorted(found, key=lambda problem: problem.level)
+        except UnableError as error:
+            unchecked[kind] = str(error)
+    return sorted(found, key=lambda problem: problem.level), unchecked
 
 
 def _of_backlog(readings: Sequence[GroupStats]) -> Problem | None:
@@ -93,6 +97,7 @@ async def _of_stuck_keys(watch: Watch) -> AsyncIterator[Problem]:
 
 
 async def _of_poison(watch: Watch) -> AsyncIterator[Problem]:
+    reader_of(watch.admin.bus)
     recently = (time.time() - _RECENT) * 1000
     for topic, tally in watch.tallies.items():
         if tally.rows:

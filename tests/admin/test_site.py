@@ -244,6 +244,16 @@ async def test_an_old_pending_message_shows_where_stuck_keys_cannot_be_listed(mo
         assert "g has an unfinished message" in await settled(client(Admin(bus)), "/")
 
 
+async def test_all_is_well_only_if_every_kind_of_problem_was_looked_for():
+    class NoHistory(MemoryPubSub):
+        history = None
+
+    assert "All is well" in await settled(client(Admin(MemoryPubSub())), "/")
+    text = await settled(client(Admin(NoHistory())), "/")
+    assert "Poison not checked: NoHistory cannot read" in text
+    assert "All is well" not in text
+
+
 async def test_pages_answer_while_a_queue_is_slow_to_count(monkeypatch):
     async def counts(*args):
         await is_filed.wait()
