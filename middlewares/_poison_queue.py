@@ -32,7 +32,7 @@ from headrace.middlewares._quarantine import quarantined
 from headrace.middlewares._retry import Retry
 
 # In characters, so that an error cannot make the entry too large.
-_LONGEST_REASON, _LONGEST_TRACEBACK = 2000, 4000
+_LONGEST_REASON, _BRIEF_REASON, _LONGEST_TRACEBACK = 2000, 100, 4000
 # These it has only if they are known. It may have others' from an earlier poisoning.
 _OPTIONAL = ("group_poisoned", "position_poisoned", "published_at_poisoned")
 
@@ -158,7 +158,7 @@ class PoisonQueue:
         context = handler_context()
         entry = _entry_for(message, context, error, attempts)
         try:
-            await publisher.publish(self._topic, entry)
+            await self._store(entry, publisher)
         except Exception as failure:
             keep_here(message)
             raise _NotStoredError(self, (error, attempts), failure) from failure
@@ -169,6 +169,17 @@ class PoisonQueue:
         )
         await self._on_poison(entry, error)
         return ()
+
+    async def _store(self, entry: Message, publisher: Publisher) -> None:
+        try:
+            await publisher.publish(self._topic, entry)
+        except BrokerError as error:
+            if not error.permanent:
+                raise
+            # The message may be so near the broker's size limit that the error does not fit.
+            del entry.metadata["traceback_poisoned"]
+            entry.metadata["reason_poisoned"] = entry.metadata["reason_poisoned"][:_BRIEF_REASON]
+            await publisher.publish(self._topic, entry)
 
 
 class _NotStoredError(BrokerError):
