@@ -3,7 +3,7 @@
 import hashlib
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -75,14 +75,9 @@ def failover() -> Iterator[Target]:
             client_of(new).replicaof("NO", "ONE")
             time.sleep(scene.chance.uniform(0.1, 0.4))
         pause(old, until_copied_to=None if lagging else new)
-        held = {entry for topic in TOPICS for entry in _read(old, topic)}
-        waiting = _delayed(old) - _delayed(new)
-        old.kill()
-        client_of(new).replicaof("NO", "ONE")
-        kept = {entry for topic in TOPICS for entry in _read(new, topic)}
-        scene.journal.write(*(Dropped(e.at, e.topic, e.number) for e in held - kept))
-        stored = {entry.number for entry in kept if entry.topic == TOPICS[0]}
-        scene.journal.write(*(Dropped(0, TOPICS[0], number) for number in waiting - stored))
+        with _recording_drops(scene, old, new, TOPICS):
+            old.kill()
+            client_of(new).replicaof("NO", "ONE")
         proxy.lead_to(new.port)
         nodes.reverse()
         old.start()
@@ -97,6 +92,21 @@ def failover() -> Iterator[Target]:
         }
         url = f"redis://127.0.0.1:{proxy.port}"
         yield Target(url, _OPTIONS, _REPLICAS, kinds, lambda topic: _read(nodes[0], topic))
+
+
+@contextmanager
+def _recording_drops(
+    scene: Scene, old: RedisServer, new: RedisServer, topics: Sequence[str], since: int = 0
+) -> Iterator[None]:
+    """Record what the paused primary has, and its replica lacks once the block has promoted it."""
+    held = {entry for topic in topics for entry in _read(old, topic, since)}
+    waiting = _delayed(old)
+    yield
+    waiting -= _delayed(new)  # Read first, since the workers move these to the topic.
+    kept = {entry for topic in topics for entry in _read(new, topic, since)}
+    waiting -= {entry.number for entry in kept if entry.topic == TOPICS[0]}
+    scene.journal.write(*(Dropped(e.at, e.topic, e.number) for e in held - kept))
+    scene.journal.write(*(Dropped(0, TOPICS[0], number) for number in waiting))
 
 
 def _delayed(server: RedisServer) -> set[int]:
@@ -115,7 +125,7 @@ def _fail_over(nodes: list[RedisServer], scene: Scene) -> None:
 
 
 def _fail_over_with_loss(nodes: list[RedisServer], scene: Scene) -> None:
-    """The replica misses the last writes. The entries among them go on record."""
+    """The replica misses the last writes. The messages among them go on record."""
     primary, replica = shard_of(nodes, scene.chance.choice(STAGES[scene.victim.stage]))
     topics = [topic for topic in TOPICS if shard_of(nodes, topic)[0] is primary]
     since = int(time.time() * 1000)
@@ -126,12 +136,10 @@ def _fail_over_with_loss(nodes: list[RedisServer], scene: Scene) -> None:
         client.client_unpause()
     time.sleep(scene.chance.uniform(0.1, 0.4))
     pause(primary)
-    last = [entry for topic in topics for entry in _read(primary, topic, since)]
-    primary.kill()
-    replica.thaw()
-    fail_over(nodes, primary, replica)
-    kept = {entry for topic in topics for entry in _read(replica, topic, since)}
-    scene.journal.write(*(Dropped(e.at, e.topic, e.number) for e in last if e not in kept))
+    with _recording_drops(scene, primary, replica, topics, since):
+        primary.kill()
+        replica.thaw()
+        fail_over(nodes, primary, replica)
 
 
 def _read(server: RedisServer, topic: str, since: int = 0) -> Iterator[Stored]:
