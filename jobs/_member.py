@@ -30,9 +30,9 @@ from headrace.lowlevel import REQUEUED_FOR, HandlerContext, Notifier, Steps, bac
 _LONGEST_UNCHECKED = 4.0
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.02, 0.25
 _RECONNECTING = 3.0  # After an outage, the others get this long to renew their leases.
-_MOST_UNANNOUNCED = 2000
+_FULL_ROUND, _MOST_UNANNOUNCED = 200, 2000
 _SMALL_BATCH = 16
-_SLOW_STORE = 0.008
+_SLOW_STORE = 0.003
 _LONGEST_GATHERING = 0.05
 
 
@@ -261,7 +261,7 @@ class Member:
         """If the store is slow, give the other calls a moment to end, and so to share a request."""
         if self._latency > _SLOW_STORE:
             most = self._settings.concurrency - self._batch
-            with anyio.move_on_after(min(self._latency / 2, _LONGEST_GATHERING)):
+            with anyio.move_on_after(min(self._latency, _LONGEST_GATHERING)):
                 await self._poller.changed.until(lambda: len(self._active) <= most)
 
     async def _conclude(self, *others: Command) -> Any:
@@ -293,7 +293,7 @@ class Member:
             await self._conclude()
 
     async def _announce(self) -> None:
-        """One round. To share a publish, rounds are spaced, and more so if the store is slow."""
+        """One round. To share a publish, rounds are spaced: more so in a slow store's backlog."""
         await self._changed.until(lambda: self._announcer.waiting or self._unannounced)
         if self._unannounced:
             self._unannounced = False
@@ -310,7 +310,11 @@ class Member:
         self._poller.changed.notify()
         if self._poller.is_idle or self._paused:
             self._on_event("ended")
-        await anyio.sleep(min(max(5 * self._latency, _SHORTEST_INTERVAL), _LONGEST_INTERVAL))
+        await anyio.sleep(_SHORTEST_INTERVAL)
+        with anyio.move_on_after(min(30 * self._latency, _LONGEST_INTERVAL)):
+            await self._changed.until(
+                lambda: self._poller.is_idle or len(self._announcer.waiting) >= _FULL_ROUND
+            )
 
     def _announced(self, holding: Holding, state: str) -> None:
         self._releases.append(("release", *holding))
