@@ -61,13 +61,17 @@ def postgres() -> Iterator[Target]:
             with faults.dropping_reply(proxy, _COMMIT):
                 pass
 
+    def drop_commits(_: Scene) -> None:
+        for _ in range(8):
+            proxy.catch_request(_COMMIT).result(60)
+
     with PostgresServer() as server, Proxy(server.port) as proxy:
         kinds = {
             **faults.OF_A_WORKER,
             **faults.of_a_server(server),
             **faults.of_a_network(proxy, {"notify": b"NOTIFY"}),
             "lost commit reply": drop_commit_replies,
-            "late requests": partial(faults.delay_requests, proxy, [_COMMIT] * 8),
+            "lost commit": drop_commits,
         }
         url = server.url.replace(f":{server.port}", f":{proxy.port}")
         yield _target(url, server.url, _POSTGRES_OPTIONS, kinds)
