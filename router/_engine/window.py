@@ -88,7 +88,7 @@ class Window:
 
     def admit(self, count: int, size: int) -> None:
         """Count a fetched batch of `size` bytes in all."""
-        if self.held + count < self._usual_cap:
+        if 2 * (self.held + count) <= self._usual_cap:  # Above half, `widen` may just have acted.
             self._cap = self._usual_cap
         self.held += count
         self.bytes += size

@@ -90,3 +90,15 @@ def test_a_back_off_grows_to_its_maximum_and_jitter_only_shortens_it(failures):
     nominal = min(0.1 * 2 ** min(failures - 1, 20), 30)
     assert Backoff(jitter=0).delay(failures) == pytest.approx(nominal)
     assert 0.79 * nominal <= Backoff().delay(failures) <= nominal
+
+
+def test_a_widened_window_stays_so_until_it_is_half_empty():
+    window = Window(1, None)
+    window.admit(800, 800)
+    assert window.widen()
+    window.admit(1, 1)
+    assert window.free() == 2000 - 801
+    for _ in range(400):
+        window.ack()
+    window.admit(1, 1)
+    assert window.free() == 1000 - 402

@@ -117,12 +117,32 @@ async def test_a_handler_whose_partitions_are_all_stuck_is_stalled(
     await others.create(topic, 2)
     await bus.publish(topic, *numbered(2000))
     release = anyio.Event()
-    async with replica(work, concurrency=5, order_by=lambda m: m.receipt.partition) as router:
+    settings = {"concurrency": 5, "prefetch": 1000, "order_by": lambda m: m.receipt.partition}
+    async with replica(work, **settings) as router:
         await until(lambda: router.work.state == "stalled")
         assert router.work.stats().received < 1000
         release.set()
         await drained(bus, topic, group)
         assert router.work.state == "running"
+
+
+async def test_a_default_window_grows_past_other_keys_that_wait_in_several_partitions(
+    bus, others, replica, topic, group, logs
+):
+    async def work(number: int):
+        if number == 3000:
+            release.set()
+        await release.wait()
+
+    await others.create(topic, 2)
+    await bus.publish(topic, *(Message(str(n)) for n in range(3001)))
+    release = anyio.Event()
+    async with replica(work, concurrency=2, order_by=lambda m: str(m.json() // 3000)) as router:
+        await drained(bus, topic, group)
+    assert router.work.stats().acked == 3001
+    # Each stall doubles the window, so none comes after only a few more messages.
+    held = sorted({line["held"] for line in lines(logs, "partition stalled")})
+    assert len(held) < 8, held
 
 
 async def test_a_graceful_restart_repeats_nothing_though_a_slow_key_is_every_11th_record(
