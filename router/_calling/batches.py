@@ -1,6 +1,7 @@
 """Calling a function with many messages at once."""
 
 import math
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -23,6 +24,7 @@ from headrace._message import Message
 from headrace._tasks import as_failure, background, is_cancelled
 
 _QUIET = 0.025
+_WAKE_AT_ONCE = 16
 _UNLIMITED = 10_000  # threads; a handler's concurrency limits how many batches run
 
 
@@ -83,15 +85,22 @@ class _Batch:
                     self.members.remove(each)
                     each.end(OutOfTurn())
 
-    def end(self, results: Sequence[object]) -> None:
-        """Give each input its result. Of a key's failures, only the first spends an attempt."""
+    async def end(self, results: Sequence[object]) -> None:
+        """Give each input its result. Of a key's failures, only the first spends an attempt.
+
+        They go on a few at a time, so that the next batch's calls begin while these end. A wave of
+        ends and then a wave of beginnings would keep setting off the garbage collector.
+        """
         failed: set[Hashable] = set()
-        for member, result in zip(self.members, results, strict=True):
+        members, self.members = deque(self.members), []
+        for count, result in enumerate(results):
+            if count and not count % _WAKE_AT_ONCE:
+                await anyio.lowlevel.cancel_shielded_checkpoint()
+            member = members.popleft()  # so that its value is freed as its call ends
             if isinstance(result, Exception):
                 result = result if failed.isdisjoint(member.keys) else OutOfTurn()
                 failed.update(member.keys)
             member.end(result)
-        self.members = []
         self.ended.set()
 
 
@@ -113,6 +122,7 @@ class _InBatches(WrappedFunction):
     async def _run(self) -> AsyncIterator[None]:
         self._caller = self._function.caller(threads=_UNLIMITED)
         self._new_signal = EventLoop().new_signal
+        self._ending: _Batch | None = None
         async with background() as self._tasks:
             yield
 
@@ -182,6 +192,8 @@ class _InBatches(WrappedFunction):
         running_message.set(True)
         results: Sequence[object] = ()
         try:
+            if self._ending is not None:  # Its calls are making room for this batch's.
+                await self._ending.ended.wait()
             with context.closing.scope(), anyio.move_on_after(self._wait):
                 await self._gather(batch)
             self._close(batch, context)
@@ -189,7 +201,8 @@ class _InBatches(WrappedFunction):
             with batch.scope:
                 results = await self._call(batch.members) if batch.members else ()
         finally:
-            batch.end(results or [RetryLater(0)] * len(batch.members))
+            self._ending = batch
+            await batch.end(results or [RetryLater(0)] * len(batch.members))
 
     async def _gather(self, batch: _Batch) -> None:
         """Wait until it is full. A backlog's batch goes once nothing more comes.

@@ -38,6 +38,21 @@ async def test_a_partial_batch_goes_when_the_wait_is_over(router, bus):
     assert sorted(numbers(message for batch in batches for message in batch)) == [0, 1, 2]
 
 
+async def test_a_backlog_fills_batches_that_do_not_wait(router, bus):
+    sizes = []
+
+    async def func(values: list[int]):
+        sizes.append(len(values))
+        await anyio.sleep(0.005)
+
+    router.add_handler("h", in_batches(func, size=400, wait=0), topic="in")
+    await bus.publish("in", *numbered(4000))
+    async with router:
+        await bus.join()
+    assert sum(sizes) == 4000
+    assert sum(size > 200 for size in sizes) >= 3
+
+
 async def test_a_partial_batch_goes_at_close(router, bus):
     batches = []
     handler = router.add_handler("h", in_batches(batches.append, wait=600), topic="in")
