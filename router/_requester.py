@@ -291,4 +291,11 @@ def _result_of(reply: Message, read: Callable[[Message], Any] | None) -> Any:
         with suppress(Reject):
             return None if (result := read(Message("null"))) in (b"null", "null") else result
         return read(Message("[]"))
-    return read(reply)
+    try:
+        return read(reply)
+    except Reject:
+        for empty in ("[]", "{}") if reply.payload == b"null" else ():  # Go's nil slice or map
+            with suppress(Reject):
+                if (result := read(Message(empty))) in ([], (), set(), {}):
+                    return result
+        raise

@@ -199,6 +199,26 @@ async def test_requests_can_be_answered_in_batches(router, bus):
         await ask_many(requester, "stock", 5)
 
 
+async def test_a_null_from_go_is_an_empty_collection_but_no_record(router, bus):
+    @dataclass
+    class Shelf:
+        count: int = 0
+
+    def answer(request):
+        return Message("null", metadata={ID: request.metadata[ID], HAS_ERROR: "0"})
+
+    router.add_handler("go", answer, topic="stock", publish_to="stock.replies")
+    async with router, Requester(bus) as requester:
+        ask = partial(requester.request, "stock", 1)
+        assert await ask(reply=list[int]) == []
+        assert await ask(reply=tuple[int, ...]) == ()
+        assert await ask(reply=dict[str, int]) == {}
+        assert await ask(reply=list[int] | None) is None
+        for kind in (Shelf, int):
+            with pytest.raises(Reject, match="null"):
+                await ask(reply=kind)
+
+
 async def test_watermills_requests_are_answered_in_its_format(router, bus):
     serve(router)
     serve(router, lambda message: None, topic="commands")
