@@ -158,7 +158,11 @@ class Member(LinkedSubscription[Connection]):
             elif (await self._link.run(partial(inspect, queue))).waiting:
                 await anyio.sleep(_POLL)
             else:
-                return
+                break
+        # A publisher may still bring a batch that came back before the group began. If that had to
+        # wait for credit, the publisher's next batch would pass it, through the group's own queue.
+        if is_in_order:
+            await self._link.run(partial(_add_consumer, channel, queue, _MOST_PREFETCH, receive))
 
     async def _wait_for_turn(self) -> None:
         run, tokens = self._link.run, asyncio.Queue[DeliveredMessage]()

@@ -12,6 +12,13 @@ def server(request):
 
 @pytest.fixture
 async def bus(server):
+    async with from_url(server.url) as bus:
+        yield bus
+
+
+@pytest.fixture
+async def brief_bus(server):
+    """Only for tests that wait for a lease, since a busy machine can make so short a one lapse."""
     async with from_url(server.url, lease=2) as bus:
         yield bus
 

@@ -28,7 +28,7 @@ class KeysWaitInTheWindow(PubSubConformance):
 
     @pytest.fixture
     async def pubsub(self, server):
-        async with from_url(server.url, lease=3) as bus:
+        async with from_url(server.url) as bus:
             yield bus
 
 

@@ -50,7 +50,7 @@ async def test_deploys_keep_each_key_in_order_and_repeat_nothing(bus, topic):
 
 @pytest.mark.parametrize("fault", ["stall", "cut"])
 async def test_a_standby_takes_over_in_order_after_the_calls_are_cancelled(
-    bus, distant_bus, proxy, topic, fault
+    bus, brief_bus, distant_bus, proxy, topic, fault
 ):
     events = []
 
@@ -67,7 +67,7 @@ async def test_a_standby_takes_over_in_order_after_the_calls_are_cancelled(
     await bus.publish(topic, *numbered(50, keys=1))
     async with replica(distant_bus, topic, hang, prefetch=10):
         await until(lambda: events)
-        async with replica(bus, topic, work):
+        async with replica(brief_bus, topic, work):
             await anyio.sleep(0.3)
             assert events == ["began"]
             proxy.stall()
@@ -110,7 +110,7 @@ async def test_a_group_can_change_its_order_by_and_keep_its_messages(bus, topic)
     assert sorted(seen) == list(range(30))
 
 
-async def test_a_call_may_outlast_the_lease_and_the_consumer_timeout(bus, topic):
+async def test_a_call_may_outlast_the_lease_and_the_consumer_timeout(bus, brief_bus, topic):
     calls = []
 
     async def work(message: Message):
@@ -118,7 +118,7 @@ async def test_a_call_may_outlast_the_lease_and_the_consumer_timeout(bus, topic)
         calls.append((int(message.payload), message.deliveries))
 
     await bus.publish(topic, *numbered(3, keys=1))
-    async with replica(bus, topic, work), replica(bus, topic, work):
+    async with replica(brief_bus, topic, work), replica(brief_bus, topic, work):
         await until(lambda: len(calls) >= 3)
         await drained(bus, topic, "g")
     assert calls == [(0, 1), (1, 1), (2, 1)]

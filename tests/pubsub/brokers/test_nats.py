@@ -87,13 +87,15 @@ async def test_more_than_a_thousand_messages_can_be_held(bus, topic):
         assert len(await fetch(member, 1500)) == 1500
 
 
-async def test_runs_shorter_than_a_lease_take_over_from_a_member_that_crashed(bus, client, topic):
+async def test_runs_shorter_than_a_lease_take_over_from_a_member_that_crashed(
+    brief_bus, client, topic
+):
     async def short_run():
-        async with consume(bus, topic, group="g") as messages:
-            with anyio.move_on_after(bus.lease / 2):
+        async with consume(brief_bus, topic, group="g") as messages:
+            with anyio.move_on_after(brief_bus.lease / 2):
                 return await anext(messages)
 
-    await bus.publish(topic, Message("1"))
+    await brief_bus.publish(topic, Message("1"))
     await until(short_run)
     await client.request(f"_headrace.v1.turn.{topic}.g", b'{"member": "crashed", "lease": 2}')
     crashed_at = anyio.current_time()

@@ -70,6 +70,36 @@ async def test_a_group_that_starts_amid_publishes_gets_them_all_in_order(bus, to
         assert await numbers(bus, topic, 40 * batch) == list(range(40 * batch))
 
 
+async def test_a_batch_that_came_back_just_before_the_group_started_keeps_its_place(
+    bus, topic, monkeypatch
+):
+    came_back, group_reads = anyio.Event(), anyio.Event()
+    basic_publish, basic_consume = aiormq.Channel.basic_publish, aiormq.Channel.basic_consume
+
+    async def late_publish(channel, body, *, routing_key, **options):
+        if routing_key.endswith(":#unread"):
+            came_back.set()
+            await group_reads.wait()
+        return await basic_publish(channel, body, routing_key=routing_key, **options)
+
+    async def noted_consume(channel, queue, *arguments):
+        reply = await basic_consume(channel, queue, *arguments)
+        if queue == f"{topic}:g":
+            group_reads.set()
+        return reply
+
+    async def publish():
+        for start in (0, 100):
+            await bus.publish(topic, *(Message(str(start + n), key="k") for n in range(100)))
+
+    monkeypatch.setattr(aiormq.Channel, "basic_publish", late_publish)
+    monkeypatch.setattr(aiormq.Channel, "basic_consume", noted_consume)
+    async with task_group() as tasks:
+        tasks.start_soon(publish)
+        await came_back.wait()
+        assert await numbers(bus, topic, 200, prefetch=2) == list(range(200))
+
+
 @pytest.mark.parametrize("request_", ["queue_declare", "queue_bind", "exchange_bind"])
 async def test_a_group_that_starts_while_its_poison_topic_is_checked_gets_each_entry_once(
     bus, topic, monkeypatch, request_
@@ -151,8 +181,8 @@ async def test_a_deleted_group_loses_its_messages_and_its_place_as_the_first(bus
     assert await numbers(bus, topic, 1, "other") == [3]
 
 
-async def test_a_running_member_binds_a_deleted_exchange_again(bus, channel, topic):
-    async with bus.subscribe(topic, group="g", start="latest") as member:
+async def test_a_running_member_binds_a_deleted_exchange_again(bus, brief_bus, channel, topic):
+    async with brief_bus.subscribe(topic, group="g", start="latest") as member:
         await channel.exchange_delete(topic)
 
         async def is_routed():
