@@ -100,9 +100,8 @@ class Member(LinkedSubscription[Connection]):
             await channel.basic_ack(tag, wait=False)
 
     async def _join(self) -> None:
-        asked_at = monotonic()
         self._sources = await self._link.run(self._declare)
-        self.lease.renewed(asked_at)
+        self.lease.renewed(monotonic())  # All that it will hold is asked for after this.
 
     def _renewing(self) -> AbstractAsyncContextManager[object]:
         return self.lease.kept(partial(self._link.run, self.queues.bind))

@@ -109,8 +109,10 @@ class Queues:
 
     async def bind(self, connection: Connection) -> None:
         """Have the queue get the topic's messages, even if the exchange has been deleted."""
-        await declare_exchange(connection, self.exchange)
-        await connection.do(lambda on: on.queue_bind(self.own, self.exchange))
+        bind = methodcaller("queue_bind", self.own, self.exchange)
+        if await connection.ask(bind) is None:  # This renews the lease, so it spares round trips.
+            await declare_exchange(connection, self.exchange)
+            await connection.do(bind)
         if not self.is_private:
             await self._stop_keeping(connection)
 

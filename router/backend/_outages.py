@@ -42,8 +42,11 @@ def keep_lease(
     """Renew a lease of `seconds` during the block, so often that one renewal may fail."""
 
     async def keep_renewing() -> None:
+        asked_at = anyio.current_time()
         while True:
-            await anyio.sleep(seconds / 3)
+            # A lease runs from the request, so a slow answer must not put off the next one.
+            await anyio.sleep_until(asked_at + seconds / 3)
+            asked_at = anyio.current_time()
             with suppress(BrokerError):
                 await renew()
 
