@@ -31,6 +31,7 @@ from headrace.pubsub.amqp._connection import Connection, why_lost
 from headrace.pubsub.amqp._queues import Queues, inspect
 
 _MOST_PREFETCH = 65_535
+_ROOM_FOR_LATE = 2000  # messages: a full batch from each of four publishers
 _POLL = 0.05
 # The client takes so many passes of the event loop to read a few more messages of a batch.
 _PASSES = 3
@@ -143,7 +144,7 @@ class Member(LinkedSubscription[Connection]):
                 self._wanted = 0
                 self._changed.notify()
 
-        held, credit = self.lease.held, 0
+        run, held, credit = self._link.run, self.lease.held, 0
         is_in_order = self._takes_turns or self.queues.is_private
         while True:
             # A consumer's prefetch is fixed. Order needs one consumer, with the whole window.
@@ -151,17 +152,17 @@ class Member(LinkedSubscription[Connection]):
             if not credit or (not is_in_order and self._wanted and len(held) >= credit):
                 more = self._window if is_in_order else max(self._wanted, credit // 4, 1)
                 credit += more
-                await self._link.run(partial(_add_consumer, channel, queue, more, receive))
+                await run(partial(_add_consumer, channel, queue, more, receive))
             elif queue == self.queues.own:
                 await self._hungry.wait()
-            elif (await self._link.run(partial(inspect, queue))).waiting:
+            elif (now := await run(partial(inspect, queue))).waiting or not now.consumers:
                 await anyio.sleep(_POLL)
             else:
                 break
         # A publisher may still bring a batch that came back before the group began. If that had to
         # wait for credit, the publisher's next batch would pass it, through the group's own queue.
         if is_in_order:
-            await self._link.run(partial(_add_consumer, channel, queue, _MOST_PREFETCH, receive))
+            await run(partial(_add_consumer, channel, queue, _ROOM_FOR_LATE, receive))
 
     async def _wait_for_turn(self) -> None:
         run, tokens = self._link.run, asyncio.Queue[DeliveredMessage]()

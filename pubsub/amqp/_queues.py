@@ -12,6 +12,7 @@ import re
 import secrets
 from functools import partial
 from operator import methodcaller
+from time import monotonic
 from typing import Any, NamedTuple
 
 from aiormq import Channel, spec
@@ -29,6 +30,7 @@ _ONE_MESSAGE = _QUORUM | {"x-max-length": 1}
 _UNFIT_IN_TOPIC = re.compile(r"[^\w.:@,/+ -]|^a(?=mq\.)", re.ASCII)
 _UNFIT_IN_GROUP = re.compile(r"[^\w.@,/+ -]", re.ASCII)
 _LONGEST_NAME = 120  # The client allows 127 characters for an exchange, suffix included.
+_MOST_DOUBT = 2.0  # seconds; it may be the network that is slow
 
 
 class Counts(NamedTuple):
@@ -58,11 +60,14 @@ async def declare_queue(
 
 
 async def inspect(queue: str, connection: Connection) -> Counts:
-    """The queue's counts now."""
-    reply = await connection.ask(lambda on: on.queue_declare(queue, passive=True))
-    if reply is None:
-        return Counts(0, 0, exists=False)
-    return Counts(reply.message_count or 0, reply.consumer_count or 0, exists=True)
+    """The queue's counts. RabbitMQ gives zeros if a queue takes 250 ms, so a late 0 is checked."""
+    began = asked_at = monotonic()
+    while reply := await connection.ask(lambda on: on.queue_declare(queue, passive=True)):
+        counts = Counts(reply.message_count or 0, reply.consumer_count or 0, exists=True)
+        if any(counts[:2]) or monotonic() - asked_at < 0.25 or asked_at - began > _MOST_DOUBT:
+            return counts
+        asked_at = monotonic()
+    return Counts(0, 0, exists=False)
 
 
 class Queues:
@@ -109,10 +114,8 @@ class Queues:
 
     async def bind(self, connection: Connection) -> None:
         """Have the queue get the topic's messages, even if the exchange has been deleted."""
-        bind = methodcaller("queue_bind", self.own, self.exchange)
-        if await connection.ask(bind) is None:  # This renews the lease, so it spares round trips.
-            await declare_exchange(connection, self.exchange)
-            await connection.do(bind)
+        await declare_exchange(connection, self.exchange)
+        await connection.do(lambda on: on.queue_bind(self.own, self.exchange))
         if not self.is_private:
             await self._stop_keeping(connection)
 

@@ -7,7 +7,7 @@ import aiormq
 import anyio
 import pytest
 
-from headrace import Message, PublishError, consume
+from headrace import BrokerError, Message, PublishError, consume
 from headrace.lowlevel import task_group
 from tests.cli.command import HEADRACE
 from tests.support.waiting import until
@@ -98,6 +98,47 @@ async def test_a_batch_that_came_back_just_before_the_group_started_keeps_its_pl
         tasks.start_soon(publish)
         await came_back.wait()
         assert await numbers(bus, topic, 200, prefetch=2) == list(range(200))
+
+
+def freeze(server, queue, seconds):
+    """Keep the queue's process from answering."""
+    server.control(
+        "eval",
+        f'{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{queue}">>)), '
+        "P = whereis(element(1, amqqueue:get_pid(Q))), "
+        f"erlang:suspend_process(P), timer:sleep({seconds * 1000}), erlang:resume_process(P).",
+    )
+
+
+async def test_what_nobody_read_keeps_its_place_though_its_queue_is_slow(server, bus, topic):
+    await bus.publish(topic, *(Message(str(n), key="k") for n in range(50)))
+    async with consume(bus, topic, group="g", prefetch=10) as messages:
+        message = await anext(messages)
+        await bus.publish(topic, Message("50", key="k"))
+        await anyio.to_thread.run_sync(freeze, server, f"{topic}:#unread", 3)
+        assert (await bus.backlog(topic, "g")).pending == 10
+        with anyio.fail_after(20):
+            for number in range(1, 51):
+                message.ack()
+                message = await anext(messages)
+                assert int(message.payload) == number
+
+
+async def test_a_queue_that_is_slow_to_answer_is_not_taken_for_empty(server, bus, topic):
+    await take(bus, topic, 0)
+    await bus.publish(topic, Message())
+    counts = set()
+
+    async def watch():
+        while True:
+            counts.add((await bus.backlog(topic, "g")).waiting)
+            await anyio.sleep(0.05)
+
+    async with task_group() as tasks:
+        tasks.start_soon(watch)
+        await anyio.to_thread.run_sync(freeze, server, f"{topic}:g", 1)
+        tasks.cancel_scope.cancel()
+    assert counts == {1}
 
 
 @pytest.mark.parametrize("request_", ["queue_declare", "queue_bind", "exchange_bind"])
@@ -209,6 +250,13 @@ async def test_the_command_says_what_it_cannot_do(amqp_url, command):
     assert result.returncode
     assert b"cannot" in result.stderr
     assert b"Traceback" not in result.stderr
+
+
+async def test_an_exchange_of_another_type_is_refused(bus, channel, topic):
+    await channel.declare_exchange(topic, "topic", durable=True)
+    with pytest.raises(BrokerError, match="inequivalent arg 'type'"):
+        async with bus.subscribe(topic, group="g"):
+            pass
 
 
 async def test_a_queue_made_by_another_program_is_used_as_it_is(bus, channel, topic):
