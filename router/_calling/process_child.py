@@ -61,7 +61,8 @@ def main(
     try:
         for setup in setups:
             setup()
-        function = Function(pickle.loads(pickled_function))
+        func, _codec_class = pickle.loads(pickled_function)
+        function = Function(func)
     except Exception as error:
         connection.sendall(frame("refused", describe(error)))
     else:

@@ -163,12 +163,14 @@ class _Pool(WrappedFunction):
             await anyio.sleep(_RESTART.delay(failures))
 
     def _pickle_function(self) -> bytes:
+        """With the codec's class, so that importing that takes none of the first call's time."""
+        func: object = self.func
         with suppress(ImportError, AttributeError):
             name = (self.func.__module__, self.func.__qualname__)
             if _resolve(*name) is self:  # As a decorator, we have taken the function's name.
-                return pickle.dumps(_Undecorated(*name))
+                func = _Undecorated(*name)
         try:
-            return pickle.dumps(self.func)
+            return pickle.dumps((func, type(current_context().codec)))
         except Exception as error:
             raise self._refusal(describe(error)) from None
 

@@ -11,6 +11,7 @@ import pytest
 
 from headrace import Backoff, HeadraceError, Message, Reject, in_processes
 from tests.support import process_functions as functions
+from tests.support.marking_codec import MarkingCodec
 from tests.support.messages import QUICKLY, numbered, numbers
 from tests.support.waiting import until
 
@@ -42,6 +43,15 @@ async def test_calls_spread_over_the_workers_and_keys_keep_their_order(router, b
 async def test_async_calls_run_side_by_side_in_one_worker(router, bus):
     await outputs_of(router, bus, in_processes(functions.meet, workers=1), *numbered(5))
     assert router.handlers["h"].stats().acked == 5
+
+
+@asyncio_only
+async def test_a_worker_imports_the_codec_before_any_call_is_timed(router, tmp_path, monkeypatch):
+    monkeypatch.setenv("CODEC_MARK", str(mark := tmp_path / "imported"))
+    pool = in_processes(functions.describe, workers=1)
+    router.add_handler("h", pool, topic="in", publish_to="out", codec=MarkingCodec())
+    async with router:
+        assert mark.exists()
 
 
 @asyncio_only
