@@ -141,8 +141,11 @@ def kafka_url():
 
 @pytest.fixture
 def own_redis():
-    """A Redis that the test may break. What it has stored survives a kill."""
-    with or_skip(), RedisServer("--appendonly", "yes", "--appendfsync", "always") as server:
+    """A Redis that the test may break. What it has stored survives a kill.
+
+    That takes no fsync, for which a busy disk could stop the server for seconds.
+    """
+    with or_skip(), RedisServer("--appendonly", "yes", "--appendfsync", "no") as server:
         yield server
 
 

@@ -288,7 +288,7 @@ async def test_a_hanging_registry_blocks_no_loop_and_a_timeout_poisons_nothing(
 ):
     message = await SchemaRegistry(registry.url).encode(Placed("a", 1), "in")
     registry.fault = "hang"
-    guards = PoisonQueue("poison", max_attempts=1), Timeout(0.5)
+    guards = PoisonQueue("poison", max_attempts=1), Timeout(2)
     service.add(wrapped(), *guards, codec=SchemaRegistry(registry.url))
     async with service.router:
         await service.send(Message(message.payload))

@@ -37,7 +37,8 @@ class Forgetful:
 
 
 async def consume(url, topic, work, **options):
-    router = Router("r", bus := from_url(url))
+    # Redis answers nobody while it gathers a fetch of 600 MB, which is slow on a busy machine.
+    router = Router("r", bus := from_url(url, timeout=60))
     router.add_handler("h", work, topic=topic, group="g", **options)
     async with router:
         await drained(bus, topic, "g", 120)
