@@ -15,7 +15,21 @@ from tests.support import Proxy
 from tests.support.server import Server
 
 _MANY_KEYS = 100
+_LONGEST_WAIT_FOR_A_CALL = 2.0
 _RESTARTS = ("broker crash", "broker restart")
+
+
+@contextmanager
+def holding_calls(scene: Scene) -> Iterator[None]:
+    """The victim has a call that runs for as long as the block."""
+    (hold := scene.victim.orders.hold).mkdir()
+    give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_A_CALL
+    while not any(hold.iterdir()) and time.monotonic() < give_up_at:
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        shutil.rmtree(hold.rename(hold.with_suffix(".over")), ignore_errors=True)
 
 
 def kill(scene: Scene) -> None:

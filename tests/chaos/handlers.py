@@ -39,6 +39,8 @@ class Relay:
     async def _awaiting(self, message: Message) -> bytes | None:
         with self._recorded(message):
             await asyncio.sleep(self._length_of(message))
+            if self._orders.ack_early:
+                await self._orders.wait_while_held(number_in(message.payload))
             self._maybe_fail(message)
             if self._has_effect(message):
                 return await self._effects.apply(message)

@@ -34,10 +34,7 @@ def add_worker(router: Router, bus: PubSub, orders: Orders) -> None:
         journal.write(Began(time.time(), *call))
         try:
             await anyio.sleep(chance.uniform(0, _LONGEST_JOB))
-            with suppress(FileNotFoundError):
-                while True:
-                    (orders.hold / str(number)).touch()
-                    await anyio.sleep(_PAUSE)
+            await orders.wait_while_held(number)
             if chance.random() < _FAILURE_RATE:
                 raise RuntimeError("failed on purpose")
             succeeded = True

@@ -1,7 +1,9 @@
 """What a worker is told, as JSON in its only argument."""
 
+from contextlib import suppress
 from pathlib import Path
 
+import anyio
 import msgspec
 
 
@@ -24,5 +26,11 @@ class Orders(msgspec.Struct):
 
     @property
     def hold(self) -> Path:
-        """While this folder exists, the worker's jobs run on, and each leaves a file there."""
+        """While this folder exists, the worker's calls run on, and each leaves a file there."""
         return Path(self.directory, f"{self.name}.hold")
+
+    async def wait_while_held(self, number: int) -> None:
+        with suppress(FileNotFoundError):
+            while True:
+                (self.hold / str(number)).touch()
+                await anyio.sleep(0.04)

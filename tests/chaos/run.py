@@ -12,7 +12,7 @@ from pathlib import Path
 from anyio.from_thread import start_blocking_portal
 
 from tests.chaos.crew import Crew
-from tests.chaos.faults import OF_A_WORKER, deal
+from tests.chaos.faults import OF_A_WORKER, deal, holding_calls
 from tests.chaos.feeder import Feeder
 from tests.chaos.jobs import Submitter
 from tests.chaos.orders import Orders
@@ -24,6 +24,7 @@ _HASTE = 0.25  # the share of faults that do not wait for the recovery from the 
 _LONGEST_WAIT_FOR_FEEDER = 3.0
 _LONGEST_WAIT_FOR_WORK = 1.0
 _LONGEST_RECOVERY = 300.0
+_TIME_FOR_AN_ACK = 0.5
 
 
 @dataclass(frozen=True)
@@ -132,8 +133,13 @@ class Storm:
         time.sleep(chance.uniform(0, 0.1))
         # Half of the wave was held back, so that the fault meets traffic however late it comes.
         feeder.allowed = plan.messages * (index + 1) // plan.faults
-        began = time.time()
-        self._target.faults[kind](Scene(self._crew, victim, chance, journal))
+        scene = Scene(self._crew, victim, chance, journal)
+        with ExitStack() as stack:
+            if plan.ack_early:  # The fault must fall between an ack and its call's end.
+                stack.enter_context(holding_calls(scene))
+                time.sleep(_TIME_FOR_AN_ACK)
+            began = time.time()
+            self._target.faults[kind](scene)
         return Fault(kind, victim.stage if kind in OF_A_WORKER else None, began, time.time())
 
     def wind_down(self) -> None:

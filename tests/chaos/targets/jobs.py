@@ -1,6 +1,5 @@
 """A job queue on Redis and on Postgres. Each worker has a proxy of its own, to be cut off alone."""
 
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,8 +11,6 @@ from tests.chaos.record import JOBS
 from tests.chaos.target import Scene, Target
 from tests.support import PostgresServer, Proxy, RedisServer
 
-_LONGEST_WAIT_FOR_A_JOB = 2.0
-
 
 @contextmanager
 def _jobs(new_server: Callable[[], RedisServer | PostgresServer]) -> Iterator[Target]:
@@ -23,13 +20,13 @@ def _jobs(new_server: Callable[[], RedisServer | PostgresServer]) -> Iterator[Ta
 
     def cut_off(scene: Scene) -> None:
         """Its jobs would run on for longer than the lease, while the others take them over."""
-        with _holding_jobs(scene):
+        with faults.holding_calls(scene):
             proxies[scene.victim.name].stall()
             time.sleep(LEASE * scene.chance.uniform(1.5, 2))
             proxies[scene.victim.name].resume()
 
     def kill(scene: Scene) -> None:
-        with _holding_jobs(scene):
+        with faults.holding_calls(scene):
             faults.kill(scene)
 
     def cut(scene: Scene) -> None:
@@ -41,18 +38,6 @@ def _jobs(new_server: Callable[[], RedisServer | PostgresServer]) -> Iterator[Ta
         kinds |= faults.of_a_server(server)
         options = {"lease": LEASE, "timeout": LEASE}
         yield Target(server.url, options, 3, kinds, read=None, stages=[JOBS], url_for=url_for)
-
-
-@contextmanager
-def _holding_jobs(scene: Scene) -> Iterator[None]:
-    (hold := scene.victim.orders.hold).mkdir()
-    give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_A_JOB
-    while not any(hold.iterdir()) and time.monotonic() < give_up_at:
-        time.sleep(0.01)
-    try:
-        yield
-    finally:
-        shutil.rmtree(hold.rename(hold.with_suffix(".over")), ignore_errors=True)
 
 
 redis_jobs = partial(_jobs, partial(RedisServer, "--appendonly", "yes", "--appendfsync", "always"))
