@@ -12,13 +12,10 @@ import pytest
 from headrace import ArgumentError, Backoff, Message, Requester, Router, consume
 from headrace.jobs import JobQueue
 from headrace.middlewares import Reply
+from tests.support.messages import numbered
 from tests.support.waiting import drained, until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.broker]
-
-
-def numbered(count, keys):
-    return [Message(str(n), key=f"k{n % keys}") for n in range(count)]
 
 
 def replica(bus, topic, function, **options):

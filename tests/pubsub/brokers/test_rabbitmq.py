@@ -10,6 +10,7 @@ import pytest
 from headrace import BrokerError, Message, PublishError, consume
 from headrace.lowlevel import task_group
 from tests.cli.command import HEADRACE
+from tests.support.messages import numbered
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.broker]
@@ -45,11 +46,11 @@ def warnings_in(logs):
 
 
 async def test_the_first_group_gets_what_nobody_read_ahead_of_the_rest(bus, topic, logs):
-    await bus.publish(topic, *(Message(str(n), key="k") for n in range(300)))
+    await bus.publish(topic, *numbered(300, keys=1))
     for group, start in [("latest", "latest"), ("first", None), ("second", None)]:
         async with bus.subscribe(topic, group=group, start=start):
             pass
-    await bus.publish(topic, Message("300", key="k"))
+    await bus.publish(topic, *numbered(1, 300, keys=1))
 
     assert [(each["group"], each["messages"]) for each in warnings_in(logs)] == [("second", 300)]
     assert (await bus.backlog(topic, "first")).waiting == 301
@@ -62,7 +63,7 @@ async def test_the_first_group_gets_what_nobody_read_ahead_of_the_rest(bus, topi
 async def test_a_group_that_starts_amid_publishes_gets_them_all_in_order(bus, topic, batch):
     async def publish():
         for start in range(0, 40 * batch, batch):
-            await bus.publish(topic, *(Message(str(start + n), key="k") for n in range(batch)))
+            await bus.publish(topic, *numbered(batch, start, keys=1))
 
     async with task_group() as tasks:
         tasks.start_soon(publish)
@@ -90,7 +91,7 @@ async def test_a_batch_that_came_back_just_before_the_group_started_keeps_its_pl
 
     async def publish():
         for start in (0, 100):
-            await bus.publish(topic, *(Message(str(start + n), key="k") for n in range(100)))
+            await bus.publish(topic, *numbered(100, start, keys=1))
 
     monkeypatch.setattr(aiormq.Channel, "basic_publish", late_publish)
     monkeypatch.setattr(aiormq.Channel, "basic_consume", noted_consume)
@@ -111,10 +112,10 @@ def freeze(server, queue, seconds):
 
 
 async def test_what_nobody_read_keeps_its_place_though_its_queue_is_slow(server, bus, topic):
-    await bus.publish(topic, *(Message(str(n), key="k") for n in range(50)))
+    await bus.publish(topic, *numbered(50, keys=1))
     async with consume(bus, topic, group="g", prefetch=10) as messages:
         message = await anext(messages)
-        await bus.publish(topic, Message("50", key="k"))
+        await bus.publish(topic, *numbered(1, 50, keys=1))
         await anyio.to_thread.run_sync(freeze, server, f"{topic}:#unread", 3)
         assert (await bus.backlog(topic, "g")).pending == 10
         with anyio.fail_after(20):
@@ -235,7 +236,7 @@ async def test_a_running_member_binds_a_deleted_exchange_again(bus, brief_bus, c
 
 
 async def test_a_new_member_works_off_a_backlog_during_an_alarm(server, bus, topic):
-    await bus.publish(topic, *(Message(str(n), key="k") for n in range(10)))
+    await bus.publish(topic, *numbered(10, keys=1))
     await take(bus, topic, 1)
     await anyio.to_thread.run_sync(server.control, "set_vm_memory_high_watermark", "absolute", "1")
     try:
